@@ -1,0 +1,1 @@
+"""Policies as users write them: checked values, keys and files."""

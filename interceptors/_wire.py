@@ -1,0 +1,96 @@
+"""The metadata keys that guards exchange, and their parsers. No parser raises on a peer's text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import TypeAlias
+
+Pairs: TypeAlias = Iterable[tuple[str, str | bytes]]
+
+DEADLINE = "x-request-deadline"
+ATTEMPT = "x-request-attempt"
+PRIORITY = "x-request-priority"
+IDEMPOTENCY_KEY = "idempotency-key"
+REFUSED = "x-refused"
+REFUSED_DOWNSTREAM = "x-refused-downstream"
+SERVER_TIME = "x-server-time"
+PUSHBACK = "grpc-retry-pushback-ms"
+DEGRADED = "x-degraded"
+
+# In the order they are served. A priority is its index here.
+PRIORITIES = ("critical", "high", "normal", "low")
+NORMAL = PRIORITIES.index("normal")
+_RANKS: dict[object, int] = {name: rank for rank, name in enumerate(PRIORITIES)}
+
+# Why a server refuses, and then why only a client does.
+EXPIRED = "expired"
+CANNOT_FINISH = "cannot_finish"
+BULKHEAD_FULL = "bulkhead_full"
+RATE_LIMITED = "rate_limited"
+SHED = "shed"
+CANCELLED = "cancelled"
+BREAKER_OPEN = "breaker_open"
+THROTTLED = "throttled"
+
+STATUS_OF = {
+    EXPIRED: "DEADLINE_EXCEEDED",
+    CANNOT_FINISH: "DEADLINE_EXCEEDED",
+    BULKHEAD_FULL: "RESOURCE_EXHAUSTED",
+    RATE_LIMITED: "RESOURCE_EXHAUSTED",
+    SHED: "RESOURCE_EXHAUSTED",
+    CANCELLED: "CANCELLED",
+    BREAKER_OPEN: "UNAVAILABLE",
+    THROTTLED: "RESOURCE_EXHAUSTED",
+}
+
+NEVER = -1.0
+"""The pushback that says not to retry."""
+
+_REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
+
+
+def _digits(value: object, most: int) -> int | None:
+    if isinstance(value, str) and len(value) <= most and value.isascii() and value.isdigit():
+        return int(value)
+    return None
+
+
+def parse_time(value: object) -> float | None:
+    """Seconds since the epoch from decimal microseconds; None if malformed or in another unit.
+
+    Every time from 2001 to 2286 has 16 digits in microseconds, and none has in another unit.
+    """
+    if type(value) is str and len(value) == 16 and value.isascii() and value.isdigit() and value[0] != "0":
+        return int(value) / 1e6
+    return None
+
+
+def format_time(epoch_seconds: float) -> str:
+    return str(int(epoch_seconds * 1e6))
+
+
+def parse_attempt(value: object) -> int:
+    return _digits(value, 4) or 0
+
+
+def parse_priority(value: object) -> int | None:
+    return _RANKS.get(value)
+
+
+def parse_pushback(value: object) -> float:
+    """Seconds to wait, or NEVER: as in gRPC, a negative or malformed value stops retries."""
+    milliseconds = _digits(value, 18)
+    return NEVER if milliseconds is None else milliseconds / 1000
+
+
+def parse_reason(value: object) -> str | None:
+    return value if isinstance(value, str) and _REASON.fullmatch(value) else None
+
+
+def parse_refused(value: object, method: str | None) -> str | None:
+    """The reason in an `x-refused` trailer, if it speaks of `method` (or, given None, of any)."""
+    if not isinstance(value, str):
+        return None
+    reason, _, refused = value.partition(" ")
+    return parse_reason(reason) if refused == method or (method is None and refused[:1] == "/") else None

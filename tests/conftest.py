@@ -1,0 +1,24 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.components import Postgres, Redis
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture
+def redis_server():
+    with Redis() as server:
+        yield server
