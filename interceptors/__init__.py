@@ -1,6 +1,36 @@
 """Guards that keep chains of gRPC services standing under overload and failure."""
 
 from . import deadline
+from ._config.checks import PolicyError
+from ._config.policy import ClientPolicy, ServerPolicy
+from ._guards import ClientGuard, ServerGuard
+from ._policies.breaker import Breaker
+from ._policies.budget import RetryBudget
+from ._policies.bulkhead import Bulkhead
+from ._policies.fallback import Fallback
+from ._policies.rate_limit import RateLimit
+from ._policies.retry import Retry
+from ._policies.shed import Shed
+from ._policies.throttle import Throttle
+from ._refusals import Refusal, refusal
 from ._scope import priority
 
-__all__ = ["deadline", "priority"]
+__all__ = [
+    "Breaker",
+    "Bulkhead",
+    "ClientGuard",
+    "ClientPolicy",
+    "Fallback",
+    "PolicyError",
+    "RateLimit",
+    "Refusal",
+    "Retry",
+    "RetryBudget",
+    "ServerGuard",
+    "ServerPolicy",
+    "Shed",
+    "Throttle",
+    "deadline",
+    "priority",
+    "refusal",
+]

@@ -1,0 +1,126 @@
+"""Runs a handler that is a coroutine function or an async generator."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable
+from time import monotonic, thread_time
+from typing import Any
+
+from .. import _threads
+from .._calls.intake import Breather
+from .._shared_limit import TIMEOUT
+from ..deadline import Exceeded
+from .contexts import AsyncContext, WritingContext
+from .server_call import AioCall
+from .waiting import Signal
+
+_REDIS = _threads.Workers("guard-redis", most=16)
+_END = object()
+
+
+class AsyncCall(AioCall):
+    """Each call has a task of its own, so the context variables set here need no undoing."""
+
+    async def unary(self, request: Any, native: Any, kind: type[AsyncContext] = AsyncContext) -> Any:
+        context = kind(native, self)
+        scope = self.read_deadline(native.time_remaining())
+        try:
+            if self.plan.limited:
+                await self._admit(native)
+            if self.start() is not None:
+                await self._refuse(context)
+            self.enter_scope(scope)
+            try:
+                if self.source == "server_policy":
+                    response = await self._within_cap(self.behavior(request, context))
+                else:
+                    response = await self.behavior(request, context)
+            except Exception as error:
+                if status := self.raised(context, error):
+                    await context.abort(*status)
+                raise
+            self.returned(context)
+            return response
+        finally:
+            if not self.finished or self.ticket is not None:
+                self._leave()
+
+    async def writer(self, request: Any, native: Any) -> Any:
+        return await self.unary(request, native, WritingContext)
+
+    async def generator(self, request: Any, native: Any) -> AsyncIterator[Any]:
+        context = AsyncContext(native, self)
+        scope = self.read_deadline(native.time_remaining())
+        # Cancelled at a yield, a generator is closed only later and from another task.
+        if (task := asyncio.current_task()) is not None:
+            task.add_done_callback(self._leave)
+        if self.plan.limited:
+            await self._admit(native)
+        if self.start() is not None:
+            await self._refuse(context)
+        self.enter_scope(scope)
+        try:
+            async with contextlib.aclosing(self.behavior(request, context)) as responses:
+                async for response in self._each_within_cap(responses) if self.capped else responses:
+                    if not self.has_answered:
+                        self.answered()
+                    yield response
+        except Exception as error:
+            if status := self.raised(context, error):
+                await context.abort(*status)
+            raise
+        self.returned(context)
+
+    async def _admit(self, native: Any) -> None:
+        self.check_rate(native)
+        if self.needs_shared_rate():
+            await self._ask_redis()
+        await self.wait_for_slot(self.at)
+        if self.plan.sheds:
+            self.burn_from = thread_time()
+
+    async def _ask_redis(self) -> None:
+        signal, verdicts, until = Signal(), [], monotonic() + 2 * TIMEOUT
+
+        def ask() -> None:
+            if monotonic() < until:
+                verdicts.append(self.shared_rate())
+                signal.set()
+
+        _REDIS.run(ask)
+        await signal.wait(2 * TIMEOUT)
+        if verdicts:
+            self.refused = verdicts[0]
+        elif self.plan.shared is not None:
+            self.plan.shared.failed(TimeoutError(f"no answer in {2 * TIMEOUT} s"))
+
+    async def _within_cap(self, step: Awaitable[Any]) -> Any:
+        limit = asyncio.timeout(self.at - monotonic() if self.capped and self.at is not None else None)
+        try:
+            async with limit:
+                return await step
+        except TimeoutError:
+            if limit.expired():
+                raise Exceeded from None
+            raise
+
+    async def _each_within_cap(self, responses: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        while (response := await self._within_cap(anext(responses, _END))) is not _END:
+            if self.at is not None and monotonic() > self.at:
+                raise Exceeded
+            yield response
+
+    def _leave(self, _: object = None) -> None:
+        if not self.finished:
+            self.left = True
+            if self.started is None:
+                self.dropped()
+            self.finish("CANCELLED")
+        if self.burn_from is not None and self.started is not None:
+            burnt = thread_time() - self.burn_from  # by all tasks: it tells whether the loop ever rested
+            if burnt > max(Breather.WORTH_IT, 0.7 * (monotonic() - self.started)):
+                self.breathe_and_release(asyncio.get_running_loop(), burnt)
+                return
+        self.release()

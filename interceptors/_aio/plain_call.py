@@ -1,0 +1,114 @@
+"""Runs a plain `def` handler of an aio server."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import math
+import threading
+from collections.abc import Iterator
+from time import monotonic, thread_time
+from typing import Any
+
+import grpc
+
+from .._calls.intake import Breather
+from ..deadline import Exceeded
+from .contexts import PlainContext
+from .server_call import AioCall
+
+_END = object()
+
+
+class PlainCall(AioCall):
+    """grpcio runs the handler on a thread and cannot cancel it, so it may outlive the call's task."""
+
+    def watch(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._variables = contextvars.copy_context()  # the threads are shared, and keep what is set on them
+        self._owner = threading.Lock()  # taken by whoever is to end the call: its thread, or its task
+        if (task := asyncio.current_task()) is not None:
+            task.add_done_callback(self._task_done)
+
+    def _task_done(self, _: object) -> None:
+        self.left = not self.finished
+        if self._owner.acquire(blocking=False):
+            self.dropped()
+            self.release()
+
+    def unary(self, request: Any, native: Any) -> Any:
+        context = PlainContext(native, self)
+        if not self._owner.acquire(blocking=False):
+            return None
+        try:
+            if not self._variables.run(self._begin, context):
+                return context.abort(*self._refusal())
+            try:
+                response = self._variables.run(self.behavior, request, context)
+                self._check_cap()
+            except Exception as error:
+                if status := self.raised(context, error):
+                    return context.abort(*status)
+                raise
+            self.returned(context)
+            return response
+        finally:
+            self._leave()
+
+    def generator(self, request: Any, native: Any) -> Iterator[Any]:
+        """Ends with a code and not an abort, which would overtake the messages that grpcio has queued."""
+        context, run = PlainContext(native, self), self._variables.run
+        if not self._owner.acquire(blocking=False):
+            return
+        status = None
+        try:
+            if not run(self._begin, context):
+                status = self._refusal()
+                return
+            responses = run(lambda: iter(self.behavior(request, context)))
+            while not self.left and (response := run(next, responses, _END)) is not _END:
+                self._check_cap()
+                if not self.has_answered:
+                    self.answered()
+                yield response
+            if inspect.isgenerator(responses):
+                run(responses.close)
+            self.returned(context)
+        except Exception as error:
+            if (status := self.raised(context, error)) is None:
+                raise
+        finally:
+            if status is not None:
+                context.set_code(status[0])
+                context.set_details(status[1])
+                context.seal(failed=True)
+            self._leave()
+
+    def _begin(self, context: PlainContext) -> bool:
+        scope = self.read_deadline(context.time_remaining())
+        self.check_rate(context)
+        if self.needs_shared_rate():
+            self.refused = self.shared_rate()
+        if self.start() is not None:
+            return False
+        self.enter_scope(scope)
+        self.burn_from = thread_time()
+        return True
+
+    def _refusal(self) -> tuple[grpc.StatusCode, str]:
+        assert self.refused is not None
+        self.finish(self.refused.code.name)
+        return self.refused.code, self.refused.details(self.method)
+
+    def _check_cap(self) -> None:
+        if self.capped and monotonic() > (self.at or math.inf):
+            raise Exceeded
+
+    def _leave(self) -> None:
+        self.finish("CANCELLED")
+        burnt = 0.0 if self.burn_from is None else thread_time() - self.burn_from
+        if self.plan.sheds and burnt > Breather.WORTH_IT and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.breathe_and_release, self._loop, burnt)
+        else:
+            self.release()

@@ -1,0 +1,59 @@
+"""The aio server's interceptor. grpcio dispatches on the kind of a handler function, so wrappers keep it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import grpc
+
+from .._calls.handlers import behavior_of, with_behavior
+from .._calls.intake import Intake
+from .._calls.plans import Plans
+from .._calls.server_plan import ServerPlan
+from .async_call import AsyncCall
+from .plain_call import PlainCall
+
+
+class ServerInterceptor(grpc.aio.ServerInterceptor):
+    def __init__(self, plans: Plans[ServerPlan]) -> None:
+        self._plans = plans
+        self._intake = Intake()
+
+    async def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None:
+            return None
+        method, behavior = handler_call_details.method, behavior_of(handler)
+        metadata = handler_call_details.invocation_metadata or ()
+        plan = self._plans[method]
+        guarded: Any
+        if inspect.iscoroutinefunction(behavior):
+            call = AsyncCall(plan, method, metadata, self._intake)
+            guarded = call.writer if handler.response_streaming else call.unary
+        elif inspect.isasyncgenfunction(behavior):
+            call = AsyncCall(plan, method, metadata, self._intake)
+            guarded = call.generator
+        else:
+            return await self._plain(handler, PlainCall(plan, method, metadata, self._intake))
+        call.behavior = behavior
+        if handler.request_streaming or handler.response_streaming:
+            call.streams = True
+        return with_behavior(handler, guarded)
+
+    async def _plain(self, handler: Any, call: PlainCall) -> Any:
+        """Waits here, on the loop, so that a waiting call holds no thread."""
+        call.behavior = behavior_of(handler)
+        call.streams = handler.request_streaming or handler.response_streaming
+        call.watch()
+        at = call.likely_deadline()
+        if at is None or at > monotonic():  # an expired call uses no token
+            call.check_rate()
+        await call.wait_for_slot(at)
+        if call.refused is not None and call.plan.enforce:
+            return with_behavior(handler, call.refuser)
+        if call.ticket is None or not call.plan.enforce:
+            self._intake.pooled = call.pooled = self._intake.pooled + 1
+        return with_behavior(handler, call.generator if handler.response_streaming else call.unary)

@@ -1,0 +1,70 @@
+"""What calls on an aio server share, whatever the kind of their handler."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from opentelemetry import context as otel
+
+from .._calls.intake import Breather
+from .._calls.server import ServerCall
+from .._scope import CURRENT, Scope
+from .contexts import AsyncContext, PlainContext
+from .waiting import Signal
+
+
+class AioCall(ServerCall):
+    burn_from: float | None = None
+
+    async def wait_for_slot(self, at: float | None) -> None:
+        if self.plan.gate is not None:
+            signal = Signal()
+            if (patience := self.enter(at, signal.set)) is not None:
+                await signal.wait(patience)
+                self.stop_waiting()
+                self.after_waiting()
+
+    async def refuser(self, request: Any, native: Any) -> None:
+        self.read_deadline(native.time_remaining())
+        self.start()
+        await self._refuse(AsyncContext(native, self))
+
+    async def _refuse(self, context: AsyncContext) -> None:
+        assert self.refused is not None
+        self.finish(self.refused.code.name)
+        self.release()
+        await context.abort(self.refused.code, self.refused.details(self.method))
+
+    def enter_scope(self, scope: Scope) -> None:
+        CURRENT.set(scope)
+        if (self.traced or self.report is not None) and (trace := self.trace_context()) is not None:
+            otel.attach(trace)
+
+    def returned(self, context: AsyncContext | PlainContext) -> None:
+        good = context.status is None or context.status == "OK"
+        if not context.aborted and (context.trailers or self.server_time is not None or not good):
+            context.seal(failed=not good)
+        if good and not self.has_answered:
+            self.answered()
+        self.finish(context.status or "OK")
+
+    def raised(self, context: AsyncContext | PlainContext, error: Exception) -> tuple[Any, str] | None:
+        """Returns the status to abort with, if the error is not left to gRPC."""
+        unset = context.status is None or context.status == "OK"
+        status = self.translate(error) if unset and not context.aborted else None
+        if status is None and not context.aborted:
+            context.seal(failed=True)
+        self.finish(status[0].name if status else "UNKNOWN" if unset else str(context.status))
+        return status
+
+    def breathe_and_release(self, loop: asyncio.AbstractEventLoop, burnt: float) -> None:
+        breather = Breather(self.intake, burnt)
+
+        def tick() -> None:
+            if breather.caught_up():
+                self.release()
+            else:
+                loop.call_later(Breather.TICK, tick)
+
+        loop.call_later(Breather.TICK, tick)

@@ -1,0 +1,30 @@
+"""Lets a task wait for a gate, which may be opened from any thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+
+
+class Signal:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._future: asyncio.Future[None] = self._loop.create_future()
+
+    def set(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and taken the waiter with it
+            self._loop.call_soon_threadsafe(self._resolve)
+
+    def _resolve(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
+
+    async def wait(self, seconds: float) -> None:
+        """Returns once set, or after `seconds`."""
+        timer = None if seconds == math.inf else self._loop.call_later(seconds, self._resolve)
+        try:
+            await self._future
+        finally:
+            if timer is not None:
+                timer.cancel()

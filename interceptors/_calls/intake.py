@@ -1,0 +1,40 @@
+"""What a server can tell about calls that it has not begun."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+
+class Intake:
+    """Numbers the calls of one server. gRPC hands them to its pool in this order."""
+
+    def __init__(self) -> None:
+        self.arrived = 0  # by all methods
+        self.pooled = 0  # those that wait for the server's own pool
+        self.warned_of_pool = False
+
+
+class Breather:
+    """Keeps a slot shut, after a handler that burnt CPU, until the server has taken in its backlog.
+
+    While handlers hold the interpreter or the event loop, new calls pile up inside gRPC, where no limit can
+    see them, and come out stale. The server has caught up when a short sleep ends on time (no lag) and no
+    call arrived during it.
+    """
+
+    TICK = 0.001
+    WORTH_IT = 0.002  # seconds of CPU in one call
+    _LAG = 0.002
+
+    def __init__(self, intake: Intake, burnt: float) -> None:
+        self._intake = intake
+        self._seen = intake.arrived
+        self._ticked = monotonic()
+        self._until = self._ticked + min(4 * burnt, 0.25)
+
+    def caught_up(self) -> bool:
+        """To be asked after each sleep of TICK."""
+        now, arrived = monotonic(), self._intake.arrived
+        calm = arrived == self._seen and now - self._ticked < self.TICK + self._LAG
+        self._seen, self._ticked = arrived, now
+        return calm or now >= self._until

@@ -1,0 +1,75 @@
+"""A guard's policies by key, and which of them a method gets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from . import checks
+from .policy import Policy, defaults, given
+
+EVERYTHING = "*"
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+
+_KEY = re.compile(r"[A-Za-z_][\w.-]*(/[A-Za-z_][\w.-]*)?", re.ASCII)
+_EXEMPT_SERVICES = (
+    "grpc.health.v1.Health",
+    "grpc.reflection.v1.ServerReflection",
+    "grpc.reflection.v1alpha.ServerReflection",
+)
+_LIMITS = ("rate_limit", "shed", "bulkhead", "throttle", "breaker", "fallback")
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """The policy in effect for one method."""
+
+    method: str  # pkg.Service/Method
+    values: dict[str, Any]
+    keys: dict[str, str]  # the key that set each field; a default has none
+
+    @property
+    def service(self) -> str:
+        return self.method.partition("/")[0]
+
+    def own(self, field: str) -> bool:
+        """Whether the method's own key set the field."""
+        return self.keys.get(field) == self.method
+
+
+class Table:
+    def __init__(self, kind: type[Policy], policies: Mapping[str, Policy] | None) -> None:
+        self.kind = kind
+        self.policies: dict[str, Policy] = {}
+        if policies is not None and not isinstance(policies, Mapping):
+            raise checks.wrong("policies", policies, f'a mapping such as {{"*": {kind.__name__}(...)}}')
+        for written, policy in (policies or {}).items():
+            key = written.removeprefix("/") if isinstance(written, str) else ""
+            if key != EVERYTHING and not _KEY.fullmatch(key):
+                raise checks.wrong("a policy's key", written, '"*", "pkg.Service" or "pkg.Service/Method"')
+            if key in self.policies:
+                raise checks.PolicyError(f"the key {key!r} is given twice, with and without a leading slash")
+            if not isinstance(policy, kind):
+                raise checks.wrong(f"the policy under {written!r}", policy, f"a {kind.__name__}")
+            if "/" not in key and getattr(given(policy).get("fallback"), "last_good", False):
+                setting = "the key of a Fallback with last_good=True"
+                raise checks.wrong(setting, written, '"pkg.Service/Method", as only reads may be answered so')
+            self.policies[key] = policy
+
+    def resolve(self, method: str) -> Resolved:
+        """Field by field, the most specific key wins."""
+        method = method.removeprefix("/")
+        service = method.partition("/")[0]
+        values, keys = defaults(self.kind), {}
+        for key in (EVERYTHING, service, method):
+            if key in self.policies:
+                fields = given(self.policies[key])
+                values.update(fields)
+                keys.update(dict.fromkeys(fields, key))
+            if key == EVERYTHING and service in _EXEMPT_SERVICES:
+                for field in values.keys() & _LIMITS:
+                    values[field] = None
+                    keys.pop(field, None)
+        return Resolved(method, values, keys)

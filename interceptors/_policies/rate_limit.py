@@ -1,0 +1,83 @@
+"""Token buckets, one for each key, in bounded memory."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from .._config import checks
+from . import Clock
+
+MAX_KEYS = 60_000  # in each of the two tiers
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True, init=False)
+class RateLimit:
+    """`per_second` calls a second, of which `burst` (default: one second's worth) may come at once.
+
+    On a server, `per` gives each `"peer"` address or each value of a metadata key a limit of its own, and
+    `redis`, a URL, makes the limit hold across processes.
+    """
+
+    per_second: float
+    burst: int
+    per: str | None
+    redis: str | None = field(repr=False)  # a URL may hold a password
+
+    def __init__(
+        self, per_second: float, burst: int | None = None, per: str | None = None, redis: str | None = None
+    ) -> None:
+        rate = checks.number("RateLimit.per_second", per_second, 1e-6)
+        if per is not None:
+            per = checks.metadata_key("RateLimit.per", per, '"peer" or a metadata key such as "x-client-id"')
+        if redis is not None and not str(redis).startswith(("redis://", "rediss://", "redis+unix://")):
+            shown = str(redis).rpartition("@")[2]
+            raise checks.wrong("RateLimit.redis", shown, "a redis://, rediss:// or redis+unix:// URL")
+        checks.freeze(
+            self,
+            per_second=rate,
+            burst=checks.whole("RateLimit.burst", math.ceil(rate) if burst is None else burst, 1),
+            per=per,
+            redis=redis,
+        )
+
+
+class Buckets:
+    """A bucket is one number: the time at which it will be full again.
+
+    Keys that have used over half their burst or been refused are kept apart from the rest, so a flood of new
+    keys cannot push them out. Keys are held as hashes, so their length costs nothing.
+    """
+
+    def __init__(self, policy: RateLimit, clock: Clock) -> None:
+        self.policy = policy
+        self._clock = clock
+        self._origin = clock()  # small times keep the sums exact enough
+        self._lock = threading.Lock()
+        self._interval = 1 / policy.per_second
+        self._depth = policy.burst * self._interval
+        self._busy: OrderedDict[int, float] = OrderedDict()
+        self._others: OrderedDict[int, float] = OrderedDict()
+
+    def take(self, key: object = None, patience: float = 0.0) -> tuple[bool, float]:
+        """Takes a token if one comes within `patience`. Returns whether it did, and the seconds until then."""
+        hashed = hash(key)
+        with self._lock:
+            now = self._clock() - self._origin
+            full_at = max(now, self._busy.pop(hashed, None) or self._others.pop(hashed, now))
+            wait = full_at + self._interval - self._depth - now
+            taken = wait <= patience + _ROUNDING
+            if taken:
+                full_at += self._interval
+            busy = not taken or full_at - now > max(self._depth / 2, 1.5 * self._interval)
+            tier = self._busy if busy else self._others
+            tier[hashed] = full_at
+            if len(tier) > MAX_KEYS:
+                tier.popitem(last=False)
+        return taken, wait if wait > _ROUNDING else 0.0
+
+    def keys(self) -> int:
+        return len(self._busy) + len(self._others)

@@ -1,0 +1,147 @@
+"""Finds how many calls a service can usefully run at once, and follows that number as it changes.
+
+Up to some concurrency, the knee, latency stays at its base and throughput grows. Past it only latency
+grows. By Little's law the knee is throughput x base latency, and the limit aims at twice that: noise then
+costs no throughput, and latency stays under twice its base.
+
+A handler that got slower and a pool that got smaller look alike from above the knee. So while the limit
+binds, it dips below the knee now and then to measure the base afresh.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from .._config import checks
+from .._wire import PRIORITIES
+from . import Random
+
+_START = 16
+_HEADROOM = 2.0
+_DIP = 0.4  # of the limit, so 0.8 of the knee
+_SAMPLES = 20
+_SHORTEST_WINDOW, _LONG_WINDOW = 0.1, 0.5
+_DIP_EVERY = 3.0
+
+
+@dataclass(frozen=True, init=False)
+class Shed:
+    """Refuses what a service cannot serve, lowest priority first, with no number to tune.
+
+    `max_cpu` and `max_memory` are optional ceilings, as shares of what the container may use.
+    """
+
+    max_cpu: float | None
+    max_memory: float | None
+    min_limit: int
+    max_limit: int
+
+    def __init__(
+        self,
+        max_cpu: float | None = None,
+        max_memory: float | None = None,
+        min_limit: int = 1,
+        max_limit: int = 1000,
+    ) -> None:
+        if max_cpu is not None:
+            max_cpu = checks.number("Shed.max_cpu", max_cpu, 0, 1, above=True)
+        if max_memory is not None:
+            max_memory = checks.number("Shed.max_memory", max_memory, 0, 1, above=True)
+        checks.whole("Shed.max_limit", max_limit, 1, 1_000_000)
+        checks.whole("Shed.min_limit", min_limit, 1, max_limit)
+        checks.freeze(self, max_cpu=max_cpu, max_memory=max_memory, min_limit=min_limit, max_limit=max_limit)
+
+
+class AdaptiveLimit:
+    """Not thread-safe: its gate's lock covers it."""
+
+    def __init__(self, policy: Shed, now: float) -> None:
+        self.policy = policy
+        self._aim = self._bounded(_START)
+        self.limit = round(self._aim)
+        self._base = 0.0
+        self._throughput = 0.0  # before the dip
+        self._dipping = False
+        self._next_dip = self._admitted_from = now
+        self._open_window(now)
+
+    def observe(self, now: float, latency: float, crowd: int, *, waited: bool, late: bool) -> None:
+        """Takes one answer: how long it took, and how many calls were running when it began."""
+        if now - latency < self._admitted_from:
+            return  # it ran in the crowd that the dip is to be free of
+        self._count += 1
+        self._latency += latency
+        self._crowd += crowd
+        self._waited += waited
+        self._late += late
+        age = now - self._opened
+        enough = self._count >= max(_SAMPLES, self._crowd / self._count) and age >= _SHORTEST_WINDOW
+        if enough or (age >= _LONG_WINDOW and self._count >= max(3, self._crowd / self._count)):
+            self._adjust(now, max(self._latency / self._count, 1e-6), self._crowd / self._count)
+            self._open_window(now)
+
+    def _open_window(self, now: float) -> None:
+        self._opened = now
+        self._count = self._crowd = self._waited = self._late = 0
+        self._latency = 0.0
+
+    def _adjust(self, now: float, latency: float, crowd: float) -> None:
+        self._base = self._base or latency
+        binds = self._waited > self._count / 2
+        failing = self._late > self._count / 4 and latency > 1.5 * self._base
+        if self._dipping:
+            dip = False
+            self._end_dip(now, latency)
+        elif binds or failing:
+            dip = self._follow(now, latency, crowd, failing)
+        else:
+            dip = False
+            self._base += (0.05 if latency > self._base else 0.3) * (latency - self._base)
+            self._aim = self._bounded(max(self._aim, min(self._aim + 1, _START)))
+        self._dipping = dip
+        self.limit = round(self._bounded(self._aim * _DIP) if dip else self._aim)
+        if dip:
+            self._admitted_from = now
+
+    def _follow(self, now: float, latency: float, crowd: float, failing: bool) -> bool:
+        """Moves the aim toward twice the knee. True if the base should be measured now."""
+        if latency < self._base or self.limit == self.policy.min_limit:
+            self._base += 0.5 * (latency - self._base)
+        self._throughput = crowd / latency
+        target = _HEADROOM * self._throughput * self._base
+        change = target / self._aim
+        if failing or change > 1.7:
+            self._aim = self._bounded(min(target, 2 * self._aim))
+        else:
+            self._aim = self._bounded(math.sqrt(target * self._aim))
+        return change < 0.5 or (change < 1.3 and now >= self._next_dip)
+
+    def _end_dip(self, now: float, latency: float) -> None:
+        """Takes the dip's latency as the base. If that fell, the knee may lie lower still: dip again soon."""
+        fell = latency < 0.8 * self._base and self.limit > self.policy.min_limit
+        surprising = fell or latency > 1.5 * self._base
+        self._base = latency if surprising else (self._base + latency) / 2
+        self._aim = self._bounded(min(_HEADROOM * self._throughput * self._base, 4 * self._aim))
+        self._next_dip = now + (0 if fell else max(_DIP_EVERY, 8 * (now - self._admitted_from)))
+
+    def _bounded(self, limit: float) -> float:
+        return min(max(limit, self.policy.min_limit), self.policy.max_limit)
+
+
+class Ceiling:
+    """Turns readings of a resource into a share of calls to refuse: low first, and critical never."""
+
+    def __init__(self, ceiling: float, random: Random) -> None:
+        self.ceiling = ceiling
+        self._random = random
+        self.reading = 0.0
+        self._pressure = 0.0  # each whole unit refuses all of one more priority
+
+    def observe(self, reading: float) -> None:
+        self.reading = reading
+        step = 0.25 if reading > self.ceiling else -0.125
+        self._pressure = min(max(self._pressure + step, 0.0), len(PRIORITIES) - 1)
+
+    def refuses(self, priority: int) -> bool:
+        return self._random() < self._pressure - (len(PRIORITIES) - 1 - priority)

@@ -1,0 +1,1 @@
+"""Adapters for grpcio's threaded API."""

@@ -1,0 +1,224 @@
+"""The sync client: a channel wrapper, and an interceptor with the same policies.
+
+The wrapper is the cheaper of the two, and can tell a blocking call from `future()`. An interceptor cannot,
+so there every wait and every retry goes through a driver and its threads.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import grpc
+from opentelemetry import context as otel
+
+from .._calls.client import REQUEST_STREAM, RESPONSE_STREAM, UNARY, ClientCall
+from .._calls.client_plan import ClientPlan
+from .._calls.plans import Plans
+from .._telemetry import official
+from .driver import Driver, Send
+from .handle import Handle
+from .outcomes import Ended
+
+
+def _drive(call: ClientCall, send: Send) -> Driver:
+    driver = Driver(call, send)
+    driver.start()
+    return driver
+
+
+def _wait_for_limits(call: ClientCall) -> None:
+    while (seconds := call.prepare((woken := threading.Event()).set)) is not None:
+        woken.wait(min(seconds, threading.TIMEOUT_MAX))
+
+
+class _Method:
+    def __init__(
+        self, plans: Plans[ClientPlan], method: str, shape: int, inner: Any, spans_below: bool
+    ) -> None:
+        self._plans = plans
+        self._method = method
+        self._shape = shape
+        self._inner = inner
+        self._spans_below = spans_below
+
+    def _begin(
+        self, make: Callable[..., Any], request: Any, timeout: float | None, metadata: Any, *options: Any
+    ) -> Any:
+        plan = self._plans[self._method]
+        call = ClientCall(plan, self._method, self._shape, request, timeout, metadata, self._spans_below)
+        return Handle(_drive(call, lambda timeout, headers: make(request, timeout, headers, *options)))
+
+    def _block(self, request: Any, timeout: float | None, metadata: Any, *options: Any) -> tuple[Any, Any]:
+        plan = self._plans[self._method]
+        call = ClientCall(plan, self._method, self._shape, request, timeout, metadata, self._spans_below)
+        token = None if call.attempt_context is None else otel.attach(call.attempt_context)
+        try:
+            while True:
+                if plan.limited:
+                    _wait_for_limits(call)
+                else:
+                    call.prepare()
+                if call.refused is not None:
+                    break
+                try:
+                    answer: tuple[Any, Any] = self._inner.with_call(
+                        request, call.timeout, call.headers, *options
+                    )
+                except grpc.RpcError as error:
+                    if (delay := call.failed(error)) is None:
+                        break
+                    time.sleep(delay)
+                else:
+                    call.succeeded(
+                        answer[0], None if call.sent_wall is None else answer[1].trailing_metadata()
+                    )
+                    return answer
+            call.give_up(Ended.refusing)
+            assert call.error is not None
+            if call.degrader is not None and (response := call.degrader.answer(call.error)) is not None:
+                return response, Ended(grpc.StatusCode.OK, "", call.degraded(), response)
+            raise call.error
+        finally:
+            if not call.finished:
+                call.finish()
+            if token is not None:
+                otel.detach(token)
+
+
+class _UnaryUnary(_Method, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
+    def __call__(
+        self,
+        request: Any,
+        timeout: float | None = None,
+        metadata: Any = None,
+        credentials: Any = None,
+        wait_for_ready: bool | None = None,
+        compression: Any = None,
+    ) -> Any:
+        return self._block(request, timeout, metadata, credentials, wait_for_ready, compression)[0]
+
+    def with_call(self, request: Any, *arguments: Any, **named: Any) -> Any:
+        return self._block(request, *_options(*arguments, **named))
+
+    def future(self, request: Any, *arguments: Any, **named: Any) -> Any:
+        return self._begin(self._inner.future, request, *_options(*arguments, **named))
+
+
+class _UnaryStream(_Method, grpc.UnaryStreamMultiCallable):  # type: ignore[type-arg]
+    def __call__(self, request: Any, *arguments: Any, **named: Any) -> Any:
+        return self._begin(self._inner, request, *_options(*arguments, **named))
+
+
+class _StreamUnary(_Method, grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
+    def __call__(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
+        return self._block(request_iterator, *_options(*arguments, **named))[0]
+
+    def with_call(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
+        return self._block(request_iterator, *_options(*arguments, **named))
+
+    def future(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
+        return self._begin(self._inner.future, request_iterator, *_options(*arguments, **named))
+
+
+class _StreamStream(_Method, grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
+    def __call__(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
+        return self._begin(self._inner, request_iterator, *_options(*arguments, **named))
+
+
+def _options(
+    timeout: float | None = None,
+    metadata: Any = None,
+    credentials: Any = None,
+    wait_for_ready: bool | None = None,
+    compression: Any = None,
+) -> tuple[Any, ...]:
+    return timeout, metadata, credentials, wait_for_ready, compression
+
+
+class Channel(grpc.Channel):
+    def __init__(self, plans: Plans[ClientPlan], channel: grpc.Channel) -> None:
+        self._plans = plans
+        self._channel = channel
+        self._spans_below = official.wraps(channel) or official.wraps_sync_channels()
+
+    def unary_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
+        inner = self._channel.unary_unary(method, *arguments, **named)
+        return _UnaryUnary(self._plans, method, UNARY, inner, self._spans_below)
+
+    def unary_stream(self, method: str, *arguments: Any, **named: Any) -> Any:
+        inner = self._channel.unary_stream(method, *arguments, **named)
+        return _UnaryStream(self._plans, method, RESPONSE_STREAM, inner, self._spans_below)
+
+    def stream_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
+        inner = self._channel.stream_unary(method, *arguments, **named)
+        return _StreamUnary(self._plans, method, REQUEST_STREAM, inner, self._spans_below)
+
+    def stream_stream(self, method: str, *arguments: Any, **named: Any) -> Any:
+        inner = self._channel.stream_stream(method, *arguments, **named)
+        return _StreamStream(self._plans, method, REQUEST_STREAM, inner, self._spans_below)
+
+    def subscribe(self, callback: Any, try_to_connect: bool = False) -> None:
+        self._channel.subscribe(callback, try_to_connect=try_to_connect)
+
+    def unsubscribe(self, callback: Any) -> None:
+        self._channel.unsubscribe(callback)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class _Fields(NamedTuple):
+    method: str
+    timeout: float | None
+    metadata: Any
+    credentials: Any
+    wait_for_ready: bool | None
+    compression: Any
+
+
+class _Details(_Fields, grpc.ClientCallDetails):  # type: ignore[misc]
+    __slots__ = ()
+
+
+class ClientInterceptor(
+    grpc.UnaryUnaryClientInterceptor,
+    grpc.UnaryStreamClientInterceptor,
+    grpc.StreamUnaryClientInterceptor,
+    grpc.StreamStreamClientInterceptor,
+):
+    def __init__(self, plans: Plans[ClientPlan]) -> None:
+        self._plans = plans
+
+    def _drive(self, shape: int, continuation: Callable[..., Any], details: Any, request: Any) -> Driver:
+        method = details.method
+        timeout, metadata, *options = [getattr(details, name, None) for name in _Fields._fields[1:]]
+        spans_below = official.wraps_sync_channels()
+        call = ClientCall(self._plans[method], method, shape, request, timeout, metadata, spans_below)
+        return _drive(call, lambda *varied: continuation(_Details(method, *varied, *options), request))
+
+    def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+        driver = self._drive(UNARY, continuation, client_call_details, request)
+        return driver.outcome or Handle(driver)
+
+    def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+        return Handle(self._drive(RESPONSE_STREAM, continuation, client_call_details, request))
+
+    def intercept_stream_unary(
+        self, continuation: Any, client_call_details: Any, request_iterator: Any
+    ) -> Any:
+        driver = self._drive(REQUEST_STREAM, continuation, client_call_details, request_iterator)
+        return driver.outcome or Handle(driver)
+
+    def intercept_stream_stream(
+        self, continuation: Any, client_call_details: Any, request_iterator: Any
+    ) -> Any:
+        return Handle(self._drive(REQUEST_STREAM, continuation, client_call_details, request_iterator))

@@ -1,0 +1,1 @@
+"""What the guards report: spans, metrics and logs. A fault in here never fails a call."""

@@ -1,0 +1,72 @@
+"""Finds out whether an OpenTelemetry SDK is listening, so that calls pay nothing when none is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import metrics, propagate, trace
+
+from .log import harmless
+from .metrics import SCOPE, Attributes, Instruments, Readings, instruments_of
+
+_LOOK_EVERY = 1.0
+_BREAKER_STATES = {"closed": 0, "half-open": 1, "open": 2}
+
+
+def _is_real(provider: object) -> bool:
+    """The API's own providers are proxies and no-ops."""
+    return not type(provider).__module__.startswith(("opentelemetry.trace", "opentelemetry.metrics"))
+
+
+class Telemetry:
+    def __init__(
+        self,
+        side: str,
+        name: str | None,
+        tracer_provider: trace.TracerProvider | None,
+        meter_provider: metrics.MeterProvider | None,
+        snapshot: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.side = side
+        self.labels: Attributes = {} if name is None else {"guard.name": name}
+        self._tracer_provider = tracer_provider
+        self._meter_provider = meter_provider
+        self._snapshot = snapshot
+        self.tracer: trace.Tracer | None = None
+        self.instruments: Instruments | None = None
+        self.trace_keys: frozenset[str] = frozenset()
+        self.on = False
+        self.look_at = -math.inf
+
+    @harmless
+    def look(self, now: float) -> None:
+        """Providers may be set after a guard is made, and asking for them is too slow for every call."""
+        self.look_at = now + _LOOK_EVERY
+        self.trace_keys = frozenset(propagate.get_global_textmap().fields)
+        if self.tracer is None and _is_real(tracers := self._tracer_provider or trace.get_tracer_provider()):
+            self.tracer = tracers.get_tracer(SCOPE)
+            self.on = True
+        if self.instruments is None and _is_real(
+            meters := self._meter_provider or metrics.get_meter_provider()
+        ):
+            self.instruments = instruments_of(meters)
+            self.instruments.sources[self] = Telemetry._readings
+            self.on = True
+
+    def _readings(self) -> Readings:
+        snapshot = self._snapshot()
+        for name, compartment in snapshot["compartments"].items():
+            labels = {**self.labels, "guard.side": self.side, "guard.compartment": name}
+            yield "guard.slots.in_use", compartment["in_use"], labels
+            yield "guard.slots.limit", compartment["limit"], labels
+            yield "guard.queue.length", compartment["waiting"], labels
+        for name, method in snapshot["methods"].items():
+            labels = {**self.labels, "rpc.method": name}
+            if method.get("breaker") is not None:
+                yield "guard.client.breaker.state", _BREAKER_STATES[method["breaker"]], labels
+            if method.get("retry_budget") is not None:
+                yield "guard.client.retry_budget", method["retry_budget"], labels
+        if "clock_skew" in snapshot:
+            yield "guard.client.clock_skew", snapshot["clock_skew"], self.labels
