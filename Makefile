@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint protos soak bench bench-outbox
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -10,8 +10,12 @@ $(VENV)/ready: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable ".[demo,redis,sql,http,outbox]" --group test --group lint
 	touch $@
 
+$(VENV)/bench-ready: $(VENV)/ready
+	$(BIN)/python -m pip install --quiet --group bench
+	touch $@
+
 demo: $(VENV)/ready
-	$(BIN)/demo-chain
+	$(BIN)/demo-chain $(ARGS)
 
 test: $(VENV)/ready
 	$(BIN)/python -m pytest $(ARGS)
@@ -20,3 +24,15 @@ lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+protos:
+	PYTHON=$(PYTHON) protos/generate
+
+soak: $(VENV)/ready
+	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: $(VENV)/bench-ready
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-outbox: $(VENV)/ready
+	$(BIN)/python -m benchmarks.outbox $(ARGS)

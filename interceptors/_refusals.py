@@ -76,7 +76,7 @@ class Failure(NamedTuple):
         code = error.code()
         if not isinstance(code, grpc.StatusCode):
             return None
-        pairs = error.trailing_metadata() if hasattr(error, "trailing_metadata") else None
+        pairs: Any = error.trailing_metadata() if hasattr(error, "trailing_metadata") else None
         trailers: dict[str, Any] = dict(iter(pairs or ()))
         return cls(
             code.name,

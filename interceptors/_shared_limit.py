@@ -18,7 +18,7 @@ _log = logging.getLogger("interceptors")
 
 
 def window(policy: RateLimit) -> tuple[int, int]:
-    """(calls, seconds): the shortest window of whole seconds that holds the burst and gives the rate to 1%."""
+    """(calls, seconds): the shortest whole-second window that holds the burst and gives the rate to 1%."""
     seconds = math.ceil(policy.burst / policy.per_second - 1e-9)
     while int(policy.per_second * seconds + 1e-9) < 0.99 * policy.per_second * seconds:
         seconds += 1

@@ -19,7 +19,7 @@ def refusing(refused: Refused, method: str) -> aio.AioRpcError:
     )
 
 
-class AnyShape(aio.UnaryUnaryCall, aio.UnaryStreamCall, aio.StreamUnaryCall, aio.StreamStreamCall):  # type: ignore[misc,type-arg]
+class AnyShape(aio.UnaryUnaryCall, aio.UnaryStreamCall, aio.StreamUnaryCall, aio.StreamStreamCall):  # type: ignore[type-arg]
     """grpcio rewraps whatever an interceptor returns unless it has the base class of the call's shape."""
 
 

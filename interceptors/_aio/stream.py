@@ -130,7 +130,7 @@ class Stream(AnyShape):
         return self._messages
 
     async def read(self) -> Any:
-        return await anext(aiter(self), aio.EOF)  # type: ignore[attr-defined]
+        return await anext(aiter(self), aio.EOF)
 
     async def write(self, request: Any) -> None:
         await self._attempt.write(request)

@@ -142,7 +142,7 @@ class ClientCall:
     # Before an attempt
 
     def prepare(self, wake: Callable[[], object] | None = None) -> float | None:
-        """A number means: wait that long, or until `wake`, and ask again. `wake` is needed if `plan.limited`."""
+        """A number means: wait that long, or until `wake`, and ask again. A limited plan needs `wake`."""
         plan, at, now = self.plan, self.at, monotonic()
         refused = None
         if at is not None and not at > now:

@@ -18,7 +18,7 @@ class _Fields(NamedTuple):
     stream_stream: Any
 
 
-class _Handler(_Fields, grpc.RpcMethodHandler):  # type: ignore[misc,type-arg]
+class _Handler(_Fields, grpc.RpcMethodHandler):  # type: ignore[type-arg]
     """Like grpcio's own, whose factories are several times slower."""
 
     __slots__ = ()

@@ -111,7 +111,8 @@ class Circuit(pybreaker.CircuitBreaker):
         self._probes: dict[Permit, float] = {}
         self._probes_passed = 0
         self._openings = 0
-        self._open_until = 0.0
+        self._open_until = self._bucket_ends = 0.0
+        self._calls = 0
         self.closed_permit: Permit | None = Permit(probe=False)
         self.configure(policy)
 

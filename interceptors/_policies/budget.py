@@ -11,7 +11,7 @@ from . import Clock
 
 @dataclass(frozen=True, init=False)
 class RetryBudget:
-    """In any stretch of time, a method's retries stay under burst + ratio x calls + min_per_second x seconds."""
+    """In any stretch of time, retries stay under burst + ratio x calls + min_per_second x seconds."""
 
     ratio: float
     min_per_second: float

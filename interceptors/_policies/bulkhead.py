@@ -11,7 +11,7 @@ from .._config import checks
 class Bulkhead:
     """At most `max_concurrent` calls run and `max_queue` (default: four times as many) wait.
 
-    With `per`, a metadata key that names the caller, no caller takes over `max_share` (default: half) of either.
+    With `per`, a metadata key that names callers, none takes over `max_share` (default: half) of either.
     """
 
     max_concurrent: int

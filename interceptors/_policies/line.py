@@ -17,7 +17,7 @@ class Place(Enum):
 
 
 class Ticket:
-    """One call's dealings with a gate. `wake` is called once if it waits and is then admitted or pushed out."""
+    """One call's place at a gate. `wake` is called once if it waits and is then admitted or pushed out."""
 
     __slots__ = ("caller", "crowd", "key", "lasting", "line", "place", "priority", "since", "waited", "wake")
 
@@ -35,7 +35,7 @@ class Ticket:
 
 
 class Caller:
-    """A caller's use of a gate. Only `passes` of its calls compete for slots; the rest wait in its own line."""
+    """A caller's use of a gate. `passes` of its calls compete for slots; the rest wait in its own line."""
 
     __slots__ = ("line", "passes", "waiting")
 

@@ -63,11 +63,11 @@ class Buckets:
         self._others: OrderedDict[int, float] = OrderedDict()
 
     def take(self, key: object = None, patience: float = 0.0) -> tuple[bool, float]:
-        """Takes a token if one comes within `patience`. Returns whether it did, and the seconds until then."""
+        """Takes a token if one comes within `patience`. Returns whether it did, and the wait for it."""
         hashed = hash(key)
         with self._lock:
             now = self._clock() - self._origin
-            full_at = max(now, self._busy.pop(hashed, None) or self._others.pop(hashed, now))
+            full_at = max(now, self._busy.pop(hashed, 0.0) or self._others.pop(hashed, now))
             wait = full_at + self._interval - self._depth - now
             taken = wait <= patience + _ROUNDING
             if taken:

@@ -29,7 +29,7 @@ class Throttle:
 
 
 class _Tally:
-    """Counts that fade. A call is counted when its fate is known, so that slow answers look like no refusal."""
+    """Counts that fade. A call is counted once its fate is known, so a slow answer is no refusal."""
 
     def __init__(self, now: float) -> None:
         self.requests = self.accepts = 0.0

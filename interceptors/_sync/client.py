@@ -185,7 +185,7 @@ class _Fields(NamedTuple):
     compression: Any
 
 
-class _Details(_Fields, grpc.ClientCallDetails):  # type: ignore[misc]
+class _Details(_Fields, grpc.ClientCallDetails):
     __slots__ = ()
 
 

@@ -12,7 +12,7 @@ from .. import _threads
 from .driver import Driver
 
 
-class Handle(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[misc,type-arg]
+class Handle(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]
     """The driver never refers to it, so that dropping it cancels the call, as with grpcio's own."""
 
     def __init__(self, driver: Driver) -> None:

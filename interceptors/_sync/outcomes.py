@@ -12,8 +12,8 @@ import grpc
 from .._refusals import Refused
 
 
-class Ended(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[misc,type-arg]
-    """A call that is over. Like grpcio's own, it is at once the error, the call, the future and the stream."""
+class Ended(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]
+    """A call that is over. Like grpcio's own, it is at once error, call, future and stream."""
 
     def __init__(
         self,

@@ -73,8 +73,9 @@ class SyncServerCall(ServerCall):
         if self.plan.enforce and not self.intake.warned_of_pool:
             self.intake.warned_of_pool = True
             message = (
-                "An outer interceptor hides the threads of %r, so its waiting calls hold the server's. The cap"
-                " holds, but the service is not isolated. Use grpc.server(guard.executor(max_workers=N), ...)"
+                "An outer interceptor hides the threads of %r, so its waiting calls hold the server's. "
+                "The cap holds, but the service is not isolated. "
+                "Use grpc.server(guard.executor(max_workers=N), ...)"
             )
             log.sparingly(object(), logging.WARNING, message, self.plan.compartment)
         woken = threading.Event()
