@@ -87,17 +87,18 @@ def optional(setting: str, value: object, kind: type[T]) -> T | None:
     raise wrong(setting, value, f"{kind.__name__}(...) or None")
 
 
+def code(setting: str, value: object) -> str:
+    name = value.name if isinstance(value, Enum) else value
+    if isinstance(name, str) and name.upper() in ERROR_CODES:
+        return name.upper()
+    raise wrong(setting, value, f"one of {', '.join(ERROR_CODES)}")
+
+
 def codes(setting: str, value: object) -> frozenset[str]:
     """Names of status codes, from names in any letter case or from `grpc.StatusCode` members."""
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise wrong(setting, value, 'a list of status codes, such as ["UNAVAILABLE"]')
-    names = set()
-    for code in value:
-        name = code.name if isinstance(code, Enum) else code
-        if not isinstance(name, str) or name.upper() not in ERROR_CODES:
-            raise wrong(f"each of {setting}", code, f"one of {', '.join(ERROR_CODES)}")
-        names.add(name.upper())
-    return frozenset(names)
+    return frozenset(code(f"each of {setting}", each) for each in value)
 
 
 def metadata_key(setting: str, value: object, allowed: str) -> str:
