@@ -1,0 +1,135 @@
+"""The Deduplicator and its two interceptors."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pool
+
+from .. import _grpcio, _wire
+from .._calls.handlers import behavior_of, with_behavior
+from .._calls.server import ServerCall
+from .._config import checks
+from ._adapters import on_loop, on_thread
+from ._call import KeyedCall, Settings
+from ._memory import MemoryStore
+from ._store import Store
+
+_NAME = re.compile(r"[A-Za-z_][\w.-]*(/[A-Za-z_][\w.-]*)?", re.ASCII)
+_CLAIMS_AT_ONCE = 16
+
+
+class Deduplicator:
+    """Runs the unary `methods` once for each `idempotency-key`, and replays the outcome for `ttl` seconds.
+
+    `scope(context)` gives the caller's identity, so that no caller gets another's answer. Register the
+    interceptor after authentication. A handler that has not ended in `lease` seconds is taken to be dead.
+    """
+
+    def __init__(
+        self,
+        methods: Iterable[str],
+        store: Store | None = None,
+        *,
+        scope: Callable[[Any], object],
+        ttl: checks.Duration = 86_400.0,
+        lease: checks.Duration = 60.0,
+        require_key: bool = False,
+    ) -> None:
+        listed = isinstance(methods, Iterable) and not isinstance(methods, str | bytes)
+        self._methods = frozenset(map(_checked_name, methods if listed else ()))
+        if not self._methods:
+            raise checks.wrong("Deduplicator.methods", methods, 'a list such as ["pkg.Service/Method"]')
+        if store is not None and not isinstance(store, Store):
+            raise checks.wrong("Deduplicator.store", store, "MemoryStore(), RedisStore(...) or SqlStore(...)")
+        if not callable(scope):
+            allowed = "a function from the servicer context to the caller's identity"
+            raise checks.wrong("Deduplicator.scope", scope, allowed)
+        self._settings = Settings(
+            store or MemoryStore(),
+            scope,
+            checks.seconds("Deduplicator.ttl", ttl),
+            checks.seconds("Deduplicator.lease", lease),
+            checks.flag("Deduplicator.require_key", require_key),
+        )
+
+    def interceptor(self) -> grpc.ServerInterceptor:
+        return _Interceptor(self)
+
+    def aio_interceptor(self) -> grpc.aio.ServerInterceptor:
+        return _AioInterceptor(self)
+
+    def _wrap(self, handler: Any, details: Any, turns: asyncio.Semaphore | None) -> Any:
+        if handler is None:
+            return None
+        name, streams = details.method[1:], handler.request_streaming or handler.response_streaming
+        if name not in self._methods and (streams or name.partition("/")[0] not in self._methods):
+            return handler
+        keys = {value for key, value in details.invocation_metadata or () if key == _wire.IDEMPOTENCY_KEY}
+        if not keys and not self._settings.require_key:
+            return handler
+        call = KeyedCall(self._settings, details.method, keys, handler)
+        behavior = behavior_of(handler)
+        guard = None if streams else _guard_of(behavior)
+        call.behavior = behavior if guard is None else guard.behavior
+        if turns is not None and (streams or inspect.iscoroutinefunction(call.behavior)):
+            wrapper = on_loop(call, turns)
+        else:
+            wrapper = on_thread(call)
+        if guard is not None:
+            guard.behavior, wrapper = wrapper, behavior
+        elif not streams:
+            _grpcio.direct(wrapper, behavior, None)
+        return with_behavior(handler, wrapper)._replace(
+            request_deserializer=call.deserialize, response_serializer=call.serialize
+        )
+
+
+def _guard_of(behavior: Any) -> ServerCall | None:
+    """The call of a ServerGuard that comes next in the list.
+
+    We go inside it, so that both orders do the same: neither its refusal nor its timeout is stored as the
+    handler's outcome, and it limits and reports replays like any other call.
+    """
+    owners = behavior, getattr(behavior, "__self__", None), getattr(behavior, "_call", None)
+    return next((owner for owner in owners if isinstance(owner, ServerCall)), None)
+
+
+def _checked_name(written: object) -> str:
+    """A misspelt method would go unprotected, so a name is checked against its proto if that is loaded."""
+    setting = "each of Deduplicator.methods"
+    name = written.removeprefix("/") if isinstance(written, str) else ""
+    if not _NAME.fullmatch(name):
+        raise checks.wrong(setting, written, '"pkg.Service" or "pkg.Service/Method"')
+    service, _, method = name.partition("/")
+    try:
+        known = descriptor_pool.Default().FindServiceByName(service).methods
+    except KeyError:
+        return name
+    unary = [each.name for each in known if not (each.client_streaming or each.server_streaming)]
+    if method and method not in unary:
+        raise checks.wrong(setting, written, f"a unary method; {service} has {', '.join(unary) or 'none'}")
+    return name
+
+
+class _Interceptor(grpc.ServerInterceptor):
+    def __init__(self, deduplicator: Deduplicator) -> None:
+        self._deduplicator = deduplicator
+
+    def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
+        return self._deduplicator._wrap(continuation(handler_call_details), handler_call_details, None)
+
+
+class _AioInterceptor(grpc.aio.ServerInterceptor):
+    def __init__(self, deduplicator: Deduplicator) -> None:
+        self._deduplicator = deduplicator
+        self._turns = asyncio.Semaphore(_CLAIMS_AT_ONCE)
+
+    async def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
+        handler = await continuation(handler_call_details)
+        return self._deduplicator._wrap(handler, handler_call_details, self._turns)

@@ -1,0 +1,87 @@
+"""Records in Redis: a hash for each key, changed only by scripts."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from .._config import checks
+from ._store import VERSION, Claim, Record, Store
+
+if TYPE_CHECKING:
+    from redis import Redis, RedisCluster
+
+# A client may send a command again after a lost reply, so each script gives its owner the same answer twice.
+_CLAIM = """
+local version, fingerprint, owner, lease, keep = unpack(ARGV)
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+if redis.call('EXISTS', KEYS[1]) == 1 then
+  local held = redis.call('HMGET', KEYS[1], 'version', 'fingerprint', 'outcome', 'owner', 'lease_until')
+  if held[1] ~= version then return {tonumber(held[1]) or 0, '', ''} end
+  if held[2] ~= fingerprint or held[3] or (held[4] ~= owner and now < tonumber(held[5])) then
+    return {tonumber(version), held[2], held[3] or ''}
+  end
+end
+redis.call('HSET', KEYS[1], 'version', version, 'fingerprint', fingerprint, 'owner', owner,
+           'lease_until', string.format('%.0f', now + lease))
+redis.call('PEXPIRE', KEYS[1], keep)
+return {}
+"""
+_SAVE = """
+if redis.call('HGET', KEYS[1], 'owner') ~= ARGV[1] then return 0 end
+redis.call('HSET', KEYS[1], 'outcome', ARGV[2])
+return redis.call('PEXPIRE', KEYS[1], ARGV[3])
+"""
+_RELEASE = """
+if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] then redis.call('DEL', KEYS[1]) end
+"""
+_TIMEOUT = 1.0
+
+
+class RedisStore(Store):
+    """`redis` is a URL, or a sync client. An aio server calls it on threads."""
+
+    def __init__(self, redis: str | Redis | RedisCluster, *, prefix: str = "grpc-guards:idempotency:") -> None:
+        try:
+            from redis import Redis, RedisCluster
+            from redis.backoff import NoBackoff
+            from redis.retry import Retry
+        except ImportError as error:
+            raise ImportError("RedisStore needs the redis extra: install grpc-guards[redis]") from error
+        if not isinstance(prefix, str):
+            raise checks.wrong("RedisStore.prefix", prefix, "text")
+        if isinstance(redis, str):
+            try:
+                redis = Redis.from_url(
+                    redis, socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT, retry=Retry(NoBackoff(), 1)
+                )
+            except ValueError as error:  # the URL is not shown, as it may hold a password
+                raise checks.PolicyError(f"RedisStore.redis must be a valid Redis URL: {error}") from None
+        elif not isinstance(redis, Redis | RedisCluster):
+            raise checks.wrong("RedisStore.redis", redis, "a URL or a sync client, on an aio server too")
+        self._prefix = prefix
+        self._claim_script, self._save_script, self._release_script = map(
+            redis.register_script, (_CLAIM, _SAVE, _RELEASE)
+        )
+
+    def _claim(self, claim: Claim) -> Record | None:
+        times = _milliseconds(claim.lease), _milliseconds(claim.lease + claim.ttl)
+        held = self._claim_script([self._prefix + claim.key], [VERSION, claim.fingerprint, claim.owner, *times])
+        if not held:
+            return None
+        # A client made with decode_responses=True gives text.
+        fingerprint, outcome = (part.encode() if isinstance(part, str) else part for part in held[1:])
+        return Record(held[0], fingerprint.decode(), outcome or None)
+
+    def _save(self, claim: Claim, outcome: bytes) -> bool:
+        return bool(
+            self._save_script([self._prefix + claim.key], [claim.owner, outcome, _milliseconds(claim.ttl)])
+        )
+
+    def _release(self, claim: Claim) -> None:
+        self._release_script([self._prefix + claim.key], [claim.owner])
+
+
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)

@@ -1,0 +1,43 @@
+"""Records in a table of PostgreSQL or SQLite. This module loads without SQLAlchemy; `_table` needs it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ._store import Claim, Record, Store
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine, MetaData, Table
+
+
+class SqlStore(Store):
+    """`engine` is a URL, or a sync engine. An aio server calls it on threads.
+
+    Make the table with `create_table()`, or pass your `metadata` and let your migrations make it.
+    """
+
+    def __init__(
+        self, engine: str | Engine, *, table: str = "idempotency_records", metadata: MetaData | None = None
+    ) -> None:
+        try:
+            from ._table import Rows
+        except ImportError as error:
+            raise ImportError("SqlStore needs the sql extra: install grpc-guards[sql]") from error
+        self._rows = Rows(engine, table, metadata)
+
+    @property
+    def table(self) -> Table:
+        return self._rows.table
+
+    def create_table(self) -> None:
+        """Makes the table if it is missing. Several processes may do so at once."""
+        self._rows.create()
+
+    def _claim(self, claim: Claim) -> Record | None:
+        return self._rows.claim(claim)
+
+    def _save(self, claim: Claim, outcome: bytes) -> bool:
+        return self._rows.save(claim, outcome)
+
+    def _release(self, claim: Claim) -> None:
+        self._rows.release(claim)

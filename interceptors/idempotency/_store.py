@@ -1,0 +1,47 @@
+"""What a store does. Each operation is atomic, and times are on the store's own clock."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+VERSION = 1
+"""Of a record, its key, its fingerprint and its outcome. tests/idempotency/format_v1 freezes them."""
+
+
+class Claim(NamedTuple):
+    key: str
+    fingerprint: str  # of the request
+    owner: str  # unique to one attempt
+    lease: float
+    ttl: float
+
+
+class Record(NamedTuple):
+    version: int
+    fingerprint: str
+    outcome: bytes | None  # None while the handler runs
+
+
+class StoreFull(Exception):
+    pass
+
+
+class Store(ABC):
+    _blocks = True
+
+    @abstractmethod
+    def _claim(self, claim: Claim) -> Record | None:
+        """None if the key is now the claim's; otherwise the record in the way.
+
+        A key is free if it has no record or an expired one. It is taken over if its record is of this
+        version and fingerprint, has no outcome, and its lease has ended.
+        """
+
+    @abstractmethod
+    def _save(self, claim: Claim, outcome: bytes) -> bool:
+        """Keeps the outcome for `ttl`. False, with nothing changed, if the key is no longer the claim's."""
+
+    @abstractmethod
+    def _release(self, claim: Claim) -> None:
+        """Frees the key, if it is still the claim's."""

@@ -1,0 +1,122 @@
+"""SqlStore's table and statements. Each statement is a transaction of its own."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.schema import CreateIndex, CreateTable
+
+from .. import deadline
+from .._config import checks
+from .._telemetry.log import harmless
+from ._store import VERSION, Claim, Record
+
+# Seconds since the epoch, by the database's clock.
+_NOW = {
+    "postgresql": "CAST(EXTRACT(EPOCH FROM statement_timestamp()) AS DOUBLE PRECISION)",
+    "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
+}
+_PURGE_EVERY = 100  # claims; each purge removes up to twice as many rows, so it keeps up
+_CREATION_LOCK = 0x6964656D
+
+
+def _checked(engine: object) -> sa.Engine:
+    if isinstance(engine, str):
+        try:
+            engine = sa.create_engine(engine, pool_pre_ping=True, pool_timeout=5, hide_parameters=True)
+        except (sa.exc.ArgumentError, TypeError):  # the latter: a pool of in-memory SQLite has no timeout
+            allowed = "the SQLAlchemy URL of a PostgreSQL database or a SQLite file"
+            raise checks.wrong("SqlStore.engine", str(engine).rpartition("@")[2], allowed) from None
+    if not isinstance(engine, sa.Engine) or engine.dialect.is_async:
+        raise checks.wrong("SqlStore.engine", engine, "a URL or an Engine with a sync driver, on aio too")
+    if engine.dialect.name not in _NOW:
+        raise checks.wrong("SqlStore.engine", engine, "for PostgreSQL or SQLite")
+    if engine.dialect.name == "sqlite" and engine.url.database in (None, "", ":memory:"):
+        raise checks.wrong("SqlStore.engine", engine, "a SQLite file, which all threads see; or use MemoryStore")
+    return engine
+
+
+class Rows:
+    def __init__(self, engine: str | sa.Engine, name: str, metadata: sa.MetaData | None) -> None:
+        if not isinstance(name, str) or not name:
+            raise checks.wrong("SqlStore.table", name, "the name of a table")
+        self._engine = _checked(engine)
+        self._postgres = self._engine.dialect.name == "postgresql"
+        if self._postgres:  # at a stricter level, racing claims would fail and not wait
+            self._engine = self._engine.execution_options(isolation_level="READ COMMITTED")
+        self._now = sa.literal_column(_NOW[self._engine.dialect.name], sa.Double)
+        self._claims = itertools.count()
+        self.table = sa.Table(
+            name,
+            checks.optional("SqlStore.metadata", metadata, sa.MetaData) or sa.MetaData(),
+            sa.Column("key", sa.String(64), primary_key=True),
+            sa.Column("version", sa.Integer, nullable=False),
+            sa.Column("fingerprint", sa.String(64), nullable=False),
+            sa.Column("owner", sa.String(32), nullable=False),
+            sa.Column("lease_until", sa.Double, nullable=False),
+            sa.Column("expires_at", sa.Double, nullable=False, index=True),
+            sa.Column("outcome", sa.LargeBinary),
+            keep_existing=True,
+        )
+
+    def create(self) -> None:
+        with self._engine.begin() as connection:
+            if self._postgres:  # IF NOT EXISTS alone does not stand a race
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATION_LOCK)))
+            connection.execute(CreateTable(self.table, if_not_exists=True))
+            for index in self.table.indexes:
+                connection.execute(CreateIndex(index, if_not_exists=True))
+
+    def _write(self, statement: Any) -> bool:
+        """Once a handler has run, its record must be written even if the request has no time left."""
+        with deadline.detached(), self._engine.begin() as connection:
+            return connection.execute(statement.execution_options(preserve_rowcount=True)).rowcount > 0
+
+    def claim(self, claim: Claim) -> Record | None:
+        row, now = self.table.c, self._now
+        abandoned = (row.version == VERSION) & (row.fingerprint == claim.fingerprint) & row.outcome.is_(None)
+        free = (row.expires_at <= now) | (abandoned & (row.lease_until <= now))
+        read = sa.select(row.version, row.fingerprint, row.outcome).where(row.key == claim.key, ~free)
+        while True:  # a turn is lost only to another claim, whose record the next turn reads
+            with self._engine.connect() as connection:
+                if (held := connection.execute(read).first()) is not None:
+                    return Record(*held)
+            if next(self._claims) % _PURGE_EVERY == 0:
+                self._purge()
+            if self._take(claim, free):
+                return None
+
+    def _take(self, claim: Claim, free: sa.ColumnElement[bool]) -> bool:
+        values = {
+            "version": VERSION,
+            "fingerprint": claim.fingerprint,
+            "owner": claim.owner,
+            "lease_until": self._now + claim.lease,
+            "expires_at": self._now + (claim.lease + claim.ttl),
+            "outcome": None,
+        }
+        insert = (postgresql.insert if self._postgres else sqlite.insert)(self.table)
+        return self._write(
+            insert.values(key=claim.key, **values).on_conflict_do_update(
+                index_elements=["key"], set_=values, where=free
+            )
+        )
+
+    def _own(self, claim: Claim) -> sa.ColumnElement[bool]:
+        return (self.table.c.key == claim.key) & (self.table.c.owner == claim.owner)
+
+    def save(self, claim: Claim, outcome: bytes) -> bool:
+        update = self.table.update().where(self._own(claim))
+        return self._write(update.values(outcome=outcome, expires_at=self._now + claim.ttl))
+
+    def release(self, claim: Claim) -> None:
+        self._write(self.table.delete().where(self._own(claim)))
+
+    @harmless
+    def _purge(self) -> None:
+        row = self.table.c
+        expired = sa.select(row.key).where(row.expires_at <= self._now).limit(2 * _PURGE_EVERY)
+        self._write(self.table.delete().where(row.key.in_(expired.with_for_update(skip_locked=True))))
