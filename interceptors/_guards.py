@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypedDict, TypeVar, Unpack
 
 import grpc
 import pybreaker
@@ -19,7 +19,8 @@ from ._aio import server as aio_server
 from ._calls.client_plan import ClientPlan, skew_of
 from ._calls.plans import Plan, Plans, States
 from ._calls.server_plan import ServerPlan
-from ._config import checks
+from ._config import checks, document, service_config
+from ._config.document import Document
 from ._config.policy import ClientPolicy, Policy, ServerPolicy
 from ._config.table import Table
 from ._policies import Clock
@@ -32,6 +33,13 @@ _Policy = TypeVar("_Policy", bound=Policy)
 _Plan = TypeVar("_Plan", bound=Plan)
 
 _GUARDS: weakref.WeakSet[Guard[Any, Any]] = weakref.WeakSet()
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    clock: Clock
+    tracer_provider: TracerProvider | None
+    meter_provider: MeterProvider | None
 
 
 class Guard(Generic[_Policy, _Plan]):
@@ -59,12 +67,80 @@ class Guard(Generic[_Policy, _Plan]):
             raise checks.wrong("clock", clock, "a function that returns seconds")
         telemetry = Telemetry(self._side, name, tracer_provider, meter_provider, self.snapshot)
         self._plans = Plans(self._plan_kind, Table(self._policy_kind, policies), States(clock, telemetry))
+        self._base = Table(self._policy_kind, None)
+        self._title = f"{self._side} guard" if name is None else f"{self._side} guard {name!r}"
         _GUARDS.add(self)
+
+    @classmethod
+    def from_toml(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        base: Mapping[str, _Policy] | None = None,
+        **options: Unpack[_Options],
+    ) -> Self:
+        """Makes a guard from its side's section of a policy file. `options` are the constructor's.
+
+        `base` holds policies made in code, such as a fallback. The file, and every later update, is laid
+        over them field by field.
+        """
+        return cls._from(document.from_toml(path), base, options)
+
+    @classmethod
+    def from_dict(
+        cls,
+        data: Mapping[str, Any],
+        *,
+        base: Mapping[str, _Policy] | None = None,
+        **options: Unpack[_Options],
+    ) -> Self:
+        """Like `from_toml`, for a parsed file or just this side's section of one."""
+        return cls._from(document.from_dict(data, cls._side), base, options)
+
+    @classmethod
+    def _from(cls, loaded: Document, base: Mapping[str, _Policy] | None, options: _Options) -> Self:
+        beneath = Table(cls._policy_kind, base)
+        policies: Mapping[str, Any] = loaded.table(cls._side).over(beneath).policies
+        guard = cls(policies, **options)
+        guard._base = beneath
+        guard._log_notes(loaded)
+        return guard
 
     def update(self, policies: Mapping[str, _Policy]) -> None:
         """Replaces all policies at once. Running calls go on, and unchanged policies keep their state."""
-        self._plans.update_table(Table(self._policy_kind, policies))
-        LOGGER.info("The %s guard's policies were updated: %d keys", self._side, len(policies))
+        if policies is None:
+            raise checks.wrong("policies", policies, "a mapping ({} restores the defaults)")
+        self._apply(Table(self._policy_kind, policies))
+
+    def update_from_toml(self, path: str | os.PathLike[str]) -> None:
+        """Like `update`, from a policy file. A mistake anywhere in the file changes nothing."""
+        self._update_from(document.from_toml(path))
+
+    def update_from_dict(self, data: Mapping[str, Any]) -> None:
+        """Like `update`, from what `from_dict` takes."""
+        self._update_from(document.from_dict(data, self._side))
+
+    def _update_from(self, loaded: Document) -> None:
+        # A file that is being written is empty for a moment, which must not lift every limit.
+        if self._side not in loaded.tables and self._plans.table.policies != self._base.policies:
+            problem = f"there is no {self._side} section. To remove every policy, give an empty one"
+            raise checks.PolicyError(loaded.source.message((), f"{problem}: [{self._side}]"))
+        if self._apply(loaded.table(self._side)):
+            self._log_notes(loaded)
+
+    def _apply(self, table: Table) -> bool:
+        table = table.over(self._base)
+        old, new = self._plans.table.policies, table.policies
+        changed = [key for key in old | new if old.get(key) != new.get(key)]
+        if changed:
+            self._plans.update_table(table)
+            LOGGER.info("The %s has new policies for %s", self._title, checks.shown(", ".join(changed), str))
+        return bool(changed)
+
+    def _log_notes(self, loaded: Document) -> None:
+        for place, text in loaded.notes:
+            if not place or place[0] == self._side or place[0] not in loaded.tables:
+                LOGGER.warning("%s", loaded.source.message(place, text))
 
     def snapshot(self) -> dict[str, Any]:
         """The state of every compartment and method, as plain data."""
@@ -99,6 +175,17 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
     _side = "client"
     _policy_kind = ClientPolicy
     _plan_kind = ClientPlan
+
+    @classmethod
+    def from_service_config(
+        cls,
+        config: Mapping[str, Any] | str | os.PathLike[str],
+        *,
+        base: Mapping[str, ClientPolicy] | None = None,
+        **options: Unpack[_Options],
+    ) -> Self:
+        """Imports the timeouts and retry policies of a gRPC service config: a dict, JSON text or a path."""
+        return cls._from(service_config.load(config), base, options)
 
     def intercept(self, channel: grpc.Channel) -> grpc.Channel:
         """Returns the sync channel, guarded."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from enum import Enum
 from typing import TypeAlias, TypeVar
@@ -36,14 +37,40 @@ ERROR_CODES = (
 LONGEST = 365 * 86400.0
 
 _METADATA_KEY = re.compile(r"[0-9a-z_.-]+")
+_PASSWORD = re.compile(r"(?<=://)\S{1,500}(?=@)|(?<=password=)[^&\s\"']+")
+_LONGEST_SHOWN = 200
 
 
 class PolicyError(ValueError):
     """A setting is wrong. The message names the setting, the value and what is allowed."""
 
+    _parts: tuple[str, object, str] | None = None  # lets a file's error be worded in the file's terms
+
 
 def wrong(setting: str, value: object, allowed: str) -> PolicyError:
-    return PolicyError(f"{setting} must be {allowed}, not {value!r}")
+    error = PolicyError(f"{setting} must be {allowed}, not {shown(value)}")
+    error._parts = setting, value, allowed
+    return error
+
+
+def shown(value: object, spell: Callable[[object], str] = repr) -> str:
+    """A value as it may stand in a message: short, and with no password."""
+    try:
+        text = without_passwords(spell(value))
+    except (ValueError, RecursionError):  # too many digits, or too deep
+        return f"a very large {type(value).__name__}"
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub("***", text)
+
+
+def nearest(word: object, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is probably a slip for."""
+    folded = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word[:300].lower(), folded, 1, 0.7) if isinstance(word, str) else []
+    return folded[close[0]] if close else None
 
 
 def seconds(setting: str, value: object, *, zero: bool = False) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from google.protobuf import descriptor, descriptor_pb2, descriptor_pool
 
 
@@ -23,3 +25,17 @@ def declared_idempotent(method: str) -> bool:
     found = find_method(method)
     unknown = descriptor_pb2.MethodOptions.IDEMPOTENCY_UNKNOWN
     return found is not None and found.GetOptions().idempotency_level != unknown
+
+
+def imported_names() -> list[str]:
+    """Every service and method of the imported modules, as keys. The pool itself cannot be listed."""
+    names = []
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("DESCRIPTOR")
+        if isinstance(file, descriptor.FileDescriptor):
+            for service in file.services_by_name.values():
+                names += [
+                    service.full_name,
+                    *(f"{service.full_name}/{each.name}" for each in service.methods),
+                ]
+    return names

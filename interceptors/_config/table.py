@@ -39,6 +39,13 @@ class Resolved:
         return self.keys.get(field) == self.method
 
 
+def checked_key(written: object) -> str:
+    key = written.removeprefix("/") if isinstance(written, str) else ""
+    if key != EVERYTHING and not _KEY.fullmatch(key):
+        raise checks.wrong("a policy's key", written, '"*", "pkg.Service" or "pkg.Service/Method"')
+    return key
+
+
 class Table:
     def __init__(self, kind: type[Policy], policies: Mapping[str, Policy] | None) -> None:
         self.kind = kind
@@ -46,9 +53,7 @@ class Table:
         if policies is not None and not isinstance(policies, Mapping):
             raise checks.wrong("policies", policies, f'a mapping such as {{"*": {kind.__name__}(...)}}')
         for written, policy in (policies or {}).items():
-            key = written.removeprefix("/") if isinstance(written, str) else ""
-            if key != EVERYTHING and not _KEY.fullmatch(key):
-                raise checks.wrong("a policy's key", written, '"*", "pkg.Service" or "pkg.Service/Method"')
+            key = checked_key(written)
             if key in self.policies:
                 raise checks.PolicyError(f"the key {key!r} is given twice, with and without a leading slash")
             if not isinstance(policy, kind):
@@ -57,6 +62,13 @@ class Table:
                 setting = "the key of a Fallback with last_good=True"
                 raise checks.wrong(setting, written, '"pkg.Service/Method", as only reads may be answered so')
             self.policies[key] = policy
+
+    def over(self, base: Table) -> Table:
+        """These policies, with the fields that they leave out taken from the same key of `base`."""
+        merged = dict(base.policies)
+        for key, policy in self.policies.items():
+            merged[key] = self.kind(**given(merged[key]) | given(policy)) if key in merged else policy
+        return Table(self.kind, merged)
 
     def resolve(self, method: str) -> Resolved:
         """Field by field, the most specific key wins."""

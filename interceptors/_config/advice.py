@@ -1,0 +1,102 @@
+"""Settings that are each valid, but cannot work together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from .._policies import retry as retries
+from . import checks, protos
+from .durations import spell
+from .spelling import Place
+from .table import EVERYTHING, Table
+
+# The fields involved, and what is wrong with them.
+_Doubts: TypeAlias = Iterator[tuple[tuple[str, ...], str]]
+
+_NEVER_HEAL = {"INVALID_ARGUMENT", "ALREADY_EXISTS", "PERMISSION_DENIED", "OUT_OF_RANGE", "UNIMPLEMENTED"}
+
+
+def conflicts(side: str, table: Table) -> Iterator[tuple[Place, str]]:
+    """Each is reported once, at the key whose own field brings it about."""
+    for key in table.policies:
+        resolved = table.resolve(key)
+        for rule in (_retry, _breaker, _limits):
+            for fields, text in rule(resolved.values):
+                if own := [field for field in fields if resolved.keys.get(field) == key]:
+                    yield (side, key, own[0]), text
+
+
+def unknown_keys(side: str, table: Table) -> Iterator[tuple[Place, str]]:
+    known = protos.imported_names()
+    for key in table.policies:
+        if key != EVERYTHING and not (protos.find_method(key) or protos.find_service(key)):
+            close = checks.nearest(key, known)
+            fix = f'. Did you mean "{close}"?' if close else ""
+            yield (side, key), f"matches no service or method of the imported protos{fix}"
+
+
+def _retry(values: dict[str, Any]) -> _Doubts:
+    retry, timeout = values.get("retry"), values["timeout"]
+    if retry is None:
+        return
+    if retry.max_attempts == 1 and retry.codes:
+        yield ("retry",), "max_attempts counts the first attempt, so with 1 the codes are never retried"
+    if hopeless := sorted(_NEVER_HEAL.intersection(retry.codes or ())):
+        yield ("retry",), f"a call that failed with {' or '.join(hopeless)} will fail in the same way again"
+    if retry.budget is not None and not retry.budget.ratio and not retry.budget.min_per_second:
+        yield ("retry",), f"the budget never refills, so retries stop for good after {retry.budget.burst}"
+    if timeout is None:
+        return
+    both, limit = ("retry", "timeout"), f"the timeout ({spell(timeout)})"
+    if retry.attempt_timeout is not None and retry.attempt_timeout >= timeout:
+        yield both, f"attempt_timeout ({spell(retry.attempt_timeout)}) is not under {limit}, so has no effect"
+    waited = 0.0
+    for attempts in range(1, retry.max_attempts):
+        waited += retries.delay(retry, attempts, None, lambda: 0.0)  # the shortest that jitter allows
+        if waited < timeout:
+            continue
+        if attempts == 1:
+            backoff = spell(retry.initial_backoff)
+            yield both, f"initial_backoff ({backoff}) is longer than {limit}, so no retry fits"
+        else:
+            yield (
+                both,
+                f"with their backoffs, only {attempts} of {retry.max_attempts} attempts fit in {limit}",
+            )
+        break
+
+
+def _breaker(values: dict[str, Any]) -> _Doubts:
+    breaker, limit = values.get("breaker"), values["rate_limit"]
+    if breaker is None:
+        return
+    if breaker.failure_rate is None and breaker.consecutive_failures is None:
+        yield ("breaker",), "with failure_rate and consecutive_failures both off, it never opens by itself"
+    if not breaker.codes and breaker.slow_call is None:
+        yield ("breaker",), "with no codes and no slow_call, nothing counts as a failure"
+    cuts = {"timeout": values["timeout"], "retry": values["retry"] and values["retry"].attempt_timeout}
+    for field, cut in cuts.items():
+        if breaker.slow_call is not None and cut is not None and breaker.slow_call >= cut:
+            name = "the timeout" if field == "timeout" else "attempt_timeout"
+            text = f"slow_call ({spell(breaker.slow_call)}) is not under {name} ({spell(cut)})"
+            yield ("breaker", field), f"{text}, so no call counts as slow"
+    if limit is not None and breaker.consecutive_failures is None:
+        most = int(limit.burst + limit.per_second * breaker.window)
+        if most < breaker.min_calls:
+            text = f"the rate limit allows {most} calls in the window, under min_calls ({breaker.min_calls})"
+            yield ("breaker", "rate_limit"), f"{text}, so the breaker never opens"
+
+
+def _limits(values: dict[str, Any]) -> _Doubts:
+    bulkhead, shed, timeout = values["bulkhead"], values.get("shed"), values["timeout"]
+    if bulkhead is None:
+        return
+    if bulkhead.max_wait is not None and not bulkhead.max_queue:
+        yield ("bulkhead",), "with max_queue = 0 no call waits, so max_wait has no effect"
+    elif bulkhead.max_wait is not None and timeout is not None and bulkhead.max_wait >= timeout:
+        text = f"max_wait ({spell(bulkhead.max_wait)}) is not under the timeout ({spell(timeout)})"
+        yield ("bulkhead", "timeout"), f"{text}, so has no effect"
+    if shed is not None and shed.min_limit > bulkhead.max_concurrent:
+        text = f"min_limit ({shed.min_limit}) is over max_concurrent ({bulkhead.max_concurrent})"
+        yield ("shed", "bulkhead"), f"{text}, so the limit never adapts"

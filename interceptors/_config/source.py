@@ -1,0 +1,131 @@
+"""Reads a policy file, and says where in it something is wrong."""
+
+from __future__ import annotations
+
+import os
+import re
+import tomllib
+import unicodedata
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from . import checks, spelling
+from .checks import PolicyError
+from .spelling import Place
+
+Path: TypeAlias = str | os.PathLike[str]
+
+MAX_BYTES = 1_000_000
+
+# What a line that TOML rejects looks like, and the fix. The first match wins.
+_SLIPS = (
+    (r"[\u2018\u2019\u201c\u201d]", 'Use straight quotes (")'),
+    (r"^\s*\[\s*(server|client)\.([^\"'\]]*[/*][^\"'\]]*)\]", r'Put the key in quotes: [\1."\2"]'),
+    (r"^\s*(;|//)", "Start a comment with #"),
+    (r"^\s*[\w\"-]+\s*:", "Write name = value: this file is TOML"),
+    (r"^\s*\{", "This file is TOML, not JSON"),
+    (r"=\s*(?i:true|yes|on)\b(?<!true)", "Write true, in lower case"),
+    (r"=\s*(?i:false|no|off|none|null)\b(?<!false)", "Write false, in lower case"),
+    (r"=\s*([0-9.]+ ?[a-zA-Z]+)\s*([,}#]|$)", r'Put the duration in quotes: "\1"'),
+    (r"=\s*[0-9]+,[0-9]", "Write a number with a decimal point and no commas, such as 0.5 or 1000"),
+    (r"=\s*\.([0-9]+)", r"Write 0.\1"),
+    (r"=\s*[0-9.]+ ?%", "Write a share as a number, such as 0.5 for 50%"),
+    (r"=\s*\[?\s*(?!true|false)([A-Za-z][\w-]*)\s*([],}#]|$)", r'Put text in quotes: "\1"'),
+    (r"\{[^}]*$", "Keep a { ... } table on one line"),
+    (r",\s*\}", "Remove the comma before }"),
+    (r"\{[^}]*\w\"?\s*:\s", "Write name = value inside { ... }"),
+)
+
+
+def read(path: Path) -> str:
+    if not isinstance(path, str | os.PathLike) or "\n" in str(path) or "\0" in str(path):
+        raise checks.wrong("path", path, "the path of a file")
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(f"{os.fspath(path)}: cannot be read: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise PolicyError(f"{os.fspath(path)}: the file is over 1 MB, the most that a policy file may be")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = f"the file is not UTF-8 (byte {error.object[error.start]:#04x}). Save it as UTF-8"
+        raise PolicyError(f"{os.fspath(path)}:{line}: {cause}") from None
+
+
+class Source:
+    """Where policies came from. With no `text`, places have no line."""
+
+    def __init__(self, name: str | None = None, text: str = "") -> None:
+        self.name = name
+        self._text = text
+
+    def message(self, place: Place, text: str) -> str:
+        lines = (self._lines.get(place[:end]) for end in range(len(place), 0, -1))
+        line = next(filter(None, lines), None)
+        file = self.name if line is None else f"{self.name}:{line}"
+        return ": ".join(filter(None, (file, spelling.place(place), text)))
+
+    def parse(self) -> dict[str, Any]:
+        try:
+            return tomllib.loads(self._text)
+        except tomllib.TOMLDecodeError as error:
+            raise PolicyError(self._syntax(str(error))) from None
+        except (ValueError, RecursionError):
+            raise PolicyError(f"{self.name}: a value is too long or too deeply nested") from None
+
+    def _syntax(self, error: str) -> str:
+        found = re.search(r" \(at line (\d+), column (\d+)\)$", error)
+        lines = self._text.replace("\r\n", "\n").split("\n")
+        number = int(found[1]) if found else self._text.rstrip().count("\n") + 1
+        line = lines[number - 1]
+        at_fault = line[int(found[2]) - 1 :][:1] if found else ""
+        fix = _fix(error, checks.without_passwords(line[:300]), at_fault)
+        cause = checks.shown(error[: found.start()] if found else error, str)
+        quoted = checks.shown(line.strip(), str if line.strip().isprintable() else repr)
+        return f"{self.name}:{number}: not valid TOML: {cause}{f'. {fix}' if fix else ''}\n    {quoted}"
+
+    @cached_property
+    def _lines(self) -> dict[Place, int]:
+        """The first line that names each place. tomllib keeps no positions, so it parses each line's key."""
+        lines: dict[Place, int] = {}
+        header: Place = ()
+        for number, line in enumerate(self._text.split("\n"), 1):
+            if line.lstrip().startswith("["):
+                header = place = _key_of(line.strip()) or header
+            else:
+                place = header + _key_of(f"{line.partition('=')[0]}= 0")
+            for end in range(1, len(place) + 1):
+                lines.setdefault(place[:end], number)
+        return lines
+
+
+def _key_of(statement: str) -> Place:
+    try:
+        node: object = tomllib.loads(statement[:1000])
+    except (ValueError, RecursionError):
+        return ()
+    parts = []
+    while isinstance(node, dict) and node:
+        [(name, node)] = node.items()
+        parts.append(name)
+    return tuple(parts)
+
+
+def _fix(error: str, line: str, at_fault: str) -> str | None:
+    if "\0" in line:
+        return "The file holds zero bytes, as UTF-16 does. Save it as UTF-8"
+    if at_fault == "\r" or "\r" in line:
+        return "A line ends in a carriage return alone. Save the file with LF or CRLF line ends"
+    if at_fault and at_fault != "\t" and not at_fault.isprintable():
+        return (
+            f"Remove the invisible character U+{ord(at_fault):04X} {unicodedata.name(at_fault, '')}".strip()
+        )
+    if re.search("twice|overwrite|Duplicate|immutable", error):
+        return "This is set earlier in the file too: keep one of the two"
+    for pattern, fix in _SLIPS:
+        if found := re.search(pattern, line):
+            return found.expand(fix)
+    return None

@@ -1,0 +1,54 @@
+"""Values and places, written as a policy file would have them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from . import checks, durations
+from .schema import Field, fields_of
+
+Place: TypeAlias = tuple[object, ...]
+
+
+def value(item: object) -> str:
+    if isinstance(item, bool):
+        return "true" if item else "false"
+    if isinstance(item, str):
+        return json.dumps(item, ensure_ascii=not item.isprintable())
+    if isinstance(item, list):
+        return f"[{', '.join(map(value, item))}]"
+    if isinstance(item, Mapping):
+        return f"{{ {', '.join(f'{key(name)} = {value(each)}' for name, each in item.items())} }}"
+    return str(item)
+
+
+def shown(item: object) -> str:
+    return checks.shown(item, value)
+
+
+def key(name: object) -> str:
+    return name if isinstance(name, str) and re.fullmatch(r"[\w-]{1,200}", name, re.ASCII) else shown(name)
+
+
+def place(parts: Place) -> str:
+    return ".".join(map(key, parts))
+
+
+def setting(field: Field, item: object) -> str:
+    """A checked value, in a form that loads again."""
+    if item is None:
+        return "false"
+    if field.table is not None:
+        pairs = [(name, each, getattr(item, name)) for name, each in fields_of(field.table).items()]
+        given = [
+            f"{name} = {setting(each, inner)}"
+            for name, each, inner in pairs
+            if inner is not None or each.can_be_off
+        ]
+        return f"{{ {', '.join(given)} }}"
+    if field.is_duration and isinstance(item, float):
+        return value(durations.spell(item))
+    return checks.without_passwords(value(sorted(item) if isinstance(item, frozenset) else item))

@@ -1,0 +1,127 @@
+"""Turns one field of a file or dict into the value that Python would have been given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from . import checks, durations, spelling
+from .schema import Field, fields_of
+from .spelling import Place
+
+_PROBABLY_MILLISECONDS = 100
+_OTHER_NAMES = {
+    "deadline": "timeout",
+    "retries": "retry",
+    "circuit_breaker": "breaker",
+    "attempts": "max_attempts",
+    "rate": "per_second",
+    "rps": "per_second",
+    "qps": "per_second",
+}
+
+
+class Mistake(Exception):
+    def __init__(self, place: Place, problem: str, fix: str | None = None) -> None:
+        self.place = place
+        self.text = problem if fix is None else f"{problem}. {fix}"
+
+
+def must_be(place: Place, allowed: str, value: object, fix: str | None = None) -> Mistake:
+    return Mistake(place, f"must be {allowed}, not {spelling.shown(value)}", fix or _retyped(value, allowed))
+
+
+def _retyped(value: object, allowed: str) -> str | None:
+    if not isinstance(value, str):
+        return None
+    if allowed.startswith("a list") and value.upper() in checks.ERROR_CODES:
+        return f'Write ["{value}"]'
+    if allowed.startswith("one of") and (code := checks.nearest(value, checks.ERROR_CODES)):
+        return f'Did you mean "{code}"?'
+    if "false" in allowed and value.lower() in ("false", "off", "no", "none"):
+        return "Write false, without quotes"
+    if "true" in allowed and value.lower() in ("true", "on", "yes"):
+        return "Write true, without quotes"
+    if "number" in allowed and (found := re.fullmatch(r"\s*([0-9]{1,12}(?:\.[0-9]+)?)\s*(%?)", value)):
+        return f"Write {float(found[1]) / 100:g}" if found[2] else f"Write {found[1]}, without quotes"
+    return None
+
+
+def unknown_field(place: Place, kind: type) -> Mistake:
+    name, fields = place[-1], fields_of(kind)
+    owners = [owner for owner, field in fields.items() if field.table and name in fields_of(field.table)]
+    other = _OTHER_NAMES.get(name) if isinstance(name, str) else None
+    if owners:
+        fix = f"It belongs inside {' or '.join(f'{owner} = {{ ... }}' for owner in owners)}"
+    elif close := other if other in fields else checks.nearest(name, fields):
+        fix = f"Did you mean {close}?"
+    else:
+        fix = f"The fields are {', '.join(fields)}"
+    return Mistake(place, "unknown field", fix)
+
+
+def duration(place: Place, value: object, *, can_be_off: bool = False) -> float:
+    seconds = durations.parse(value) if isinstance(value, str) else value
+    if isinstance(seconds, timedelta):
+        return seconds.total_seconds()
+    if isinstance(seconds, int | float) and not isinstance(seconds, bool):
+        return seconds
+    fix = None
+    if isinstance(value, str) and durations.parse(f"{value}s") is not None and value[-1].isdigit():
+        fix = f'Give the unit: "{value}s" or "{value}ms"'
+    allowed = f'seconds or a duration such as "500ms" or "2s"{", or false" if can_be_off else ""}'
+    raise must_be(place, allowed, value, fix)
+
+
+def convert(place: Place, field: Field, value: object, notes: list[tuple[Place, str]]) -> object:
+    if field.is_flag or value is None:
+        return value
+    if value is False and field.can_be_off:
+        return None
+    if field.is_duration:
+        seconds = duration(place, value, can_be_off=field.can_be_off)
+        if isinstance(value, int) and _PROBABLY_MILLISECONDS <= value <= checks.LONGEST:
+            notes.append((place, f'{value} means seconds. Write "{value}ms", or "{value}s" to confirm'))
+        return seconds
+    if field.table is None or isinstance(value, field.table):
+        return value
+    if value is not True and not isinstance(value, Mapping):
+        example = f"{{ {next(iter(fields_of(field.table)))} = ... }}"
+        raise must_be(place, f"a table such as {example}, or false", value)
+    return _table(place, field.table, value if isinstance(value, Mapping) else {}, notes)
+
+
+def _table(place: Place, kind: type, written: Mapping[Any, Any], notes: list[tuple[Place, str]]) -> object:
+    fields = fields_of(kind)
+    if "function" in fields and not any(map(callable, written.values())):
+        raise Mistake(place, "needs a Python function", "Set it in code, and pass that policy as base=")
+    for name in written:
+        if name not in fields:
+            raise unknown_field((*place, name), kind)
+    for name, field in fields.items():
+        if field.required and name not in written:
+            raise Mistake(place, f"{name} is missing", f"Write {place[-1]} = {{ {name} = ... }}")
+    settings = {name: convert((*place, name), fields[name], each, notes) for name, each in written.items()}
+    return make(place, kind, settings, written)
+
+
+def make(place: Place, kind: type, settings: dict[str, Any], written: Mapping[Any, Any]) -> Any:
+    """Leaves the checks to the class, and words its complaint in the file's terms."""
+    try:
+        return kind(**settings)
+    except checks.PolicyError as error:
+        if error._parts is None:
+            raise Mistake(place, str(error)) from None
+        setting, value, allowed = error._parts
+    name, fix = setting.rpartition(".")[2], None
+    field = fields_of(kind).get(name)
+    if field is not None and field.is_duration:
+        value = written.get(name, value)
+        allowed = allowed.replace("seconds or a timedelta,", "a duration")
+    if field is not None and field.can_be_off and settings.get(name) == 0 and not field.is_flag:
+        fix = "Write false to switch it off"
+    if field is not None and field.table is not None:
+        raise Mistake((*place, name), f"must be {allowed}")
+    raise must_be((*place, name), allowed.replace("True or False", "true or false"), value, fix)
