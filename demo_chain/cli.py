@@ -1,0 +1,18 @@
+"""The `demo-chain` command."""
+
+from __future__ import annotations
+
+import sys
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Imports late, since the command is installed with or without the extra that it needs."""
+    try:
+        from .command import run
+
+        return run(arguments)
+    except ModuleNotFoundError as error:
+        print(f"demo-chain needs {error.name}: pip install 'grpc-guards[demo]'", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,75 @@
+"""One of the three processes. It takes commands on standard input, and ends when that closes.
+
+The pipe closes however the parent ends, SIGKILL included, so no process is ever left behind.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import pickle
+import sys
+import threading
+import traceback
+from contextlib import AsyncExitStack
+
+from . import servers
+from .plan import DemoError, Entry, Plan
+from .services import World
+from .telemetry import Span, Telemetry
+
+_STARTERS = {"A": servers.start_a, "B": servers.start_b, "C": servers.start_c}
+
+
+class Node:
+    def __init__(self, hop: str) -> None:
+        self._hop = hop
+        self._stack = AsyncExitStack()
+        self._world = World()
+        self.telemetry = Telemetry(hop)
+
+    async def start(self, plan: Plan, backend: str) -> str:
+        """Starts a new server with new guards, so that no run inherits a queue or a breaker."""
+        self._world = World()
+        return await _STARTERS[self._hop](self._stack, plan, self._world, backend)
+
+    async def plan_outage(self, down: float, up: float) -> None:
+        self._world.outage = down, up
+
+    async def stop(self) -> list[Entry]:
+        await self._stack.aclose()
+        return list(self._world.entries)
+
+    async def take_trace(self, trace_id: int) -> list[Span]:
+        return self.telemetry.take_trace(trace_id)
+
+
+def _obey(node: Node) -> None:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    while True:
+        command, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            reply = asyncio.run_coroutine_threadsafe(getattr(node, command)(*arguments), loop).result()
+        except DemoError as error:
+            reply = error
+        pickle.dump(reply, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+def main(hop: str, guard_log_level: str) -> None:
+    logging.basicConfig(format=f"{hop}: %(message)s")
+    logging.getLogger("interceptors").setLevel(guard_log_level)
+    node = Node(hop)
+    try:
+        _obey(node)
+    except (EOFError, BrokenPipeError):
+        node.telemetry.close()
+    except Exception:
+        traceback.print_exc()
+    os._exit(0)  # a normal exit would wait for handlers, whose callers are gone
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,60 @@
+"""What the parent process tells A, B and C, and what they tell it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from interceptors import ClientPolicy, ServerPolicy
+
+WORKERS = 4  # at C: its threads, and its database connections
+WORK = 0.08  # seconds for which Inventory holds a connection
+CAPACITY = WORKERS / WORK  # calls a second
+DEADLINE = 0.5
+
+# A proxy named in the environment is not for loopback.
+CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0)]
+
+
+class DemoError(Exception):
+    """A failure that the user can mend, shown without a traceback."""
+
+
+@dataclass(frozen=True)
+class Plain:
+    """A hop with no guards: a fixed timeout for each attempt, and perhaps a retry loop."""
+
+    timeout: float = DEADLINE
+    attempts: int = 1
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """A hop's policies. With none, its guards have their defaults."""
+
+    inbound: dict[str, ServerPolicy] = field(default_factory=dict)
+    outbound: dict[str, ClientPolicy] = field(default_factory=dict)
+    deduplicate: tuple[str, ...] = ()
+
+
+Hop = Plain | Guarded
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to build the chain."""
+
+    client: Hop
+    a: Hop
+    b: Hop
+    c: Hop
+    port: int = 0  # of A
+
+
+class Entry(NamedTuple):
+    """Something that a service did for a request."""
+
+    kind: str
+    id: int
+    at: float  # Unix time
+    seconds: float = 0.0
