@@ -59,7 +59,9 @@ def on_loop(call: KeyedCall, turns: asyncio.Semaphore) -> Callable[[Any, Any], A
         answer: Outcome | float | None = call.check_key()
         if answer is None:
             identity = call.settings.scope(context)
-            answer = call.identify(await identity if inspect.isawaitable(identity) else identity, request, context)
+            answer = call.identify(
+                await identity if inspect.isawaitable(identity) else identity, request, context
+            )
         if answer is None:
             while isinstance(answer := await _ask(call, turns), float):
                 await asyncio.sleep(answer)

@@ -158,7 +158,9 @@ class KeyedCall:
                 message = "A handler of %s outlived its lease of %g s, and may have run twice: raise lease"
                 self._log("lease", logging.WARNING, message, self.claim.lease)
         except Exception as error:
-            self._log("write", logging.ERROR, "The idempotency store did not take an outcome of %s: %r", error)
+            self._log(
+                "write", logging.ERROR, "The idempotency store did not take an outcome of %s: %r", error
+            )
             if waited < self.claim.lease:
                 pause = min(max(waited, 0.05), 2.0)
                 _threads.later(pause, lambda: STORE_THREADS.run(lambda: self.write(outcome, waited + pause)))

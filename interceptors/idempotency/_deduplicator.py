@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import grpc
-from google.protobuf import descriptor_pool
 
 from .. import _grpcio, _wire
 from .._calls.handlers import behavior_of, with_behavior
 from .._calls.server import ServerCall
-from .._config import checks
+from .._config import checks, protos
 from ._adapters import on_loop, on_thread
 from ._call import KeyedCall, Settings
 from ._memory import MemoryStore
@@ -107,11 +106,9 @@ def _checked_name(written: object) -> str:
     if not _NAME.fullmatch(name):
         raise checks.wrong(setting, written, '"pkg.Service" or "pkg.Service/Method"')
     service, _, method = name.partition("/")
-    try:
-        known = descriptor_pool.Default().FindServiceByName(service).methods
-    except KeyError:
+    if (known := protos.find_service(service)) is None:
         return name
-    unary = [each.name for each in known if not (each.client_streaming or each.server_streaming)]
+    unary = [each.name for each in known.methods if not (each.client_streaming or each.server_streaming)]
     if method and method not in unary:
         raise checks.wrong(setting, written, f"a unary method; {service} has {', '.join(unary) or 'none'}")
     return name

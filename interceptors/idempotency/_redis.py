@@ -42,7 +42,9 @@ _TIMEOUT = 1.0
 class RedisStore(Store):
     """`redis` is a URL, or a sync client. An aio server calls it on threads."""
 
-    def __init__(self, redis: str | Redis | RedisCluster, *, prefix: str = "grpc-guards:idempotency:") -> None:
+    def __init__(
+        self, redis: str | Redis | RedisCluster, *, prefix: str = "grpc-guards:idempotency:"
+    ) -> None:
         try:
             from redis import Redis, RedisCluster
             from redis.backoff import NoBackoff
@@ -54,7 +56,10 @@ class RedisStore(Store):
         if isinstance(redis, str):
             try:
                 redis = Redis.from_url(
-                    redis, socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT, retry=Retry(NoBackoff(), 1)
+                    redis,
+                    socket_timeout=_TIMEOUT,
+                    socket_connect_timeout=_TIMEOUT,
+                    retry=Retry(NoBackoff(), 1),
                 )
             except ValueError as error:  # the URL is not shown, as it may hold a password
                 raise checks.PolicyError(f"RedisStore.redis must be a valid Redis URL: {error}") from None
@@ -67,7 +72,9 @@ class RedisStore(Store):
 
     def _claim(self, claim: Claim) -> Record | None:
         times = _milliseconds(claim.lease), _milliseconds(claim.lease + claim.ttl)
-        held = self._claim_script([self._prefix + claim.key], [VERSION, claim.fingerprint, claim.owner, *times])
+        held = self._claim_script(
+            [self._prefix + claim.key], [VERSION, claim.fingerprint, claim.owner, *times]
+        )
         if not held:
             return None
         # A client made with decode_responses=True gives text.

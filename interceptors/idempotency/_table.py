@@ -35,7 +35,9 @@ def _checked(engine: object) -> sa.Engine:
     if engine.dialect.name not in _NOW:
         raise checks.wrong("SqlStore.engine", engine, "for PostgreSQL or SQLite")
     if engine.dialect.name == "sqlite" and engine.url.database in (None, "", ":memory:"):
-        raise checks.wrong("SqlStore.engine", engine, "a SQLite file, which all threads see; or use MemoryStore")
+        raise checks.wrong(
+            "SqlStore.engine", engine, "a SQLite file, which all threads see; or use MemoryStore"
+        )
     return engine
 
 
