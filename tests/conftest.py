@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.components import Postgres, Redis
+from tests.support.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -22,3 +23,10 @@ def postgres_url(postgres):
 def redis_server():
     with Redis() as server:
         yield server
+
+
+@pytest.fixture(params=["sync", "aio"])
+def rig(request):
+    """Clients and servers of one kind. tests/conformance mixes them."""
+    with Rig(request.param, request.param) as rig:
+        yield rig
