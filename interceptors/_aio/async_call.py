@@ -8,9 +8,8 @@ from collections.abc import AsyncIterator, Awaitable
 from time import monotonic, thread_time
 from typing import Any
 
-from .. import _threads
+from .. import _shared_limit, _threads
 from .._calls.intake import Breather
-from .._shared_limit import TIMEOUT
 from ..deadline import Exceeded
 from .contexts import AsyncContext, WritingContext
 from .server_call import AioCall
@@ -82,7 +81,8 @@ class AsyncCall(AioCall):
             self.burn_from = thread_time()
 
     async def _ask_redis(self) -> None:
-        signal, verdicts, until = Signal(), [], monotonic() + 2 * TIMEOUT
+        patience = 2 * _shared_limit.TIMEOUT
+        signal, verdicts, until = Signal(), [], monotonic() + patience
 
         def ask() -> None:
             if monotonic() < until:
@@ -90,11 +90,11 @@ class AsyncCall(AioCall):
                 signal.set()
 
         _REDIS.run(ask)
-        await signal.wait(2 * TIMEOUT)
+        await signal.wait(patience)
         if verdicts:
             self.refused = verdicts[0]
         elif self.plan.shared is not None:
-            self.plan.shared.failed(TimeoutError(f"no answer in {2 * TIMEOUT} s"))
+            self.plan.shared.failed(TimeoutError(f"no answer in {patience} s"))
 
     async def _within_cap(self, step: Awaitable[Any]) -> Any:
         limit = asyncio.timeout(self.at - monotonic() if self.capped and self.at is not None else None)

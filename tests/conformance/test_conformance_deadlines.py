@@ -148,5 +148,9 @@ def test_an_escaped_outage_is_not_retried_further_up(rig, shape, service, below,
     onward = rig.client(rig.server(failing(below)))
     middle = rig.server(lambda visit: onward.call().unwrap())
     outcome = rig.client(middle).call(f"rig.{service}/{shape}")
-    assert (outcome.code, outcome.trailers, len(middle.visits)) == (above, {"grpc-retry-pushback-ms": "-1"}, 1)
+    assert (outcome.code, outcome.trailers, len(middle.visits)) == (
+        above,
+        {"grpc-retry-pushback-ms": "-1"},
+        1,
+    )
     assert "failure 1" not in outcome.details

@@ -1,0 +1,164 @@
+import asyncio
+import glob
+import os
+import subprocess
+import sys
+import time
+
+import grpc
+import pytest
+
+from interceptors import Bulkhead, ClientGuard, ClientPolicy, ServerGuard, ServerPolicy, deadline, priority
+from tests.support.components import ROOT, eventually, missing
+from tests.support.rig import WAIT, Code, Rig
+
+
+def test_a_plain_handlers_thread_keeps_no_deadline():
+    """Case 2."""
+    with Rig("sync", "plain") as rig:
+        leaf = rig.server()
+        onward = rig.client(leaf)
+        middle = rig.server(lambda visit: onward.call().unwrap(), workers=1)
+        client = rig.client(middle)
+        assert client.call(timeout=50).code is client.call().code is Code.OK
+        assert middle.visits[0].thread == middle.visits[1].thread
+        assert 0 < leaf.visits[0].remaining < 50 and leaf.visits[1].remaining is None
+
+
+def check_background_jobs(attached, detached):
+    assert detached is None
+    assert attached.code() is Code.DEADLINE_EXCEEDED and "inherited deadline" in attached.details()
+
+
+def test_background_threads_inherit_the_deadline_unless_detached():
+    """Case 4."""
+    with Rig() as rig:
+        onward, jobs, late = rig.client(rig.server()), [], rig.event()
+
+        def job():
+            late.wait(WAIT)
+            return onward.call().error
+
+        def handler(visit):
+            with deadline.after(0.02):
+                jobs.append(rig.threads.submit(deadline.bind(job)))
+                with deadline.detached():
+                    jobs.append(rig.threads.submit(deadline.bind(job)))
+                eventually(lambda: deadline.remaining() == 0)
+            return b""
+
+        assert rig.client(rig.server(handler)).call(timeout=100).code is Code.OK
+        late.set()
+        check_background_jobs(*(job.result(WAIT) for job in jobs))
+
+
+def test_background_tasks_inherit_the_deadline_unless_detached():
+    """Case 4."""
+    with Rig("aio", "aio") as rig:
+        stub, jobs, late = rig.client(rig.server()).stub("UU"), [], asyncio.Event()
+
+        async def job():
+            await late.wait()
+            await asyncio.sleep(deadline.remaining() or 0)
+            try:
+                await stub(b"")
+            except grpc.aio.AioRpcError as error:
+                return error
+
+        def handler(visit):
+            jobs.append(asyncio.run_coroutine_threadsafe(job(), rig.loop))
+            with deadline.detached():
+                jobs.append(asyncio.run_coroutine_threadsafe(job(), rig.loop))
+            return b""
+
+        client = rig.client(rig.server(handler), {"*": ClientPolicy(breaker=None)})
+        eventually(lambda: client.call(timeout=0.2).code is Code.OK)
+        rig.loop.call_soon_threadsafe(late.set)
+        check_background_jobs(*(job.result(WAIT) for job in jobs[-2:]))
+
+
+def test_work_that_outlives_an_answered_call_may_still_call(rig):
+    onward, jobs = rig.client(rig.server()), []
+    server = rig.server(lambda visit: jobs.append(deadline.bind(onward.call)) or b"")
+    assert rig.client(server).call(timeout=100).code is Code.OK
+    assert server.visits[0].ended.wait(WAIT) and jobs[0]().code is Code.OK
+
+
+def test_the_earliest_deadline_wins_less_the_margin(rig):
+    server = rig.server()
+    client = rig.client(server, {"*": ClientPolicy(timeout=300, margin=100)})
+    client.call(timeout=200)
+    client.call(timeout=400)
+    with deadline.after(150), deadline.after(1000):
+        client.call(timeout=200)
+    for visit, most in zip(server.visits, (200, 300, 50), strict=True):
+        assert most - WAIT < visit.remaining <= most
+
+
+def test_the_absolute_deadline_can_be_switched_off(rig):
+    server = rig.server(policies={"*": ServerPolicy(absolute_deadline=False)})
+    past = [("x-request-deadline", str(int((time.time() - 1) * 1e6)))]
+    assert rig.client(server, guard=None).call(timeout=30, metadata=past).code is Code.OK
+
+
+def test_an_edge_ignores_its_callers_priorities(rig):
+    leaf = rig.server()
+    onward = rig.client(leaf)
+    edge = rig.server(lambda visit: onward.call().unwrap(), {"*": ServerPolicy(trust_priority=False)})
+    with priority("critical"):
+        rig.client(edge).call()
+    assert leaf.visits[0].metadata["x-request-priority"] == "normal"
+
+
+def test_a_waiting_call_is_refused_before_its_deadline(rig):
+    server = rig.server(rig.holding()[0], {"*": ServerPolicy(bulkhead=Bulkhead(1))})
+    client = rig.client(server, guard=None)
+    client.start()
+    server.visited(1)
+    soon = [("x-request-deadline", str(int((time.time() + 0.1) * 1e6)))]
+    outcome = client.call(timeout=30, metadata=soon)
+    assert outcome.code is Code.DEADLINE_EXCEEDED and len(server.visits) == 1
+    assert outcome.trailers["x-refused"].split()[0] in ("cannot_finish", "expired")
+    server.reaches(1)
+
+
+def test_a_burst_with_no_deadline_is_all_served(rig):
+    hold, release = rig.holding()
+    client = rig.client(rig.server(hold, workers=4))
+    calls = [client.start() for _ in range(100)]
+    release.set()
+    assert {pending.result().code for pending in calls} == {Code.OK}
+
+
+def serve_until_stdin_closes(kind):
+    with Rig(kind, kind) as rig:
+        server = rig.server(lambda visit: b"%f %f" % (time.time(), visit.remaining), guard=ServerGuard())
+        print(server.target, flush=True)
+        sys.stdin.read()
+
+
+@pytest.fixture(params=[5, -5])
+def skewed(request, rig):
+    """A server in a process whose clock is 5 s ahead or behind."""
+    library = next(iter(glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")), None) or missing("faketime")
+    faked = {"LD_PRELOAD": library, "FAKETIME": f"{request.param:+}s", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    code = (
+        f"from tests.integration.test_deadline_cases import *; serve_until_stdin_closes({rig.server_kind!r})"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, env=os.environ | faked, **pipes) as process:
+        try:
+            yield process.stdout.readline().strip(), request.param
+        finally:
+            process.kill()
+
+
+def test_a_skewed_server_fails_no_call_and_still_has_deadlines(rig, skewed):
+    target, skew = skewed
+    client = rig.client(target, guard=ClientGuard({"*": ClientPolicy(retry=None)}))
+    for _ in range(30):
+        before = time.time()
+        clock, remaining = map(float, client.call(timeout=1).unwrap().split())
+        assert before <= clock - skew <= time.time()
+        assert 0 < remaining <= 1.05
+    assert (client.guard.snapshot()["clock_skew"] > 4) == (skew > 0)
