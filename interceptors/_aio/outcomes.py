@@ -66,6 +66,8 @@ class Ended(AnyShape):
         return False
 
     def cancelled(self) -> bool:
+        if isinstance(self._error, aio.AioRpcError):  # grpcio's own calls say so whoever cancelled
+            return self._error.code() is grpc.StatusCode.CANCELLED
         return self._error is None and self._response is None
 
     def time_remaining(self) -> float | None:

@@ -117,7 +117,8 @@ class Stream(AnyShape):
                 async for message in self._rest:
                     yield message
             except aio.AioRpcError:
-                pass  # the outcome raises it, once it has been counted
+                await self._wait(self._ended)  # so that it has been counted
+                raise
             await self._wait(self._ended)
         if isinstance(self._outcome, Ended):
             await self._outcome

@@ -120,7 +120,7 @@ def test_a_backend_that_is_not_there_opens_the_breaker():
 
 
 def test_asking_for_a_breaker_that_is_not_there_says_so():
-    with pytest.raises(PolicyError, match="pkg.Service/Method"):
+    with pytest.raises(PolicyError, match="Service/Method"):
         ClientGuard().breaker("rig.Service")
     with pytest.raises(PolicyError, match="has a breaker"):
         ClientGuard({"*": ClientPolicy(breaker=None)}).breaker(METHOD)

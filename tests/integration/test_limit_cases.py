@@ -92,7 +92,12 @@ def test_a_rate_limit_is_one_bucket_for_its_key(rig):
 
 def test_health_checks_answer_when_every_worker_is_busy():
     release, entered = threading.Event(), threading.Event()
-    handler = grpc.unary_unary_rpc_method_handler(lambda *_: entered.set() or (release.wait(3 * WAIT) and b""))
+
+    def hold(request, context):
+        entered.set()
+        release.wait(3 * WAIT)
+
+    handler = grpc.unary_unary_rpc_method_handler(hold)
     guard = ServerGuard(limited(rate_limit=RateLimit(0.001, 1)))
     service = grpc.method_handlers_generic_handler("rig.Service", {"UU": handler})
     server = grpc.server(ThreadPoolExecutor(1), [service], [guard.interceptor()])
