@@ -84,10 +84,10 @@ class Chain:
         """Lets each hop finish its work, from A to C, and returns what they did."""
         return [entry for process in self._processes.values() for entry in await process.ask("stop")]
 
-    async def take_trace(self, trace_id: int) -> list[Span]:
-        spans = self._telemetry.take_trace(trace_id)
+    async def take_traces(self, trace_ids: list[int]) -> list[Span]:
+        spans = self._telemetry.take_traces(trace_ids)
         for process in self._processes.values():
-            spans += await process.ask("take_trace", trace_id)
+            spans += await process.ask("take_traces", trace_ids)
         return spans
 
     async def watch(self) -> None:

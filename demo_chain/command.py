@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from .chain import Chain
 from .plan import DemoError
+from .report import page, terminal
+from .runner import compare, tally
+from .scenarios import SCENARIOS, Scenario
 from .serve import serve
 from .telemetry import otlp_protocol
 
@@ -23,6 +28,24 @@ def _whole(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return convert
+
+
+def _scenario(name: str) -> Scenario:
+    if name not in SCENARIOS:
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(SCENARIOS)}, not {name!r}")
+    return SCENARIOS[name]
+
+
+def _writable(text: str) -> Path:
+    """Checked first, so that a minute's run is not lost."""
+    path = Path(text).expanduser().absolute()
+    if (
+        path.is_dir()
+        or not path.parent.is_dir()
+        or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        raise argparse.ArgumentTypeError(f"must be a writable file in a folder that exists, not {text!r}")
+    return path
 
 
 def _serve_parser() -> argparse.ArgumentParser:
@@ -37,6 +60,25 @@ def _serve_parser() -> argparse.ArgumentParser:
         const=60,
         metavar="SECONDS",
         help="send mixed traffic for this long (default: 60), so that the metrics move",
+    )
+    return parser
+
+
+def _parser() -> argparse.ArgumentParser:
+    names = "\n".join(f"  {name:<12}{scenario.title}" for name, scenario in SCENARIOS.items())
+    parser = argparse.ArgumentParser(
+        "demo-chain",
+        description="Runs a chain of three gRPC services through trouble, with guards off and then on.",
+        epilog=f"scenarios:\n{names}\n\n`demo-chain serve` keeps the chain up instead; see its --help.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("scenarios", nargs="*", type=_scenario, metavar="SCENARIO", help="default: all")
+    parser.add_argument(
+        "--report",
+        type=_writable,
+        default="demo-report.html",
+        metavar="FILE",
+        help="where to write the HTML report (default: %(default)s)",
     )
     return parser
 
@@ -64,12 +106,33 @@ async def _serve(options: argparse.Namespace) -> None:
         await serve(chain, options.port, options.load)
 
 
+async def _compare(options: argparse.Namespace) -> None:
+    scenarios = list(dict.fromkeys(options.scenarios or SCENARIOS.values()))
+    results = []
+    print(terminal.introduction(scenarios), flush=True)
+    with Chain("CRITICAL") as chain:  # the trouble is planned, so warnings of it are noise
+        for number, scenario in enumerate(scenarios, 1):
+            print(f"\n[{number}/{len(scenarios)}] {scenario.name}: {scenario.title}", flush=True)
+            results.append(result := await compare(chain, scenario, terminal.progress))
+            drawn = bool(options.scenarios) or scenario.name == "deadline"
+            print(terminal.findings(result, with_waterfalls=drawn), flush=True)
+    try:
+        options.report.write_text(page.render(results), encoding="utf-8")
+    except OSError as error:
+        raise DemoError(f"cannot write the report: {error}") from None
+    print(f"\n{tally(results)}\nCharts and waterfalls: {options.report.as_uri()}")
+
+
 def run(arguments: list[str] | None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         for kind in ("TRACES", "METRICS"):
             otlp_protocol(kind)  # a wrong setting is better reported once than by four processes
-        return asyncio.run(_until_signalled(_serve(_serve_parser().parse_args(arguments[1:]))))
+        if arguments[:1] == ["serve"]:
+            work = _serve(_serve_parser().parse_args(arguments[1:]))
+        else:
+            work = _compare(_parser().parse_intermixed_args(arguments))
+        return asyncio.run(_until_signalled(work))
     except DemoError as error:
         print(f"demo-chain: {error}", file=sys.stderr)
         return 1

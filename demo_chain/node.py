@@ -41,8 +41,8 @@ class Node:
         await self._stack.aclose()
         return list(self._world.entries)
 
-    async def take_trace(self, trace_id: int) -> list[Span]:
-        return self.telemetry.take_trace(trace_id)
+    async def take_traces(self, trace_ids: list[int]) -> list[Span]:
+        return self.telemetry.take_traces(trace_ids)
 
 
 def _obey(node: Node) -> None:

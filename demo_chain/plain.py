@@ -19,15 +19,16 @@ from .plan import Plain
 from .telemetry import TRACER
 
 TIME_LEFT = "demo.time_left"
+QUEUE_WAIT = "demo.queue_wait"
+STATUS = "rpc.status_code"
 
 _RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 _PAUSE = 0.005
-_STATUS = "rpc.status_code"
 
 
 @contextmanager
 def _attempt(method: str, timeout: float) -> Iterator[tuple[Span, list[tuple[str, str]]]]:
-    attributes: dict[str, str | float] = {TIME_LEFT: timeout, _STATUS: "CANCELLED"}
+    attributes: dict[str, str | float] = {TIME_LEFT: timeout, STATUS: "CANCELLED"}
     with TRACER.start_as_current_span(method[1:], None, SpanKind.CLIENT, attributes) as span:
         headers: dict[str, str] = {}
         propagate.inject(headers)
@@ -45,7 +46,7 @@ class Client(grpc.UnaryUnaryClientInterceptor):
                 time.sleep(_PAUSE)
             with _attempt(details.method, timeout) as (span, headers):
                 call = continuation(details._replace(timeout=timeout, metadata=headers), request)
-                span.set_attribute(_STATUS, call.code().name)
+                span.set_attribute(STATUS, call.code().name)
             if call.code() not in _RETRIED:
                 break
         return call
@@ -73,7 +74,7 @@ class AioClient(grpc.aio.UnaryUnaryClientInterceptor):
                     code = grpc.StatusCode.OK
                 except grpc.aio.AioRpcError as error:
                     code = error.code()
-                span.set_attribute(_STATUS, code.name)
+                span.set_attribute(STATUS, code.name)
             if code not in _RETRIED:
                 break
         return call
@@ -86,7 +87,7 @@ def _serving(details: Any, context: Any, arrived: int) -> Iterator[None]:
         details.method[1:],
         propagate.extract(dict(details.invocation_metadata)),
         SpanKind.SERVER,
-        {TIME_LEFT: (context.time_remaining() or 0) + waited, "demo.queue_wait": waited},
+        {TIME_LEFT: (context.time_remaining() or 0) + waited, QUEUE_WAIT: waited},
         start_time=arrived,
         record_exception=False,
     ) as span:
@@ -98,7 +99,7 @@ def _serving(details: Any, context: Any, arrived: int) -> Iterator[None]:
             status = (context.code() or grpc.StatusCode.UNKNOWN).name
             raise
         finally:
-            span.set_attribute(_STATUS, status)
+            span.set_attribute(STATUS, status)
 
 
 class Server(grpc.ServerInterceptor):

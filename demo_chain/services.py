@@ -6,7 +6,7 @@ import math
 import random
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -75,12 +75,18 @@ class Inventory(rpc.InventoryServicer):
     def __init__(self, world: World) -> None:
         self._world = world
         self._connections = threading.Semaphore(WORKERS)
-        self._random = random.Random(0)
+        self._attempts: Counter[int] = Counter()
+
+    def _unlucky(self, request: shop.Item) -> bool:
+        """The same attempts of the same requests fail in every run, so that two runs compare."""
+        key = request.id % 4096
+        self._attempts[key] += 1
+        return random.Random(f"{key}/{self._attempts[key]}").random() < request.trouble.failure_rate
 
     def Check(self, request: shop.Item, context: grpc.ServicerContext) -> shop.Stock:
         left = _time_left("C")
         down, up = self._world.outage
-        if down <= time.time() < up or self._random.random() < request.trouble.failure_rate:
+        if down <= time.time() < up or self._unlucky(request):
             context.abort(grpc.StatusCode.UNAVAILABLE, "the database is not reachable")
         seconds = WORK + _delay(request.trouble.delay_at_c_ms)
         with self._connections:

@@ -34,6 +34,7 @@ class Event(NamedTuple):
 class Span(NamedTuple):
     """A finished span, as plain data that can cross a pipe."""
 
+    trace_id: int
     id: int
     parent: int | None
     hop: str
@@ -94,13 +95,14 @@ class Telemetry(SpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
         self._spans.append(span)
 
-    def take_trace(self, trace_id: int) -> list[Span]:
-        """This process's part of a trace. All other spans are forgotten."""
+    def take_traces(self, trace_ids: list[int]) -> list[Span]:
+        """This process's part of some traces. All other spans are forgotten."""
         spans = [self._spans.popleft() for _ in range(len(self._spans))]
-        return [self._plain(span) for span in spans if span.context.trace_id == trace_id]
+        return [self._plain(span) for span in spans if span.context.trace_id in trace_ids]
 
     def _plain(self, span: ReadableSpan) -> Span:
         return Span(
+            trace_id=span.context.trace_id,
             id=span.context.span_id,
             parent=span.parent.span_id if span.parent else None,
             hop=self._hop,

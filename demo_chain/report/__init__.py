@@ -1,0 +1,1 @@
+"""Shows results, in the terminal and as one HTML page."""

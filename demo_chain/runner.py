@@ -1,0 +1,71 @@
+"""Runs a scenario with guards off and then on."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass
+
+from .chain import Chain
+from .load import Client
+from .measures import Run
+from .plan import Plan
+from .scenarios import Scenario
+from .waterfall import Waterfall, lay_out
+
+Progress = Callable[[str, float], AbstractAsyncContextManager[None]]
+
+_BUSY_LAG = 0.1
+
+
+@dataclass(frozen=True)
+class Result:
+    scenario: Scenario
+    off: Run
+    on: Run
+    waterfalls: dict[str, Waterfall]  # of one request, under "off" and "on"; empty if none was sampled
+
+    @property
+    def held(self) -> bool:
+        return self.scenario.holds(self.off, self.on)
+
+    @property
+    def verdict(self) -> str:
+        return self.scenario.verdict(self.off, self.on)
+
+    @property
+    def caveat(self) -> str:
+        lag = max(self.off.lag(), self.on.lag())
+        return f"The machine was busy: calls left up to {lag * 1000:.0f} ms late." if lag > _BUSY_LAG else ""
+
+
+def tally(results: list[Result]) -> str:
+    missed = [result.scenario.name for result in results if not result.held]
+    text = f"The guards met their aim in {len(results) - len(missed)} of {len(results)} scenarios."
+    return f"{text} Missed: {', '.join(missed)}." if missed else text
+
+
+async def compare(chain: Chain, scenario: Scenario, progress: Progress) -> Result:
+    async with progress("guards off", scenario.seconds):
+        off = await _run(chain, scenario, scenario.off)
+    async with progress("guards on", scenario.seconds):
+        on = await _run(chain, scenario, scenario.on)
+
+    pairs = [pair for pair in zip(off.calls, on.calls, strict=True) if pair[0].trace_id and pair[1].trace_id]
+    pairs = [pair for pair in pairs if scenario.typical(*pair)] or pairs
+    chosen = dict(zip(("off", "on"), pairs[len(pairs) // 2], strict=True)) if pairs else {}
+    spans = await chain.take_traces([call.trace_id for call in chosen.values()])
+    return Result(scenario, off, on, {mode: lay_out(call, spans) for mode, call in chosen.items()})
+
+
+async def _run(chain: Chain, scenario: Scenario, plan: Plan) -> Run:
+    addresses = await chain.start(plan)
+    async with AsyncExitStack() as stack:
+        client = await Client.connect(stack, plan.client, addresses)
+        began = time.time()
+        if scenario.outage and scenario.trouble:
+            await chain.plan_outage(began + scenario.trouble.start, began + scenario.trouble.end)
+        calls = await client.send(scenario.traffic, began)
+    entries = await chain.stop()
+    return Run(calls, [entry._replace(at=entry.at - began) for entry in entries], scenario.seconds)

@@ -1,0 +1,10 @@
+"""The scenarios, in the order in which they run."""
+
+from .base import Scenario
+from .failures import Deadline, Degrade, Flaky, Healthy, Outage
+from .overload import Overload, Priorities, Spike
+
+__all__ = ["SCENARIOS", "Scenario"]
+
+_KINDS = (Healthy, Deadline, Flaky, Outage, Overload, Spike, Priorities, Degrade)
+SCENARIOS: dict[str, Scenario] = {kind.name: kind() for kind in _KINDS}
