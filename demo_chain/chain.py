@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from .plan import DemoError, Entry, Plan
-from .telemetry import Span, Telemetry
+from .telemetry import Span, Telemetry, start_logging
 
 _EXIT_TIME = 5.0
 
@@ -57,6 +57,7 @@ class Chain:
     """The three processes, and the telemetry of this one, which is their client."""
 
     def __init__(self, guard_log_level: str) -> None:
+        start_logging("client", guard_log_level)
         self._processes = {hop: _Process(hop, guard_log_level) for hop in "ABC"}
         self._telemetry = Telemetry("client")
 

@@ -6,7 +6,6 @@ The pipe closes however the parent ends, SIGKILL included, so no process is ever
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 import pickle
 import sys
@@ -17,7 +16,7 @@ from contextlib import AsyncExitStack
 from . import servers
 from .plan import DemoError, Entry, Plan
 from .services import World
-from .telemetry import Span, Telemetry
+from .telemetry import Span, Telemetry, start_logging
 
 _STARTERS = {"A": servers.start_a, "B": servers.start_b, "C": servers.start_c}
 
@@ -59,8 +58,7 @@ def _obey(node: Node) -> None:
 
 
 def main(hop: str, guard_log_level: str) -> None:
-    logging.basicConfig(format=f"{hop}: %(message)s")
-    logging.getLogger("interceptors").setLevel(guard_log_level)
+    start_logging(hop, guard_log_level)
     node = Node(hop)
     try:
         _obey(node)

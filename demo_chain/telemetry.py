@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import threading
 import time
@@ -44,6 +45,15 @@ class Span(NamedTuple):
     end: float
     attributes: dict[str, Any]
     events: tuple[Event, ...] = ()
+
+
+def start_logging(hop: str, guard_level: str) -> None:
+    logging.basicConfig(format=f"{hop}: %(message)s")
+    logging.getLogger("interceptors").setLevel(guard_level)
+    # grpc.aio logs a traceback when a caller leaves just as its answer is sent, which here is routine.
+    logging.getLogger("grpc._cython.cygrpc").addFilter(
+        lambda record: not record.getMessage().startswith("ExecuteBatchError")
+    )
 
 
 def otlp_protocol(signal: str) -> str | None:

@@ -114,12 +114,13 @@ def _method() -> Element:
         "footer",
         tag(
             "p",
-            "The client, A, B and C are four processes on loopback, and the handlers are the same in both runs. "
-            f"C has {WORKERS} threads and {WORKERS} database connections, and a call holds one for "
+            "The client, A, B and C are four processes on loopback, and the handlers are the same in both "
+            f"runs. C has {WORKERS} threads and {WORKERS} database connections, and a call holds one for "
             f"{WORK * 1000:g} ms. Requests are evenly spaced and do not wait for each other. Without guards, "
             f"each hop gives its call a fixed {DEADLINE * 1000:g} ms. Charts count events in windows of "
             f"{drawings.WINDOW * 1000:g} ms. Wasted work is C's time on answers that no client got in time. "
-            "A chain has recovered once it answers every call for half a second; “never” means not in this run.",
+            "A chain has recovered once it answers every call for half a second; “never” means not in this "
+            "run.",
         ),
         tag(
             "p",

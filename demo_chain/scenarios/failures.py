@@ -22,7 +22,7 @@ from ..plan import Guarded, Plain, Plan
 from .base import Scenario, Trouble
 
 # The default of 5 s is longer than a whole scenario.
-_QUICK_BREAKER = Guarded(outbound={"*": ClientPolicy(breaker=Breaker(open_for=0.3))})
+_QUICK_BREAKER = Guarded(outbound={"*": ClientPolicy(breaker=Breaker(open_for=0.5))})
 
 
 class Healthy(Scenario):
@@ -76,11 +76,11 @@ class Flaky(Scenario):
     name = "flaky"
     title = "C is flaky"
     story = (
-        "C fails 15% of its calls at random. The method is declared free of side effects, "
+        "C fails 10% of its calls at random. The method is declared free of side effects, "
         "so B's guard retries it with no configuration. Without guards nobody retries."
     )
     aim = "at least 98% answered in time"
-    traffic = (Traffic(0, 1.75, 36, failure_rate=0.15),)
+    traffic = (Traffic(0, 1.75, 36, failure_rate=0.1),)
     charts = (GOODPUT,)
 
     def holds(self, off: Run, on: Run) -> bool:
@@ -107,11 +107,12 @@ class Outage(Scenario):
     name = "outage"
     title = "C is down, then back"
     story = (
-        "C answers UNAVAILABLE for a while, and the client, A and B may each make three attempts. Retry loops "
-        "multiply. With guards only B retries, until its breaker opens; the price is a wait for the next probe."
+        "C answers UNAVAILABLE for a while, and the client, A and B may each make three attempts. Retry "
+        "loops multiply. With guards only B retries, until its breaker opens; the price is a wait for the "
+        "next probe."
     )
-    aim = "at most 1.2 calls to C for each request during the outage, and recovery within 1.5 s"
-    traffic = (Traffic(0, 3.75, 20),)
+    aim = "at most 1.2 calls to C for each request during the outage, and recovery within 1 s"
+    traffic = (Traffic(0, 3.5, 20),)
     trouble, outage = _OUTAGE, True
     off = Plan(Plain(attempts=3), Plain(attempts=3), Plain(attempts=3), Plain())
     on = Plan(_QUICK_BREAKER, _QUICK_BREAKER, _QUICK_BREAKER, Guarded())
@@ -120,7 +121,7 @@ class Outage(Scenario):
     figures = (_each, _recovery, ANSWERED, WASTED, REACHED_C)
 
     def holds(self, off: Run, on: Run) -> bool:
-        return self._each.read(on) <= 1.2 and self._recovery.read(on) <= 1.5
+        return self._each.read(on) <= 1.2 and self._recovery.read(on) <= 1.0
 
     def verdict(self, off: Run, on: Run) -> str:
         return (

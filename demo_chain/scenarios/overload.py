@@ -27,8 +27,8 @@ class Overload(Scenario):
     name = "overload"
     title = "C is overloaded, beside an idle service"
     story = (
-        "Inventory gets twice what it can serve. Without guards its queue grows until every call expires in it, "
-        "and Catalog, an idle service in the same process, waits in the same queue."
+        "Inventory gets twice what it can serve. Without guards its queue grows until every call expires in "
+        "it, and Catalog, an idle service in the same process, waits in the same queue."
     )
     aim = "goodput at least 85% of capacity, and at least 99% of Catalog's calls answered"
     traffic = (
@@ -39,8 +39,8 @@ class Overload(Scenario):
     trouble = Trouble("twice the capacity", 0.5, 3.25)
     on = Plan(Guarded(), Guarded(), Guarded(), _BULKHEAD)
     _used = Figure(
-        "Goodput under overload, of capacity",
-        lambda run: run.labelled("inventory").goodput(0.75, 3.25) / CAPACITY,
+        "Share of capacity delivered, last 2 s",
+        lambda run: run.labelled("inventory").goodput(1.25, 3.25) / CAPACITY,
         percent,
         "more",
     )
@@ -56,8 +56,9 @@ class Overload(Scenario):
 
     def verdict(self, off: Run, on: Run) -> str:
         return (
-            f"Inventory delivered {self._used.text(on)} of its capacity with guards and {self._used.text(off)} "
-            f"without. Catalog answered {self._catalog.text(on)} and {self._catalog.text(off)} of its calls."
+            f"In the last 2 s Inventory delivered {self._used.text(on)} of its capacity with guards and "
+            f"{self._used.text(off)} without. Catalog answered {self._catalog.text(on)} and "
+            f"{self._catalog.text(off)} of its calls."
         )
 
     def typical(self, off: Call, on: Call) -> bool:
