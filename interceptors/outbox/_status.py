@@ -1,0 +1,60 @@
+"""What waits in an outbox, and what has failed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from ._schema import waiting
+from ._sql import MICROS, Now
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """An event that could not be sent. `age` is seconds since it was added."""
+
+    id: str
+    topic: str
+    key: bytes | None
+    age: float
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """`backlog` events wait, the first for `age` seconds. `retrying` and `dead` list the oldest failures."""
+
+    backlog: int
+    age: float
+    dead_letters: int
+    retrying: tuple[Failure, ...]
+    dead: tuple[Failure, ...]
+
+
+def read(connection: sa.Connection, table: sa.Table, limit: int) -> Status:
+    c = table.c
+    dead = c.dead_at.is_not(None)
+
+    def count(condition: sa.ColumnElement[bool]) -> sa.ScalarSelect[int]:
+        return sa.select(sa.func.count()).select_from(table).where(condition).scalar_subquery()
+
+    def failures(*conditions: sa.ColumnElement[bool]) -> tuple[Failure, ...]:
+        query = sa.select(c.id, c.topic, c.key, Now() - c.created_at, c.reason).where(*conditions)
+        rows = connection.execute(query.order_by(c.created_at, c.position).limit(limit)) if limit else ()
+        return tuple(
+            Failure(id=event_id, topic=topic, key=key, age=age / MICROS, reason=reason)
+            for event_id, topic, key, age, reason in rows
+        )
+
+    first = sa.select(c.created_at).where(waiting(table)).order_by(c.position).limit(1).scalar_subquery()
+    backlog, age, dead_letters = connection.execute(
+        sa.select(count(waiting(table)), Now() - first, count(dead))
+    ).one()
+    return Status(
+        backlog=backlog,
+        age=max(age or 0, 0) / MICROS,
+        dead_letters=dead_letters,
+        retrying=failures(c.held_until.is_not(None), c.failures > 0),
+        dead=failures(dead),
+    )
