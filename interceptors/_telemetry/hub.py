@@ -9,7 +9,7 @@ from typing import Any
 from opentelemetry import metrics, propagate, trace
 
 from .log import harmless
-from .metrics import SCOPE, Attributes, Instruments, Readings, instruments_of
+from .metrics import SCOPE, Attributes, Instruments, Readings, instruments_of, method_label
 
 _LOOK_EVERY = 1.0
 _BREAKER_STATES = {"closed": 0, "half-open": 1, "open": 2}
@@ -40,17 +40,28 @@ class Telemetry:
         self.on = False
         self.look_at = -math.inf
 
-    @harmless
     def look(self, now: float) -> None:
         """Providers may be set after a guard is made, and asking for them is too slow for every call."""
         self.look_at = now + _LOOK_EVERY
-        self.trace_keys = frozenset(propagate.get_global_textmap().fields)
-        if self.tracer is None and _is_real(tracers := self._tracer_provider or trace.get_tracer_provider()):
+        self._find_trace_keys()
+        if self.tracer is None:
+            self._find_tracer()
+        if self.instruments is None:
+            self._find_meter()
+
+    @harmless
+    def _find_trace_keys(self) -> None:
+        self.trace_keys = frozenset(key.lower() for key in propagate.get_global_textmap().fields)
+
+    @harmless
+    def _find_tracer(self) -> None:
+        if _is_real(tracers := self._tracer_provider or trace.get_tracer_provider()):
             self.tracer = tracers.get_tracer(SCOPE)
             self.on = True
-        if self.instruments is None and _is_real(
-            meters := self._meter_provider or metrics.get_meter_provider()
-        ):
+
+    @harmless
+    def _find_meter(self) -> None:
+        if _is_real(meters := self._meter_provider or metrics.get_meter_provider()):
             self.instruments = instruments_of(meters)
             self.instruments.sources[self] = Telemetry._readings
             self.on = True
@@ -63,7 +74,7 @@ class Telemetry:
             yield "guard.slots.limit", compartment["limit"], labels
             yield "guard.queue.length", compartment["waiting"], labels
         for name, method in snapshot["methods"].items():
-            labels = {**self.labels, "rpc.method": name}
+            labels = {**self.labels, "rpc.method": method_label(name)}
             if method.get("breaker") is not None:
                 yield "guard.client.breaker.state", _BREAKER_STATES[method["breaker"]], labels
             if method.get("retry_budget") is not None:

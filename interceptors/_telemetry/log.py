@@ -19,6 +19,8 @@ _T = TypeVar("_T")
 
 
 def sparingly(topic: Hashable, level: int, message: str, *values: object, trace: bool = False) -> None:
+    if not LOGGER.isEnabledFor(level):
+        return
     now = time.monotonic()
     quiet_until, left_out = _topics.get(topic, (now, 0))
     if now < quiet_until:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from opentelemetry import metrics
@@ -15,14 +16,21 @@ Readings: TypeAlias = Iterator[tuple[str, float, Attributes]]
 SCOPE = "grpc-guards"
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0)
-_GAUGES = {
-    "guard.slots.in_use": ("{call}", "Calls that hold a slot of a compartment"),
-    "guard.slots.limit": ("{call}", "Slots of a compartment"),
-    "guard.queue.length": ("{call}", "Calls that wait for a slot"),
-    "guard.client.breaker.state": ("{state}", "0 closed, 1 half-open, 2 open"),
-    "guard.client.retry_budget": ("{retry}", "Retries that the budget would allow at once"),
-    "guard.client.clock_skew": ("s", "Shift applied to the absolute deadlines sent to a backend"),
+_LONG_SECONDS = (*_SECONDS, 30.0, 60.0, 300.0)
+# Unit, description, and how to join the readings of guards that share a name and so their attributes.
+_GAUGES: dict[str, tuple[str, str, Callable[[list[float]], float]]] = {
+    "guard.slots.in_use": ("{call}", "Calls that hold a slot of a compartment", sum),
+    "guard.slots.limit": ("{call}", "Slots of a compartment", sum),
+    "guard.queue.length": ("{call}", "Calls that wait for a slot", sum),
+    "guard.client.breaker.state": ("{state}", "0 closed, 1 half-open, 2 open", max),
+    "guard.client.retry_budget": ("{retry}", "Retries that the budget would allow at once", min),
+    "guard.client.clock_skew": ("s", "Shift of the absolute deadlines sent", functools.partial(max, key=abs)),
 }
+
+
+def method_label(method: str) -> str:
+    """The conventions have one name for every method that is not recognised."""
+    return "_OTHER" if method.endswith("/_OTHER") else method
 
 
 class Instruments:
@@ -32,15 +40,13 @@ class Instruments:
         meter = provider.get_meter(SCOPE)
         self.sources: weakref.WeakKeyDictionary[Any, Callable[[Any], Readings]] = weakref.WeakKeyDictionary()
 
-        def histogram(name: str, description: str) -> metrics.Histogram:
-            return meter.create_histogram(
-                name, "s", description, explicit_bucket_boundaries_advisory=_SECONDS
-            )
+        def histogram(name: str, description: str, bounds: Sequence[float] = _SECONDS) -> metrics.Histogram:
+            return meter.create_histogram(name, "s", description, explicit_bucket_boundaries_advisory=bounds)
 
         counter = meter.create_counter
         self.server_duration = histogram("rpc.server.call.duration", "From arrival to the handler's end")
         self.client_duration = histogram("rpc.client.call.duration", "A whole call, over all its attempts")
-        self.time_left = histogram("guard.server.time_left", "Time left on arrival")
+        self.time_left = histogram("guard.server.time_left", "Time left on arrival", _LONG_SECONDS)
         self.queue_wait = histogram("guard.queue.wait", "Time spent waiting for a worker, slot or token")
         self.refusals = counter("guard.refusals", "{call}", "Calls refused, or that would have been")
         self.no_deadline = counter("guard.server.no_deadline", "{call}", "Calls that came with no deadline")
@@ -49,17 +55,27 @@ class Instruments:
         self.retries = counter("guard.client.retries", "{retry}", "Retries made, or that would have been")
         self.withheld = counter("guard.client.retries_withheld", "{retry}", "Retries not made")
         self.fallbacks = counter("guard.client.fallbacks", "{call}", "Degraded answers")
-        for name, (unit, description) in _GAUGES.items():
+        for name, (unit, description, _) in _GAUGES.items():
             meter.create_observable_gauge(name, [functools.partial(self._observe, name)], unit, description)
 
     def _observe(self, name: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
         sources = [(source, self.sources[source]) for ref in self.sources.keyrefs() if (source := ref())]
-        return [
-            metrics.Observation(value, attributes)
-            for source, read in sources
-            for gauge, value, attributes in read(source)
-            if gauge == name
-        ]
+        readings: dict[tuple[Any, ...], list[float]] = {}
+        for source, read in sources:
+            for gauge, value, attributes in read(source):
+                if gauge == name:
+                    readings.setdefault(tuple(attributes.items()), []).append(value)
+        join = _GAUGES[name][2]
+        return [metrics.Observation(join(values), dict(labels)) for labels, values in readings.items()]
 
 
-instruments_of = functools.lru_cache(maxsize=16)(Instruments)
+_MADE: weakref.WeakKeyDictionary[metrics.MeterProvider, Instruments] = weakref.WeakKeyDictionary()
+_MAKING = threading.Lock()
+
+
+def instruments_of(provider: metrics.MeterProvider) -> Instruments:
+    if provider not in _MADE:
+        with _MAKING:
+            if provider not in _MADE:
+                _MADE[provider] = Instruments(provider)
+    return _MADE[provider]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import re
 import time
 from collections.abc import Mapping
 
@@ -12,27 +14,51 @@ from opentelemetry.trace import SpanKind
 from .._wire import PRIORITIES, Pairs
 from . import official
 from .hub import Telemetry
-from .log import harmless
-from .metrics import Attributes
+from .log import harmless, sparingly
+from .metrics import Attributes, method_label
 
 # As the semantic conventions have it, any other code is the caller's fault.
 _SERVER_ERRORS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS")
 
+_LISTS = ("tracestate", "baggage")  # W3C lets a sender split these over several entries
+
+# gRPC fails a call whose metadata has other characters, or passes 8 KB in all.
+_SENDABLE_KEY = re.compile(r"[a-z0-9_.-]+(?<!-bin)")
+_SENDABLE_VALUE = re.compile(r"[ -~]{0,4096}")
+
 
 @harmless
 def remote_context(metadata: Pairs) -> otel.Context | None:
-    """The caller's trace context, unless an outer interceptor has already begun a span under it."""
-    remote = propagate.extract({key: value for key, value in metadata if isinstance(value, str)})
+    """The caller's trace context, unless an outer interceptor has already begun a span for this call.
+
+    Any other current span is one that an aio server inherited from the code that started it.
+    """
+    carrier: dict[str, str] = {}
+    for key, value in metadata:
+        if isinstance(value, str):
+            carrier[key] = f"{carrier[key]},{value}" if key in _LISTS and key in carrier else value
+    remote = propagate.extract(carrier)
     theirs = trace.get_current_span(remote).get_span_context()
-    ours = trace.get_current_span().get_span_context()
-    return None if ours.is_valid and ours.trace_id == theirs.trace_id else remote
+    outer = trace.get_current_span()
+    if theirs.is_valid:
+        begun = outer.get_span_context().trace_id == theirs.trace_id
+    else:
+        begun = getattr(outer, "kind", None) is SpanKind.SERVER and outer.is_recording()
+    return None if begun else remote
 
 
 @harmless
 def trace_headers(context: otel.Context | None) -> dict[str, str]:
-    headers: dict[str, str] = {}
-    propagate.inject(headers, context)
-    return {key.lower(): value for key, value in headers.items()}
+    injected: dict[str, str] = {}
+    propagate.inject(injected, context)
+    headers = {}
+    for key, value in injected.items():
+        if _SENDABLE_KEY.fullmatch(key := key.lower()) and _SENDABLE_VALUE.fullmatch(value):
+            headers[key] = value
+        else:
+            message = "The trace header %r was not sent: it must be printable ASCII of at most 4096 bytes"
+            sparingly("trace header", logging.WARNING, message, key)
+    return headers
 
 
 class Report:
@@ -41,19 +67,23 @@ class Report:
         self._instruments = telemetry.instruments
         self._method = method
         self._enforced = enforced
-        self._labels: Attributes = {**telemetry.labels, "rpc.system.name": "grpc", "rpc.method": method}
+        self._name = name = method_label(method)
+        self._labels: Attributes = {**telemetry.labels, "rpc.system.name": "grpc", "rpc.method": name}
         self._span: trace.Span = trace.INVALID_SPAN
         self._owned = False
         self.context: otel.Context | None = None  # with our span current
 
+    @harmless
     def _start_span(self, kind: SpanKind, parent: otel.Context | None, age: float) -> None:
+        self.context = parent
         if (tracer := self._telemetry.tracer) is not None:
             began = time.time_ns() - int(age * 1e9)
-            self._span = tracer.start_span(self._method, parent, kind, self._labels, start_time=began)
-            self._owned = True
-            parent = trace.set_span_in_context(self._span, parent)
-        self.context = parent
+            span = tracer.start_span(self._name, parent, kind, self._labels, start_time=began)
+            if span.get_span_context().is_valid:  # a disabled SDK must not cut the trace
+                self._span, self._owned = span, True
+                self.context = trace.set_span_in_context(span, parent)
 
+    @harmless
     def _annotate(self, attributes: Mapping[str, str | float | None]) -> None:
         if self._span.is_recording():
             self._span.set_attributes(
@@ -132,7 +162,7 @@ class ServerReport(Report):
         failed = status in _SERVER_ERRORS
         self._end_span(status, failed, {"guard.time_left.exit": left})
         if self._instruments:
-            self._instruments.server_duration.record(duration, self._outcome(status, failed))
+            self._instruments.server_duration.record(duration, self._outcome(status, failed), self.context)
             if abandoned:
                 self._instruments.abandoned.add(abandoned, self._labels)
 
@@ -175,6 +205,7 @@ class ClientReport(Report):
 
     @harmless
     def end(self, status: str, duration: float, left: float | None, attempts: int) -> None:
-        self._end_span(status, status != "OK", {"guard.time_left.exit": left, "guard.attempts": attempts})
+        failed = status != "OK"
+        self._end_span(status, failed, {"guard.time_left.exit": left, "guard.attempts": attempts})
         if self._instruments:
-            self._instruments.client_duration.record(duration, self._outcome(status, status != "OK"))
+            self._instruments.client_duration.record(duration, self._outcome(status, failed), self.context)
