@@ -1,0 +1,79 @@
+"""CPU time of an empty call or a streamed message, as a ratio to plain grpcio in the same round."""
+
+from __future__ import annotations
+
+import statistics
+import time
+
+from .. import echo, stats
+from ..clients import available
+from ..echo import AS_INTERCEPTOR, DEFAULTS, DOWN, EMPTY, SDK, TIMED, UNARY, UP
+from ..lab import Cell, Key, Lab, Record, Rounds
+from ..tables import HAND, KIT, NATIVE, PLAIN, Column, Table, percent
+
+CALLS = 60  # of a turn
+SIDES = {
+    "sync client": (DEFAULTS, AS_INTERCEPTOR, SDK, EMPTY, NATIVE, HAND),
+    "aio client": (DEFAULTS, SDK, EMPTY, NATIVE, HAND, KIT),
+    "sync server": (DEFAULTS, SDK, HAND),
+    "aio server": (DEFAULTS, SDK, HAND),
+}
+_ON_STREAMS = (PLAIN, DEFAULTS, AS_INTERCEPTOR, SDK)
+_MEASURED, _PEER = 0, 1  # hosts
+
+RATIO = {mode: Column(mode, "{:.2f}x", -1, 0.04) for mode in (UNARY, TIMED, DOWN, UP)}
+CALL = Column("CPU for a call", "{:.0f} µs", scale=1e6)
+MESSAGE = Column("for a response message", "{:.0f} µs", scale=1e6)
+NOISE = percent("largest standard error", 0)
+
+
+async def measure(lab: Lab) -> list[Record]:
+    records = []
+    for side, contenders in SIDES.items():
+        cells: dict[Key, Cell] = {}
+        for mode in RATIO:
+            names = [name for name in available(*contenders) if mode in (UNARY, TIMED) or name in _ON_STREAMS]
+            if names := [name for name in names if lab.wants((side, name, mode))]:
+                for name in (PLAIN, *names):
+                    cells[f"{side}/{mode}", name] = await contender(lab, side, name, mode)
+        records += await lab.interleave(cells, rounds=60, select=False)
+        lab.close()
+    return records
+
+
+async def contender(lab: Lab, side: str, name: str, mode: str, methods: int = 1) -> Cell:
+    """Opens and warms up one contender. Its peer, in another process, is plain grpcio of the sync kind."""
+    kind, role = side.split()
+    measured, peer = lab.hosts[_MEASURED], lab.hosts[_PEER]
+    if role == "client":
+        port = await peer(echo.serve, "sync", PLAIN, methods)
+    else:
+        port = await measured(echo.serve, kind, name, methods)
+
+    async def turn(count: int) -> float:
+        if role == "client":
+            return await measured(echo.turn, kind, name, port, methods, mode, count)
+        began = await measured(time.process_time)
+        await peer(echo.turn, "sync", PLAIN, port, methods, mode, count, True)
+        return await measured(time.process_time) - began
+
+    async def cell(seed: int) -> Record:
+        return {"cpu": await turn(CALLS) / (CALLS if mode in (UNARY, TIMED) else echo.MESSAGES)}
+
+    await turn(max(CALLS, methods))
+    return cell
+
+
+def tables(cells: dict[Key, Rounds]) -> list[Table]:
+    table = Table("Cost", [*RATIO.values(), CALL, MESSAGE, NOISE], [DEFAULTS], [NATIVE, HAND, KIT])
+    for (setup, name), rounds in cells.items():
+        (side, mode), costs = setup.split("/"), rounds.each("cpu")
+        ratio, error = stats.ratio(costs, cells[setup, PLAIN].each("cpu"))
+        figures = {RATIO[mode]: ratio, NOISE: max(error, table.rows.get((side, name), {}).get(NOISE, 0))}
+        if mode in (UNARY, DOWN):
+            figures[CALL if mode == UNARY else MESSAGE] = statistics.median(costs)
+        table.put(side, name, figures)
+    for side in SIDES:
+        most = 1.25 if side == "aio client" else 1.15
+        table.require(f"Cost on the {side}", [DEFAULTS], [RATIO[UNARY], RATIO[TIMED]], "at most", most, side)
+    return [table]
