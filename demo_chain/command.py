@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -16,7 +17,7 @@ from .chain import Chain
 from .plan import DemoError
 from .report import page, terminal
 from .runner import compare, tally
-from .scenarios import SCENARIOS, Scenario
+from .scenarios import SCENARIOS, Outbox, Scenario
 from .serve import serve
 from .telemetry import otlp_protocol
 
@@ -34,6 +35,12 @@ def _scenario(name: str) -> Scenario:
     if name not in SCENARIOS:
         raise argparse.ArgumentTypeError(f"must be one of {', '.join(SCENARIOS)}, not {name!r}")
     return SCENARIOS[name]
+
+
+def _address(text: str) -> str:
+    if not re.fullmatch(r"[\w.:\[\]-]+:[0-9]{1,5}", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"must be HOST:PORT, not {text!r}")
+    return text
 
 
 def _writable(text: str) -> Path:
@@ -80,6 +87,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="where to write the HTML report (default: %(default)s)",
     )
+    parser.add_argument(
+        "--kafka",
+        type=_address,
+        metavar="HOST:PORT",
+        help="a real broker for the outbox scenario (default: librdkafka's mock cluster)",
+    )
     return parser
 
 
@@ -108,6 +121,12 @@ async def _serve(options: argparse.Namespace) -> None:
 
 async def _compare(options: argparse.Namespace) -> None:
     scenarios = list(dict.fromkeys(options.scenarios or SCENARIOS.values()))
+    if options.kafka:
+        if SCENARIOS["outbox"] not in scenarios:
+            raise DemoError("--kafka is for the outbox scenario, which is not among those named")
+        scenarios[scenarios.index(SCENARIOS["outbox"])] = Outbox(options.kafka)
+    for scenario in scenarios:
+        await scenario.check()
     results = []
     print(terminal.introduction(scenarios), flush=True)
     with Chain("CRITICAL") as chain:  # the trouble is planned, so warnings of it are noise

@@ -16,8 +16,8 @@ import interceptors
 from .generated import shop_pb2 as shop
 from .generated import shop_pb2_grpc as rpc
 from .plan import DEADLINE, Hop
-from .servers import aio_channel, stub
 from .telemetry import TRACER
+from .wiring import aio_channel, stub
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ import sys
 import threading
 import traceback
 from contextlib import AsyncExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from . import servers
 from .plan import DemoError, Entry, Plan
@@ -22,15 +24,16 @@ _STARTERS = {"A": servers.start_a, "B": servers.start_b, "C": servers.start_c}
 
 
 class Node:
-    def __init__(self, hop: str) -> None:
+    def __init__(self, hop: str, folder: Path) -> None:
         self._hop = hop
+        self._folder = folder
         self._stack = AsyncExitStack()
         self._world = World()
         self.telemetry = Telemetry(hop)
 
     async def start(self, plan: Plan, backend: str) -> str:
         """Starts a new server with new guards, so that no run inherits a queue or a breaker."""
-        self._world = World()
+        self._world = World(self._folder)
         return await _STARTERS[self._hop](self._stack, plan, self._world, backend)
 
     async def plan_outage(self, down: float, up: float) -> None:
@@ -59,13 +62,14 @@ def _obey(node: Node) -> None:
 
 def main(hop: str, guard_log_level: str) -> None:
     start_logging(hop, guard_log_level)
-    node = Node(hop)
-    try:
-        _obey(node)
-    except (EOFError, BrokenPipeError):
-        node.telemetry.close()
-    except Exception:
-        traceback.print_exc()
+    with TemporaryDirectory(prefix="demo-chain-", ignore_cleanup_errors=True) as folder:
+        node = Node(hop, Path(folder))
+        try:
+            _obey(node)
+        except (EOFError, BrokenPipeError):
+            node.telemetry.close()
+        except Exception:
+            traceback.print_exc()
     os._exit(0)  # a normal exit would wait for handlers, whose callers are gone
 
 

@@ -11,6 +11,7 @@ WORKERS = 4  # at C: its threads, and its database connections
 WORK = 0.08  # seconds for which Inventory holds a connection
 CAPACITY = WORKERS / WORK  # calls a second
 DEADLINE = 0.5
+TOPIC = "demo-chain-payments"
 
 # A proxy named in the environment is not for loopback.
 CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0)]
@@ -41,6 +42,22 @@ Hop = Plain | Guarded
 
 
 @dataclass(frozen=True)
+class Direct:
+    """C sends each event in a call to the receiver at this address."""
+
+    receiver: str = ""
+    attempts: int = 3
+
+
+@dataclass(frozen=True)
+class Relayed:
+    """C puts each event in an outbox. The key tells this run's records from older ones on the broker."""
+
+    kafka: str = ""
+    key: str = ""
+
+
+@dataclass(frozen=True)
 class Plan:
     """How to build the chain."""
 
@@ -49,6 +66,7 @@ class Plan:
     b: Hop
     c: Hop
     port: int = 0  # of A
+    events: Direct | Relayed | None = None
 
 
 class Entry(NamedTuple):

@@ -12,6 +12,7 @@ from .load import Client
 from .measures import Run
 from .plan import Plan
 from .scenarios import Scenario
+from .services import World
 from .waterfall import Waterfall, lay_out
 
 Progress = Callable[[str, float], AbstractAsyncContextManager[None]]
@@ -60,12 +61,18 @@ async def compare(chain: Chain, scenario: Scenario, progress: Progress) -> Resul
 
 
 async def _run(chain: Chain, scenario: Scenario, plan: Plan) -> Run:
-    addresses = await chain.start(plan)
-    async with AsyncExitStack() as stack:
-        client = await Client.connect(stack, plan.client, addresses)
-        began = time.time()
-        if scenario.outage and scenario.trouble:
-            await chain.plan_outage(began + scenario.trouble.start, began + scenario.trouble.end)
-        calls = await client.send(scenario.traffic, began)
-    entries = await chain.stop()
-    return Run(calls, [entry._replace(at=entry.at - began) for entry in entries], scenario.seconds)
+    world = World()
+    async with AsyncExitStack() as stage:
+        plan = await scenario.stage(stage, plan, world)
+        addresses = await chain.start(plan)
+        async with AsyncExitStack() as channels:
+            client = await Client.connect(channels, plan.client, addresses)
+            began = time.time()
+            if scenario.outage and scenario.trouble:
+                world.outage = began + scenario.trouble.start, began + scenario.trouble.end
+                await chain.plan_outage(*world.outage)
+            calls = await client.send(scenario.traffic, began)
+        entries = await chain.stop()
+        await scenario.settle(plan, entries, world)
+    entries = [entry._replace(at=entry.at - began) for entry in (*entries, *world.entries)]
+    return Run(calls, entries, scenario.seconds)

@@ -15,8 +15,8 @@ from .chain import Chain
 from .generated import shop_pb2 as shop
 from .generated import shop_pb2_grpc as rpc
 from .load import Client, Traffic
-from .plan import CAPACITY, CHANNEL_OPTIONS, WORKERS, Guarded, Plan
-from .servers import stub
+from .plan import CAPACITY, CHANNEL_OPTIONS, WORKERS, Guarded, Plan, Relayed
+from .wiring import stub
 
 
 def _unknown_stock(request: object, error: object) -> shop.Stock:
@@ -26,12 +26,18 @@ def _unknown_stock(request: object, error: object) -> shop.Stock:
 _PLAN = Plan(
     client=Guarded(outbound={"demo.Gateway/Browse": ClientPolicy(fallback=Fallback(_unknown_stock))}),
     a=Guarded(),
-    b=Guarded(outbound={"*": ClientPolicy(breaker=Breaker(open_for=2.0))}),
+    b=Guarded(
+        outbound={
+            "*": ClientPolicy(breaker=Breaker(open_for=2.0)),
+            "demo.Payments": ClientPolicy(idempotency_key=True),
+        }
+    ),
     c=Guarded(
         inbound={
             "demo.Inventory": ServerPolicy(bulkhead=Bulkhead(WORKERS)),
             "demo.Catalog": ServerPolicy(rate_limit=RateLimit(20)),
-        }
+        },
+        deduplicate=("demo.Payments/Charge",),
     ),
 )
 
@@ -59,7 +65,17 @@ _PHASES = [
 
 
 async def serve(chain: Chain, port: int, load: float | None) -> None:
-    addresses = await chain.start(replace(_PLAN, port=port))
+    plan = replace(_PLAN, port=port)
+    if not load:
+        return await _serve(chain, plan, None)
+    from .events import mock_broker  # slow to load, and only here so that the outbox's metrics move too
+
+    with mock_broker() as broker:
+        await _serve(chain, replace(plan, events=Relayed(broker, key="serve")), load)
+
+
+async def _serve(chain: Chain, plan: Plan, load: float | None) -> None:
+    addresses = await chain.start(plan)
     for hop, address in addresses.items():
         print(f"{hop}  {address}  {_SERVICES[hop]}")
     print(f"\nTry:  grpcurl -plaintext -max-time 0.5 {addresses['A']} demo.Gateway/Browse")

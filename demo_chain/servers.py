@@ -1,94 +1,44 @@
-"""Builds the servers and channels of A, B and C, with guards or without."""
+"""Builds A, B and C, with guards or without."""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
 
-from interceptors import ClientGuard, ServerGuard
+from interceptors import ServerGuard
+from interceptors.idempotency import Deduplicator
 
 from . import plain, services
 from .generated import shop_pb2_grpc as rpc
-from .plan import CHANNEL_OPTIONS, WORKERS, DemoError, Hop, Plain, Plan
+from .plan import WORKERS, Hop, Plain, Plan
+from .wiring import GRACE, SERVER_OPTIONS, aio_channel, listen, stub, sync_channel, sync_server
 
-_SERVER_OPTIONS = [("grpc.so_reuseport", 0)]
 _THREADS_AT_B = 200  # so that B is never the bottleneck
-_GRACE = 2.0
-_CONNECT_TIME = 30.0
-
-
-def stub(kind: Callable[[Any], Any], channel: object) -> Any:
-    """Generated stubs have no annotations."""
-    return kind(channel)
-
-
-async def aio_channel(stack: AsyncExitStack, hop: Hop, target: str, backend: str) -> grpc.aio.Channel:
-    interceptors: list[Any]
-    if isinstance(hop, Plain):
-        interceptors = [plain.AioClient(hop)]
-    else:
-        interceptors = ClientGuard(hop.outbound, name=backend).aio_interceptors()
-    channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS, interceptors=interceptors)
-    await stack.enter_async_context(channel)
-    await asyncio.wait_for(channel.channel_ready(), _CONNECT_TIME)
-    return channel
-
-
-def sync_channel(stack: AsyncExitStack, hop: Hop, target: str, backend: str) -> grpc.Channel:
-    channel = stack.enter_context(grpc.insecure_channel(target, CHANNEL_OPTIONS))
-    if isinstance(hop, Plain):
-        return grpc.intercept_channel(channel, plain.Client(hop))
-    return ClientGuard(hop.outbound, name=backend).intercept(channel)
-
-
-def _listen(server: Any, servicers: list[object], checker: Any, port: int = 0) -> str:
-    """Adds the servicers, health and reflection. Returns the address."""
-    names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
-    for servicer in servicers:
-        name = type(servicer).__name__
-        getattr(rpc, f"add_{name}Servicer_to_server")(servicer, server)
-        names.append(f"demo.{name}")
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    reflection.enable_server_reflection(names, server)
-    try:
-        return f"127.0.0.1:{server.add_insecure_port(f'127.0.0.1:{port}')}"
-    except RuntimeError:
-        raise DemoError(f"cannot listen on 127.0.0.1:{port}; is the port in use?") from None
-
-
-def sync_server(stack: AsyncExitStack, threads: int, interceptors: list[Any], *servicers: object) -> str:
-    pool = stack.enter_context(ThreadPoolExecutor(threads))
-    server = grpc.server(pool, interceptors=interceptors, options=_SERVER_OPTIONS)
-    checker = health.HealthServicer()
-    for servicer in servicers:
-        checker.set(f"demo.{type(servicer).__name__}", health_pb2.HealthCheckResponse.SERVING)
-    address = _listen(server, list(servicers), checker)
-    server.start()
-    stack.callback(lambda: server.stop(_GRACE).wait())
-    return address
 
 
 def _inbound(hop: Hop) -> list[Any]:
-    return [plain.Server() if isinstance(hop, Plain) else ServerGuard(hop.inbound).interceptor()]
+    if isinstance(hop, Plain):
+        return [plain.Server()]
+    interceptors = [ServerGuard(hop.inbound).interceptor()]
+    if hop.deduplicate:
+        # A real service would give the caller's identity, as its authentication found it.
+        interceptors.append(Deduplicator(hop.deduplicate, scope=lambda context: "demo").interceptor())
+    return interceptors
 
 
 async def start_a(stack: AsyncExitStack, plan: Plan, world: services.World, b: str) -> str:
     hop = plan.a
     orders = stub(rpc.OrdersStub, await aio_channel(stack, hop, b, "B"))
     inbound = plain.AioServer() if isinstance(hop, Plain) else ServerGuard(hop.inbound).aio_interceptor()
-    server = grpc.aio.server(interceptors=[inbound], options=_SERVER_OPTIONS)
+    server = grpc.aio.server(interceptors=[inbound], options=SERVER_OPTIONS)
     checker = health.aio.HealthServicer()
     await checker.set("demo.Gateway", health_pb2.HealthCheckResponse.SERVING)
-    address = _listen(server, [services.Gateway(orders)], checker, plan.port)
+    address = listen(server, [services.Gateway(orders)], checker, plan.port)
     await server.start()
-    stack.push_async_callback(server.stop, _GRACE)
+    stack.push_async_callback(server.stop, GRACE)
     return address
 
 
@@ -112,5 +62,11 @@ class _Arrivals(grpc.ServerInterceptor):
 
 async def start_c(stack: AsyncExitStack, plan: Plan, world: services.World, _: str) -> str:
     interceptors = [_Arrivals(world), *_inbound(plan.c)]
-    servicers = services.Inventory(world), services.Catalog(), services.Payments(world)
+    record = None
+    if plan.events is not None:
+        from . import events  # SQLAlchemy and the Kafka client are slow to load
+
+        assert world.folder is not None
+        record = events.recorder(stack, plan.events, world.folder)
+    servicers = services.Inventory(world), services.Catalog(), services.Payments(world, record)
     return sync_server(stack, WORKERS, interceptors, *servicers)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -25,9 +26,14 @@ _LONGEST_DELAY_MS = 5000
 class World:
     """A process's surroundings in one run, and a record of what it did."""
 
-    def __init__(self) -> None:
-        self.outage = (math.inf, math.inf)  # Unix times between which Inventory fails
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder  # for files that end with the process
+        self.outage = (math.inf, math.inf)  # Unix times between which Inventory and the receiver fail
         self.entries: deque[Entry] = deque(maxlen=100_000)
+
+    @property
+    def down(self) -> bool:
+        return self.outage[0] <= time.time() < self.outage[1]
 
     def note(self, kind: str, request_id: int, seconds: float = 0.0) -> None:
         self.entries.append(Entry(kind, request_id, time.time(), seconds))
@@ -85,8 +91,7 @@ class Inventory(rpc.InventoryServicer):
 
     def Check(self, request: shop.Item, context: grpc.ServicerContext) -> shop.Stock:
         left = _time_left("C")
-        down, up = self._world.outage
-        if down <= time.time() < up or self._unlucky(request):
+        if self._world.down or self._unlucky(request):
             context.abort(grpc.StatusCode.UNAVAILABLE, "the database is not reachable")
         seconds = WORK + _delay(request.trouble.delay_at_c_ms)
         with self._connections:
@@ -101,17 +106,17 @@ class Catalog(rpc.CatalogServicer):
 
 
 class Payments(rpc.PaymentsServicer):
-    def __init__(self, world: World, announce: Callable[[shop.Receipt], None] | None = None) -> None:
+    def __init__(self, world: World, record: Callable[[shop.Receipt], None] | None = None) -> None:
         self._world = world
-        self._announce = announce
+        self._record = record
         self._stalled: deque[int] = deque(maxlen=1000)
 
     def Charge(self, request: shop.Payment, context: object) -> shop.Receipt:
         time.sleep(_OWN_WORK)
         receipt = shop.Receipt(payment_id=request.id, cents=request.cents)
         self._world.note("charge", request.id)
-        if self._announce is not None:
-            self._announce(receipt)
+        if self._record is not None:
+            self._record(receipt)
         # Only a payment's first answer is slow, as after a pause for garbage collection.
         if request.trouble.delay_at_c_ms and request.id not in self._stalled:
             self._stalled.append(request.id)

@@ -65,10 +65,12 @@ def lay_out(call: Call, spans: list[Span]) -> Waterfall:
             continue
         sent = _of(spans, hop, "CLIENT")
         bars = [_bar(span, root.start) for span in served]
-        repeats = f"{len(bars)} calls" if len(bars) > 1 else ""
-        outcome = served[-1].attributes.get("guard.refused")
-        outcome = f"refused: {outcome}" if outcome else bars[-1].status
-        lanes.append(Lane(hop, served[0].name, bars, _join(repeats, outcome, *_decisions(sent))))
+        lanes.append(Lane(hop, served[0].name, bars, _join(_outcome(served), *_decisions(sent))))
+    # The receiver of events lives in the client's process.
+    if received := _of(spans, "client", "SERVER") + _of(spans, "client", "CONSUMER"):
+        bars = [_bar(span, root.start)._replace(time_left=None) for span in received]
+        note = "read from Kafka" if received[0].kind == "CONSUMER" else _outcome(received)
+        lanes.append(Lane("Receiver", received[0].name, bars, note))
     return Waterfall(lanes, call.traffic.deadline)
 
 
@@ -80,7 +82,13 @@ def _bar(span: Span, origin: float) -> Bar:
     facts = span.attributes
     waited = facts.get("guard.queue_wait", facts.get(QUEUE_WAIT, 0.0))
     left = facts.get("guard.time_left.entry", facts.get(TIME_LEFT))
-    return Bar(span.start - origin, span.end - origin, waited, facts.get(STATUS, "UNKNOWN"), left)
+    return Bar(span.start - origin, span.end - origin, waited, facts.get(STATUS, "OK"), left)
+
+
+def _outcome(served: list[Span]) -> str:
+    last = served[-1].attributes
+    status = f"refused: {last['guard.refused']}" if "guard.refused" in last else last.get(STATUS, "")
+    return _join(f"{len(served)} calls" if len(served) > 1 else "", status)
 
 
 def _decisions(sent: list[Span]) -> list[str]:

@@ -97,7 +97,7 @@ def _waterfall(mode: str, waterfall: Waterfall, span: float) -> Element:
         "figure.waterfall",
         tag(f"figcaption.{mode}", f"Guards {mode}"),
         *(_lane(lane, waterfall.deadline, span) for lane in waterfall.lanes),
-        _axis(_ticks(span * 1000, 4), span * 1000, " ms"),
+        _axis(_ticks(span * 950, 4), span * 1000, " ms"),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 
-from ..plan import Hop, Plain, Plan
+from ..plan import TOPIC, Direct, Hop, Plain, Plan
 
 
 def describe(plan: Plan) -> str:
@@ -13,6 +13,10 @@ def describe(plan: Plan) -> str:
     alike: dict[str, list[str]] = {}
     for name, hop in hops.items():
         alike.setdefault(_hop(hop, calls_out=name != "C"), []).append(name)
+    if isinstance(plan.events, Direct):
+        alike[f"commit, then call the receiver, up to {plan.events.attempts} attempts"] = ["C's events"]
+    elif plan.events is not None:
+        alike[f'outbox.add(connection, "{TOPIC}", receipt)'] = ["C's events"]
     return "\n\n".join(f"# {', '.join(names)}\n{text}" for text, names in alike.items() if text)
 
 

@@ -1,4 +1,4 @@
-"""Progress and results as plain ASCII, 80 columns wide."""
+"""Progress and results as plain ASCII."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..scenarios import Scenario
 from ..waterfall import Waterfall
 
 _WIDTH = 80
-_TRACK = 36
+_TRACK = 28
 
 
 def _wrap(text: str, indent: str = "  ") -> str:
@@ -23,7 +23,7 @@ def _wrap(text: str, indent: str = "  ") -> str:
 
 
 def introduction(scenarios: list[Scenario]) -> str:
-    seconds = sum(2 * scenario.seconds + 1 for scenario in scenarios)
+    seconds = sum(2 * scenario.seconds + 0.75 for scenario in scenarios)
     return "client -> A (aio) -> B (sync) -> C (sync), each a process on loopback.\n" + _wrap(
         f"C can serve {CAPACITY:g} calls a second, and the client waits {DEADLINE * 1000:g} ms. "
         f"Each scenario runs with guards off, then on. This takes about {seconds:.0f} s.",
@@ -82,5 +82,5 @@ def _waterfall(waterfall: Waterfall, span: float) -> list[str]:
             for at in range(column(bar.start), column(bar.end) + 1):
                 queued = at < column(bar.start + bar.waited)
                 track[at] = "." if queued else "=" if bar.status == "OK" else "x"
-        lines.append(f"  {lane.hop:<7}{lane.time_left:>12} |{''.join(track)}| {lane.note}")
+        lines.append(f"  {lane.hop:<8}{lane.time_left:>13} |{''.join(track)}| {lane.note}")
     return lines

@@ -3,8 +3,9 @@
 from .base import Scenario
 from .failures import Deadline, Degrade, Flaky, Healthy, Outage
 from .overload import Overload, Priorities, Spike
+from .writes import Outbox, Payment
 
-__all__ = ["SCENARIOS", "Scenario"]
+__all__ = ["SCENARIOS", "Outbox", "Scenario"]
 
-_KINDS = (Healthy, Deadline, Flaky, Outage, Overload, Spike, Priorities, Degrade)
+_KINDS = (Healthy, Deadline, Flaky, Outage, Overload, Spike, Priorities, Payment, Degrade, Outbox)
 SCENARIOS: dict[str, Scenario] = {kind.name: kind() for kind in _KINDS}

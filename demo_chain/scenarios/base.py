@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AsyncExitStack
 from typing import NamedTuple
 
 from ..load import Call, Traffic
 from ..measures import ANSWERED, GOODPUT, LOAD_ON_C, REACHED_C, WASTED, Chart, Figure, Run
-from ..plan import Guarded, Plain, Plan
+from ..plan import Entry, Guarded, Plain, Plan
+from ..services import World
 
 
 class Trouble(NamedTuple):
@@ -23,7 +25,7 @@ class Scenario(ABC):
     aim: str  # `holds`, in words
     traffic: tuple[Traffic, ...]
     trouble: Trouble | None = None
-    outage = False  # Inventory fails throughout the trouble
+    outage = False  # Inventory, or the receiver of events, fails throughout the trouble
     off = Plan(Plain(), Plain(), Plain(), Plain())
     on = Plan(Guarded(), Guarded(), Guarded(), Guarded())
     figures: tuple[Figure, ...] = (ANSWERED, WASTED, REACHED_C)  # the first is the headline
@@ -32,6 +34,18 @@ class Scenario(ABC):
     @property
     def seconds(self) -> float:
         return max(kind.end for kind in self.traffic)
+
+    async def check(self) -> None:
+        """Raises DemoError, before any scenario has run, if this one could not."""
+        return
+
+    async def stage(self, stack: AsyncExitStack, plan: Plan, world: World) -> Plan:
+        """Starts what a run needs beside the chain, in this process."""
+        return plan
+
+    async def settle(self, plan: Plan, entries: list[Entry], world: World) -> None:
+        """Waits for effects that are still on their way once the chain has stopped."""
+        return
 
     @abstractmethod
     def holds(self, off: Run, on: Run) -> bool:
