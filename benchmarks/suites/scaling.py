@@ -63,8 +63,7 @@ async def _queue(stack: AsyncExitStack, host: Host, kind: str, name: str, size: 
     ended: asyncio.Queue[Any] = asyncio.Queue()
     for sent in range(1, size + 2):
         stub(b"").add_done_callback(ended.put_nowait)
-        while (sent % _GUARDS = "guards"
-_BATCH == 0 or sent > size) and await host(_arrived) < sent:
+        while (sent % _BATCH == 0 or sent > size) and await host(_arrived) < sent:
             if not ended.empty():
                 raise RuntimeError(f"A call that should be waiting has ended: {ended.get_nowait()}")
             await asyncio.sleep(0.01)
