@@ -25,8 +25,8 @@ class Program:
             for line in lines:
                 self._lines.put(json.loads(line))
 
-    def next(self):
-        return self._lines.get(timeout=WAIT)
+    def next(self, timeout=WAIT):
+        return self._lines.get(timeout=timeout)
 
     def stop(self):
         """Returns the lines that were not yet read."""

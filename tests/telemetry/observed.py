@@ -20,6 +20,9 @@ class Sdk:
         self.tracer = self.tracers.get_tracer("application")
         self.providers = {"tracer_provider": self.tracers, "meter_provider": self.meters}
 
+    def clear(self):
+        self._exporter.clear()
+
     def ended(self, kind=None):
         spans = [span for span in self._exporter.get_finished_spans() if kind in (None, span.kind.name)]
         return sorted(spans, key=lambda span: span.start_time)
