@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
+from . import _headers, _wire
 from ._config import checks
 from ._scope import CURRENT, Scope, entered
 
-__all__ = ["Exceeded", "after", "bind", "check", "detached", "remaining"]
+__all__ = ["Exceeded", "after", "bind", "check", "detached", "extract", "inject", "remaining"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_H = TypeVar("_H", bound=_headers.Writable)
 
 
 class Exceeded(TimeoutError):
@@ -66,3 +68,29 @@ def bind(function: Callable[_P, _T]) -> Callable[_P, _T]:
         return context.copy().run(function, *args, **kwargs)
 
     return bound
+
+
+def inject(headers: _H) -> _H:
+    """Writes the deadline and the priority, if there are any, into `headers`, and returns that.
+
+    `headers` is a mapping, or a list of pairs such as Kafka's. Earlier entries of ours are replaced.
+    """
+    scope, values = CURRENT.get(), {}
+    if scope.at is not None:
+        left = scope.at - time.monotonic()
+        values[_headers.TIMEOUT] = _headers.format_timeout(left)
+        values[_wire.DEADLINE] = _wire.format_time(time.time() + left)
+    if scope.priority is not None:
+        values[_wire.PRIORITY] = _wire.PRIORITIES[scope.priority]
+    _headers.write(headers, values)
+    return headers
+
+
+@contextmanager
+def extract(headers: _headers.Readable | None) -> Iterator[None]:
+    """Gives the block the deadline and the priority in `headers`. An earlier deadline stays in force.
+
+    Time spent in a queue counts. The block runs even if none is left: call `check` to drop such work.
+    """
+    with entered(_headers.inherit(headers)):
+        yield

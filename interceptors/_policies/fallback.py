@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
@@ -48,8 +49,8 @@ class Fallback:
         if not callable(function) and (function is not None or not last_good):
             allowed = "a function of the request and the error, unless last_good=True"
             raise checks.wrong("Fallback.function", function, allowed)
-        if last_good and not callable(scope):
-            allowed = "a function from the call's metadata to whom the answer is for"
+        if last_good and (not callable(scope) or inspect.iscoroutinefunction(scope)):
+            allowed = "a plain function from the call's metadata to whom the answer is for"
             raise checks.wrong("Fallback.scope", scope, allowed)
         if scope is not None and not last_good:
             raise checks.wrong("Fallback.scope", scope, "left out unless last_good=True")

@@ -100,6 +100,8 @@ class KeyedCall:
         """Blocks on the store. Gives an answer, or seconds to wait before asking again, or None to run."""
         try:
             record = self.settings.store._claim(self.claim)
+        except deadline.Exceeded:  # from an engine whose waits are capped
+            return self.refuse("expired", _Code.DEADLINE_EXCEEDED, "no time was left")
         except Exception as error:
             self._log("claim", logging.ERROR, "The idempotency store failed, so %s is refused: %r", error)
             if isinstance(error, StoreFull):

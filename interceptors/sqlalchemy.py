@@ -1,0 +1,171 @@
+"""Caps an engine's statements, and its wait for a pooled connection, by the time left.
+
+In a transaction the cap is a SET LOCAL, which ends with it. In autocommit mode it is set for the session and
+taken back after each statement. SHOW and SET are used, not set_config, since a SELECT would take the
+transaction's snapshot early and rule out SET TRANSACTION.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from . import deadline
+from ._config import checks
+
+try:
+    from sqlalchemy import Connection, Engine, QueuePool, event
+    from sqlalchemy.engine import ExceptionContext
+    from sqlalchemy.util.queue import Empty
+except ImportError as error:
+    raise ImportError("interceptors.sqlalchemy needs the sql extra: install grpc-guards[sql]") from error
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+__all__ = ["obey_deadline"]
+
+_MARGIN = 0.005  # for the handler to answer in
+_SHORTEST, _LONGEST = 10, 2**31 - 1  # ms; a shorter cap could cancel the COMMIT or SET that comes next
+_UNITS = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
+_QUERY_CANCELED = "57014"
+_ENDS_WORK = re.compile(r"\s*(ROLLBACK|RELEASE|COMMIT)\b", re.IGNORECASE)
+_SETS_TIMEOUT = re.compile(
+    r"\s*(RE)?SET\s+((LOCAL\s+|SESSION\s+)?statement_timeout|ALL)\b|\s*SELECT\s+set_config\('statement_timeout'",
+    re.IGNORECASE,
+)
+# Keys of a connection's `info`.
+_STATE = "grpc-guards.timeout"
+_LEFT_BEHIND = "grpc-guards.session_timeout"
+
+
+@dataclass
+class _State:
+    """Of one transaction."""
+
+    own: int  # the statement_timeout that would hold without us, in ms; 0 is none
+    changed: bool = False
+    capped: bool = False  # the statement in hand has our timeout and not its own
+
+
+def obey_deadline(engine: Engine | AsyncEngine) -> None:
+    """From now on, work on `engine` that the deadline cuts short raises `deadline.Exceeded`.
+
+    Only PostgreSQL can stop a running statement. On any database, none starts once the time is up.
+    """
+    target = getattr(engine, "sync_engine", engine)
+    if not isinstance(target, Engine):
+        raise checks.wrong("obey_deadline: engine", engine, "an Engine or an AsyncEngine")
+    if event.contains(target, "before_cursor_execute", _before):
+        return
+    event.listen(target, "before_cursor_execute", _before)
+    event.listen(target, "engine_disposed", _cap_pool)
+    event.listen(target, "handle_error", _failed)
+    _cap_pool(target)
+    if target.dialect.name == "postgresql":
+        event.listen(target, "begin", _forget)
+        event.listen(target, "begin_twophase", _forget)
+        event.listen(target, "after_cursor_execute", _take_back)
+        event.listen(target, "checkin", _checked_in)
+
+
+def _time_left() -> float | None:
+    left = deadline.remaining()
+    return None if left is None else left - _MARGIN
+
+
+def _cap_pool(engine: Engine) -> None:
+    """SQLAlchemy has no event before the wait, so this wraps the pool's private queue."""
+    if not isinstance(engine.pool, QueuePool):
+        return
+    queue: Any = engine.pool._pool
+    get = queue.get
+
+    def capped_get(block: bool = True, timeout: float | None = None) -> Any:
+        left = _time_left()
+        if not block or left is None or (timeout is not None and timeout <= left):
+            return get(block, timeout)
+        try:
+            return get(left > 0, left)
+        except Empty:
+            raise deadline.Exceeded("the deadline passed while waiting for a database connection") from None
+
+    queue.get = capped_get
+
+
+def _run(connection: Connection, statement: str) -> Any:
+    with contextlib.closing(connection.connection.cursor()) as cursor:
+        cursor.execute(statement)
+        return cursor.fetchone() if cursor.description else None
+
+
+def _forget(connection: Connection, *_: object) -> None:
+    if not connection.invalidated:
+        connection.info.pop(_STATE, None)
+
+
+def _before(connection: Connection, cursor: object, statement: str, *_: object) -> None:
+    left = _time_left()
+    if (left is None and _STATE not in connection.info) or _ENDS_WORK.match(statement):
+        return
+    if left is not None and left <= 0:
+        raise deadline.Exceeded("the statement was not sent, as the deadline had passed")
+    if connection.dialect.name != "postgresql":
+        return
+    # SQLAlchemy 2.0 would neither wrap an error from here nor notice a lost connection. The statement itself
+    # meets the same fault, where it does both.
+    with contextlib.suppress(connection.dialect.loaded_dbapi.Error, OSError):
+        if _SETS_TIMEOUT.match(statement):
+            _cap(connection, None)
+            _forget(connection)
+        else:
+            _cap(connection, left)
+
+
+def _cap(connection: Connection, left: float | None) -> None:
+    state: _State | None = connection.info.get(_STATE)
+    if state is None:
+        (shown,) = _run(connection, "SHOW statement_timeout")
+        unit = shown.lstrip("0123456789")
+        state = connection.info[_STATE] = _State(int(shown.removesuffix(unit)) * _UNITS[unit])
+    cap = math.inf if left is None else min(max(math.ceil(left * 1000), _SHORTEST), _LONGEST)
+    state.capped = cap < (state.own or math.inf)
+    if getattr(connection.connection.dbapi_connection, "autocommit", False):
+        if state.capped:
+            connection.info[_LEFT_BEHIND] = state.own
+            _run(connection, f"SET statement_timeout = {cap}")
+    elif state.capped or state.changed:  # for each statement, as a savepoint may bring an old cap back
+        state.changed = True
+        _run(connection, f"SET LOCAL statement_timeout = {cap if state.capped else state.own}")
+
+
+def _take_back(connection: Connection, *_: object) -> None:
+    if (own := connection.info.get(_LEFT_BEHIND)) is not None:
+        with contextlib.suppress(connection.dialect.loaded_dbapi.Error, OSError):  # see _checked_in
+            _run(connection, f"SET statement_timeout = {own}")
+            del connection.info[_LEFT_BEHIND]
+
+
+def _checked_in(_: object, record: Any) -> None:
+    """A connection whose cap could not be taken back is not used again."""
+    record.info.pop(_STATE, None)
+    if record.info.pop(_LEFT_BEHIND, None) is not None:
+        record.invalidate()
+
+
+def _failed(context: ExceptionContext) -> BaseException | None:
+    connection, cause = context.connection, context.original_exception
+    if isinstance(cause, deadline.Exceeded):
+        context.is_disconnect = False  # SQLAlchemy takes any TimeoutError to have interrupted the driver
+        return None
+    if connection is None or connection.closed or connection.invalidated or context.is_disconnect:
+        return None
+    _take_back(connection)
+    state, left = connection.info.get(_STATE), _time_left()
+    cancelled = _QUERY_CANCELED in (getattr(cause, "sqlstate", None), getattr(cause, "pgcode", None))
+    if cancelled and state is not None and state.capped and left is not None and left <= _MARGIN:
+        return deadline.Exceeded("the database cancelled the statement at the deadline")
+    return None

@@ -1,0 +1,196 @@
+import asyncio
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.util import greenlet_spawn
+
+from interceptors import PolicyError, deadline
+from interceptors.sqlalchemy import obey_deadline
+
+
+@pytest.fixture(scope="module")
+def database(postgres):
+    return sa.make_url(postgres.new_database())
+
+
+@pytest.fixture(params=["psycopg", "async psycopg", "async asyncpg"])
+def on_engine(request, database):
+    """Runs a function of an engine with one connection. For an async one, it runs as `run_sync` would."""
+    url = database.set(drivername=f"postgresql+{request.param.split()[-1]}")
+
+    def run(steps, **options):
+        make = create_async_engine if "async " in request.param else sa.create_engine
+        engine = make(url, **{"pool_size": 1, "max_overflow": 0, "pool_timeout": 100, **options})
+        obey_deadline(engine)
+        obey_deadline(engine)
+
+        def whole(engine):
+            try:
+                engine.connect().close()
+                steps(engine)
+            finally:
+                engine.dispose()
+
+        if make is sa.create_engine:
+            whole(engine)
+        else:
+            asyncio.run(greenlet_spawn(whole, engine.sync_engine))
+
+    return run
+
+
+MODES = pytest.mark.parametrize("mode", ["READ COMMITTED", "AUTOCOMMIT"])
+
+
+def value(connection, statement):
+    return connection.exec_driver_sql(statement).scalar()
+
+
+def timeout(connection):
+    return int(value(connection, "SELECT setting FROM pg_settings WHERE name = 'statement_timeout'")) / 1000
+
+
+@MODES
+def test_the_database_cancels_a_statement_and_nothing_is_left(on_engine, mode):
+    def steps(engine):
+        with engine.connect() as connection:
+            backend = value(connection, "SELECT pg_backend_pid()")
+            with deadline.after(0.5), pytest.raises(deadline.Exceeded) as caught:
+                value(connection, "SELECT pg_sleep(100)")
+        assert "statement timeout" in str(caught.value.__cause__)
+        with engine.begin() as connection, deadline.after(100):
+            assert 50 < timeout(connection) < 100
+        with engine.connect() as connection:
+            assert (timeout(connection), value(connection, "SELECT pg_backend_pid()")) == (0, backend)
+
+    on_engine(steps, isolation_level=mode)
+
+
+@MODES
+def test_each_statement_gets_what_is_left_then(on_engine, mode):
+    def steps(engine):
+        with engine.connect() as connection, deadline.after(200):
+            with deadline.after(100):
+                assert 50 < timeout(connection) < 100
+            assert 150 < timeout(connection) < 200
+            with deadline.detached():
+                assert timeout(connection) == 0
+            with deadline.after(0), pytest.raises(deadline.Exceeded, match="not sent"):
+                timeout(connection)
+            assert 150 < timeout(connection) < 200
+
+    on_engine(steps, isolation_level=mode)
+
+
+@MODES
+def test_a_timeout_of_the_users_is_only_ever_shortened(on_engine, mode):
+    def steps(engine):
+        with engine.begin() as connection, deadline.after(500):
+            assert timeout(connection) > 400
+            connection.exec_driver_sql("set statement_timeout = '2min'")
+            assert timeout(connection) == 120
+            with deadline.after(100):
+                assert timeout(connection) < 100
+            assert timeout(connection) == 120
+        with engine.connect() as connection, deadline.after(500):
+            assert timeout(connection) == 120
+            connection.exec_driver_sql("SET statement_timeout = 200")
+            with pytest.raises(sa.exc.DBAPIError, match="statement timeout"):
+                value(connection, "SELECT pg_sleep(100)")
+
+    on_engine(steps, isolation_level=mode)
+
+
+def test_savepoints(on_engine):
+    def steps(engine):
+        with engine.begin() as connection:
+            with deadline.after(100):
+                savepoint = connection.begin_nested()
+            assert timeout(connection) == 0
+            with deadline.after(0):
+                savepoint.rollback()
+            assert timeout(connection) == 0
+            with deadline.after(0.3), pytest.raises(deadline.Exceeded), connection.begin_nested():
+                value(connection, "SELECT pg_sleep(100)")
+            assert timeout(connection) == 0
+
+    on_engine(steps)
+
+
+def test_a_transaction_may_still_choose_its_isolation(on_engine):
+    def steps(engine):
+        with deadline.after(100), engine.begin() as connection:
+            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")
+            assert value(connection, "SHOW transaction_isolation") == "serializable"
+
+    on_engine(steps)
+
+
+@MODES
+def test_writes_of_many_rows_and_their_results_are_unchanged(on_engine, mode):
+    table = sa.Table("rows", sa.MetaData(), sa.Column("n", sa.Integer), prefixes=["TEMPORARY"])
+
+    def steps(engine):
+        with deadline.after(100), engine.begin() as connection:
+            table.create(connection)
+            rows = [{"n": 1}, {"n": 2}]
+            assert connection.scalars(table.insert().returning(table.c.n), rows).all() == [1, 2]
+            connection.execute(table.insert(), rows)
+            assert connection.execute(table.delete()).rowcount == 4
+
+    on_engine(steps, isolation_level=mode)
+
+
+@MODES
+def test_other_errors_and_lost_connections_are_sqlalchemys(on_engine, database, mode):
+    def steps(engine):
+        with deadline.after(100), engine.connect() as connection:
+            backend = value(connection, "SELECT pg_backend_pid()")
+            with pytest.raises(sa.exc.DBAPIError, match="division by zero"):
+                value(connection, "SELECT 1 / 0")
+            connection.rollback()
+            with sa.create_engine(database, poolclass=sa.NullPool).connect() as other:
+                assert value(other, f"SELECT pg_terminate_backend({backend}, 30000)")
+            with pytest.raises(sa.exc.DBAPIError) as caught:
+                timeout(connection)
+            assert caught.value.connection_invalidated
+            connection.rollback()
+            assert 50 < timeout(connection) < 100
+
+    on_engine(steps, isolation_level=mode)
+
+
+def test_the_wait_for_a_connection_ends_at_the_deadline(on_engine):
+    def steps(engine):
+        for left in (0.05, 0):
+            with engine.connect(), deadline.after(left), pytest.raises(deadline.Exceeded, match="connection"):
+                engine.connect()
+            with engine.connect() as connection:
+                assert timeout(connection) == 0
+            engine.dispose()  # which makes a new pool
+
+    on_engine(steps)
+
+
+def test_a_shorter_pool_timeout_stays(on_engine):
+    def steps(engine):
+        with engine.connect(), deadline.after(100), pytest.raises(sa.exc.TimeoutError):
+            engine.connect()
+
+    on_engine(steps, pool_timeout=0.01)
+
+
+def test_on_sqlite_no_statement_starts_late(tmp_path):
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/a.db")
+    obey_deadline(engine)
+    with engine.connect() as connection, deadline.after(100):
+        assert value(connection, "SELECT 1") == 1
+        with deadline.after(0), pytest.raises(deadline.Exceeded):
+            value(connection, "SELECT 1")
+    engine.dispose()
+
+
+def test_a_url_is_not_an_engine():
+    with pytest.raises(PolicyError, match="an Engine or an AsyncEngine"):
+        obey_deadline("sqlite://")
