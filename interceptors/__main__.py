@@ -65,8 +65,6 @@ def _count(number: int, noun: str) -> str:
 def _check(arguments: argparse.Namespace) -> int:
     loaded = _load(arguments)
     doubts = list(loaded.notes)
-    if not loaded.tables:
-        doubts.append(((), "the file has no policies"))
     for side, table in loaded.tables.items():
         doubts += advice.conflicts(side, table)
         if arguments.modules:

@@ -34,7 +34,10 @@ class Document:
 def from_toml(path: source.Path) -> Document:
     text = source.read(path)
     origin = Source(os.fspath(path), text)
-    return _Reader(origin).read(origin.parse())
+    loaded = _Reader(origin).read(origin.parse())
+    if not loaded.tables:
+        loaded.notes.append(((), "the file has no policies"))
+    return loaded
 
 
 def from_dict(data: Mapping[str, Any], side: str) -> Document:

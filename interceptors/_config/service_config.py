@@ -55,6 +55,8 @@ def _parse(name: str, text: str) -> object:
             found[key] = value
         return found
 
+    if not text.strip():
+        raise PolicyError(f"{name}: the file is empty")
     try:
         return json.loads(text, object_pairs_hook=once_each)
     except json.JSONDecodeError as error:
@@ -126,7 +128,7 @@ class _Importer:
         try:
             return checked_key(f"{service}/{method}" if method else service or EVERYTHING)
         except PolicyError:
-            raise must_be(place, allowed, data) from None
+            raise must_be(place, "spelled as in the proto, in ASCII with no spaces", data) from None
 
     def _retry(self, place: Place, data: object) -> Retry:
         written = self._object(place, data, (*_RETRY, "backoffMultiplier"))

@@ -21,6 +21,7 @@ MAX_BYTES = 1_000_000
 _SLIPS = (
     (r"[\u2018\u2019\u201c\u201d]", 'Use straight quotes (")'),
     (r"^\s*\[\s*(server|client)\.([^\"'\]]*[/*][^\"'\]]*)\]", r'Put the key in quotes: [\1."\2"]'),
+    (r"^\s*```", "Remove the Markdown fence"),
     (r"^\s*(;|//)", "Start a comment with #"),
     (r"^\s*[\w\"-]+\s*:", "Write name = value: this file is TOML"),
     (r"^\s*\{", "This file is TOML, not JSON"),

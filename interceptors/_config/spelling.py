@@ -34,7 +34,7 @@ def key(name: object) -> str:
 
 
 def place(parts: Place) -> str:
-    return ".".join(map(key, parts))
+    return "".join(f"[{shown(part)}]" if type(part) is int else f".{key(part)}" for part in parts).lstrip(".")
 
 
 def setting(field: Field, item: object) -> str:

@@ -13,7 +13,7 @@ from .policy import Policy, defaults, given
 EVERYTHING = "*"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 
-_KEY = re.compile(r"[A-Za-z_][\w.-]*(/[A-Za-z_][\w.-]*)?", re.ASCII)
+_KEY = re.compile(r"[A-Za-z_][\w.-]*(?<!\.)(/[A-Za-z_][\w.-]*(?<!\.))?", re.ASCII)
 _EXEMPT_SERVICES = (
     "grpc.health.v1.Health",
     "grpc.reflection.v1.ServerReflection",
