@@ -93,6 +93,7 @@ class Report:
     def _describe(self, left: float | None, source: str, priority: int) -> None:
         self._annotate(
             {
+                **self._telemetry.labels,  # for a span that is not ours
                 "guard.time_left.entry": left,
                 "guard.deadline.source": "none" if left is None else source,
                 "guard.priority": PRIORITIES[priority],

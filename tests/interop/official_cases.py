@@ -51,7 +51,7 @@ def serve(rig, *handler, policies=None, **settings):
 
 
 def dial(rig, server, policies=None):
-    guard = ClientGuard(policies)
+    guard = ClientGuard(policies, name="stock")
     return StackedClient(rig, server.target, [guard], guard=guard)
 
 
@@ -74,7 +74,7 @@ def test_no_second_rpc_span(rig, shape):
     assert theirs(sent) and theirs(served)
     assert served.parent.span_id == sent.context.span_id
     assert call is sent or sent.parent.span_id == call.context.span_id
-    assert call.attributes["guard.attempts"] == 1
+    assert (call.attributes["guard.attempts"], call.attributes["guard.name"]) == (1, "stock")
     for span in (call, served):
         assert 0 < span.attributes["guard.time_left.exit"] < span.attributes["guard.time_left.entry"] < 30.1
     assert [key for key, _ in server.visits[0].pairs].count("traceparent") == 1

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from opentelemetry import baggage, context, trace
+from opentelemetry import baggage, context, metrics, trace
 
 from tests.support.components import ROOT
 from tests.support.rig import SHAPES, Code
@@ -35,6 +35,14 @@ def test_they_pass_with_no_sdk(any_rig, shape):
 
 def test_they_pass_with_metrics_alone(rig, sdk):
     client, leaf = chain(rig, meter_provider=sdk.meters)
+    client.call(metadata=list(SENT.items()))
+    assert SENT.items() <= leaf.visits[0].metadata.items()
+
+
+def test_they_pass_a_guard_whose_telemetry_is_off(rig):
+    client, leaf = chain(
+        rig, tracer_provider=trace.NoOpTracerProvider(), meter_provider=metrics.NoOpMeterProvider()
+    )
     client.call(metadata=list(SENT.items()))
     assert SENT.items() <= leaf.visits[0].metadata.items()
 
