@@ -42,8 +42,9 @@ async def _spike(lab: Lab, spec: Server, client: str, seed: int) -> Record:
     capacity = await lab.capacity(spec)
     normal = NORMAL * capacity
     phases = [(SPIKE[0], normal), (SPIKE[1] - SPIKE[0], 10 * normal), (END - SPIKE[1], normal)]
+    breakers = client != KIT  # its breaker counts refusals, and would stay open long after the spike
     async with lab.serve(spec, seed) as port:
-        flow = Flow(port, [*stats.arrivals(phases, str(seed))], client)
+        flow = Flow(port, [*stats.arrivals(phases, str(seed))], client, breakers=breakers)
         return {"capacity": capacity, **await load.send({"work": flow}, END)}
 
 
