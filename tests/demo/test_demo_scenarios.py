@@ -1,0 +1,104 @@
+"""Runs each scenario for real. Only what holds however busy the machine is gets asserted."""
+
+import asyncio
+import contextlib
+import multiprocessing
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from demo_chain.chain import Chain
+from demo_chain.plan import TOPIC
+from demo_chain.report import page, terminal
+from demo_chain.runner import Result, compare
+from demo_chain.scenarios import SCENARIOS, Outbox
+from tests.support.kafka import Kafka
+
+pytestmark = pytest.mark.slow
+
+
+def _compare(name, kafka):
+    async def both():
+        with Chain("CRITICAL") as chain:
+            scenario = Outbox(kafka) if kafka else SCENARIOS[name]
+            result = await compare(chain, scenario, lambda *_: contextlib.nullcontext())
+            return result.off, result.on, result.waterfalls
+
+    return asyncio.run(both())
+
+
+def run(name, kafka=None):
+    """In a process of its own, since a chain sets OpenTelemetry's global providers."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        result = Result(SCENARIOS[name], *pool.submit(_compare, name, kafka).result())
+    assert (
+        len(result.off.calls) == len(result.on.calls) == sum(len(t.times()) for t in result.scenario.traffic)
+    )
+    assert set(result.waterfalls) == {"off", "on"}
+    assert result.scenario.figures[0].name in terminal.findings(result, with_waterfalls=True)
+    assert f'id="{name}"' in page.render([result])
+    return result
+
+
+def counted(run, kind):
+    return Counter(entry.id for entry in run.noted(kind))
+
+
+def answered(run):
+    return {call.id for call in run.calls if call.answered and not call.degraded}
+
+
+@pytest.mark.parametrize("name", ["healthy", "flaky", "overload", "spike", "priorities"])
+def test_every_answer_rests_on_work_that_c_did(name):
+    result = run(name)
+    for each in (result.off, result.on):
+        browsed = answered(each.where(lambda call: call.traffic.method == "Browse"))
+        assert browsed <= set(counted(each, "work"))
+        assert each.arrivals() >= len(each.noted("work")) > 0
+
+
+def test_only_the_unguarded_chain_sends_expired_requests_on():
+    result = run("deadline")
+    slow = {call.id for call in result.on.labelled("slow").calls}
+    assert slow & set(counted(result.off, "work"))
+    assert not slow & set(counted(result.on, "work"))
+    assert result.waterfalls["on"].lanes[3].bars == []
+
+
+def test_guarded_retries_stay_within_their_budget():
+    result = run("outage")
+    assert result.on.arrivals() <= 1.1 * len(result.on.calls) + 20
+    assert result.off.arrivals() > result.on.arrivals()
+
+
+def test_only_the_unguarded_chain_charges_twice():
+    result = run("payment")
+    assert max(counted(result.off, "charge").values()) > 1
+    assert max(counted(result.on, "charge").values()) == 1
+    assert answered(result.on) <= set(counted(result.on, "charge"))
+
+
+def test_only_the_guarded_client_degrades():
+    result = run("fallback")
+    assert not any(call.degraded for call in result.off.calls)
+    assert any(call.degraded for call in result.on.calls)
+
+
+def assert_each_event_came_once(result):
+    assert set(counted(result.off, "charge")) > set(counted(result.off, "event"))
+    assert counted(result.on, "event") == dict.fromkeys(counted(result.on, "charge"), 1) != {}
+
+
+def test_the_outbox_loses_nothing_and_names_its_stand_in():
+    result = run("outbox")
+    assert_each_event_came_once(result)
+    assert "mock cluster" in result.verdict
+
+
+@pytest.mark.timeout(600)
+def test_the_outbox_runs_twice_on_one_real_broker():
+    with Kafka() as broker:
+        broker.new_topic(name=TOPIC)
+        for _ in range(2):
+            assert_each_event_came_once(run("outbox", broker.address))
