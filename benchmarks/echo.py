@@ -23,7 +23,7 @@ from .tables import HAND
 DEFAULTS, AS_INTERCEPTOR = "default guards", "default guards, `interceptor()`"
 SDK, EMPTY = "default guards, SDK on", "one empty interceptor"
 UNARY, TIMED, DOWN, UP = "no deadline", "with a deadline", "response stream", "request stream"
-MESSAGES = 200  # of a stream
+MESSAGES = 150  # of a stream
 
 _SERVICE, _TIMEOUT = "bench.Echo", 10.0
 _MESSAGE = Empty()

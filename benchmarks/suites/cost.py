@@ -11,7 +11,7 @@ from ..echo import AS_INTERCEPTOR, DEFAULTS, DOWN, EMPTY, SDK, TIMED, UNARY, UP
 from ..lab import Cell, Key, Lab, Record, Rounds
 from ..tables import HAND, KIT, NATIVE, PLAIN, Column, Table, percent
 
-CALLS = 60  # of a turn
+CALLS = 40  # of a turn
 SIDES = {
     "sync client": (DEFAULTS, AS_INTERCEPTOR, SDK, EMPTY, NATIVE, HAND),
     "aio client": (DEFAULTS, SDK, EMPTY, NATIVE, HAND, KIT),
@@ -36,7 +36,7 @@ async def measure(lab: Lab) -> list[Record]:
             if names := [name for name in names if lab.wants((side, name, mode))]:
                 for name in (PLAIN, *names):
                     cells[f"{side}/{mode}", name] = await contender(lab, side, name, mode)
-        records += await lab.interleave(cells, rounds=60, select=False)
+        records += await lab.interleave(cells, rounds=50, select=False)
         lab.close()
     return records
 

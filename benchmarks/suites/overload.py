@@ -30,15 +30,21 @@ async def measure(lab: Lab) -> list[Record]:
     cells: dict[Key, Cell] = {}
     for kind in KINDS:
         for handler in (CONSTANT, LOG_NORMAL):
-            # Log-normal times are the harder case, so constant ones get fewer cells.
             others = (LIMIT, HAND, PLAIN) if handler == LOG_NORMAL else (LIMIT,)
             for name in (*BULKHEADS, *((BARE,) if kind == "sync" else ()), *others):
                 spec = Server(kind, handler, BULKHEAD if name in BULKHEADS else name)
-                for factor in (NORMAL, 2, 5) if handler == LOG_NORMAL or name == BULKHEAD else (2, 5):
+                for factor in _loads(handler, name):
                     cells[spec.setup, name, f"{factor}x"] = partial(_steady, lab, spec, name, factor)
     bare = Server("sync", CONSTANT, BARE)
     cells[bare.setup, BARE, BURST] = partial(_burst, lab, bare)
     return await lab.interleave(cells, rounds=2)
+
+
+def _loads(handler: str, name: str) -> tuple[float, ...]:
+    """Every overload for the guards. To save time, normal load mostly on log-normal, the harder case."""
+    if name == PLAIN:
+        return NORMAL, 5
+    return (NORMAL, 2, 5) if name == BULKHEAD or (handler == LOG_NORMAL and name != GUARDED) else (2, 5)
 
 
 async def _steady(lab: Lab, spec: Server, name: str, factor: float, seed: int) -> Record:

@@ -24,6 +24,7 @@ async def measure(lab: Lab) -> list[Record]:
     contenders = ((CONSTANT, BULKHEAD), (CONSTANT, SHED), (CONSTANT, LIMIT), (CPU, SHED))
     specs = [Server(kind, handler, name) for kind in KINDS for handler, name in contenders]
     cells: dict[Key, Cell] = {(spec.setup, spec.guard): partial(_mixed, lab, spec) for spec in specs}
+    del cells[f"aio, {CONSTANT}", LIMIT]  # to save time; it knows no priorities on either server
     return await lab.interleave(cells, rounds=2)
 
 

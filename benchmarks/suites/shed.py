@@ -25,6 +25,7 @@ BACK = Column("back at 85% after capacity halves", "{:.1f} s", -1, 0.5)
 async def measure(lab: Lab) -> list[Record]:
     specs = [Server(kind, work, name) for kind in KINDS for work in (CONSTANT, CPU) for name in (SHED, LIMIT)]
     cells: dict[Key, Cell] = {(spec.setup, spec.guard): partial(_live, lab, spec) for spec in specs}
+    del cells[f"aio, {CONSTANT}", LIMIT]  # to save time; the overload suite has it
     return await lab.interleave(cells, rounds=2)
 
 
