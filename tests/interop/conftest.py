@@ -3,12 +3,6 @@ import pytest
 from tests.support.rig import Rig
 
 
-@pytest.fixture(params=["sync", "aio"])
-def rig(request):
-    with Rig(request.param, request.param) as rig:
-        yield rig
-
-
 @pytest.fixture(params=["sync-sync", "interceptor-plain", "aio-aio"])
 def any_rig(request):
     """Also `grpc.intercept_channel`, and plain `def` handlers on an aio server."""

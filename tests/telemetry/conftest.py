@@ -5,12 +5,6 @@ from tests.support.rig import Rig
 from tests.telemetry.observed import Sdk
 
 
-@pytest.fixture(params=["sync", "aio"])
-def rig(request):
-    with Rig(request.param, request.param) as rig:
-        yield rig
-
-
 @pytest.fixture(params=["sync-sync", "interceptor-plain", "aio-aio"])
 def any_rig(request):
     """Also `grpc.intercept_channel`, and plain `def` handlers on an aio server."""
