@@ -3,6 +3,7 @@
 import logging
 from types import SimpleNamespace
 
+import pybreaker
 import pytest
 from opentelemetry import propagate
 from opentelemetry.propagators.textmap import TextMapPropagator
@@ -136,6 +137,16 @@ def test_a_flapping_breaker_logs_each_state_once(rig, caplog, monkeypatch):
         ("WARNING", f"The breaker of '{METHOD}' on stock is now open"),
         ("INFO", f"The breaker of '{METHOD}' on stock is now closed"),
     ]
+
+
+def test_a_broken_breaker_listener_is_one_line(rig, caplog, monkeypatch):
+    monkeypatch.setattr(log, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    listener = pybreaker.CircuitBreakerListener()
+    listener.success = broken
+    client = rig.client(rig.server())
+    client.guard.breaker(METHOD).add_listener(listener)
+    assert {client.call().code for _ in range(20)} == {Code.OK}
+    assert [record.getMessage() for record in ours(caplog)] == ["A breaker listener's success failed"]
 
 
 def test_healthy_calls_log_nothing(rig, sdk, caplog):
