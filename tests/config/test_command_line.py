@@ -1,0 +1,120 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from interceptors import ClientGuard
+from interceptors.__main__ import _main
+from tests.config.test_policy_files import SAMPLE, policies
+from tests.config.test_service_config import CONFIG
+from tests.support.components import ROOT
+
+HEALTH = "grpc_health.v1.health_pb2"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(text, command, *rest, file="p.toml"):
+        (tmp_path / file).write_text(text, encoding="utf-8")
+        return _main([command, file, *rest]), *capsys.readouterr()
+
+    return run
+
+
+def rows(output):
+    return {
+        row[0]: row[1:]
+        for row in (re.split(r"  +", line.strip(), maxsplit=2) for line in output.splitlines())
+    }
+
+
+def test_it_runs_as_a_module(tmp_path):
+    (path := tmp_path / "p.toml").write_text(SAMPLE, encoding="utf-8")
+    command = [sys.executable, "-m", "interceptors", "check", path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "is valid: 1 server key, 1 client key, 0 warnings" in done.stdout
+
+
+def test_explain_names_the_key_behind_each_field(run):
+    text = '[client."*"]\ntimeout = 2\nenforce = false\n'
+    text += '[client."a.B"]\nenforce = true\n[client."a.B/C"]\nretry = false'
+    status, output, _ = run(text, "explain", "/a.B/C")
+    found = rows(output)
+    assert status == 0
+    assert found["timeout"] == ['"*"', '"2s"  (not for streams)']
+    assert found["enforce"] == ['"a.B"', "true"]
+    assert found["retry"] == ['"a.B/C"', "false"]
+    assert found["margin"] == ["default", '"5ms"']
+    assert "server" not in output
+
+
+def test_explain_shows_an_exemption_and_hides_a_password(run):
+    text = '[server."*"]\nrate_limit = { per_second = 1, redis = "redis://:hunter2@cache" }'
+    assert rows(run(text, "explain", "grpc.health.v1.Health/Check")[1])["rate_limit"] == ["exempt", "false"]
+    assert 'redis = "redis://***@cache"' in run(text, "explain", "a.B/C")[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "message"),
+    [
+        ('[client."*"]\ntimeot = 1', ["check"], "error: p.toml:2: "),
+        ("[client", ["explain", "a.B/C"], "error: p.toml:1: not valid TOML"),
+        ("", ["explain", "a.B.C"], "pkg.Service/Method"),
+        ("", ["check", "--import", "no_such_module"], "No module named"),
+        ("", ["convert"], "the file is empty"),
+    ],
+)
+def test_an_error_exits_with_1(run, text, arguments, message):
+    status, output, errors = run(text, *arguments)
+    assert (status, output) == (1, "")
+    assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("fields", "warning"),
+    [
+        ('retry = { initial_backoff = "2s" }', "initial_backoff (2s) is longer than the timeout (1s)"),
+        ("retry = { max_attempts = 9 }", "only 5 of 9 attempts fit"),
+        ("retry = { attempt_timeout = 1 }", "attempt_timeout (1s) is not under the timeout"),
+        ('retry = { max_attempts = 1, codes = ["ABORTED"] }', "never retried"),
+        ('retry = { codes = ["INVALID_ARGUMENT"] }', "in the same way again"),
+        ("retry.budget = { ratio = 0, min_per_second = 0 }", "never refills"),
+        ("breaker = { slow_call = 1 }", "no call counts as slow"),
+        ("breaker = { codes = [] }", "nothing counts as a failure"),
+        ("breaker = { failure_rate = false, consecutive_failures = false }", "never opens"),
+        ("breaker.consecutive_failures = false\nrate_limit.per_second = 1", "allows 11 calls"),
+        ("bulkhead = { max_concurrent = 1, max_wait = 2 }", "max_wait (2s) is not under"),
+        ("bulkhead = { max_concurrent = 1, max_queue = 0, max_wait = 0.1 }", "no call waits"),
+        ("margin = 100", "100 means seconds"),
+    ],
+)
+def test_check_warns_once_where_a_conflict_arises(run, fields, warning):
+    text = f'[client."*"]\ntimeout = 1\n[client."a.B"]\n{fields}\n[client."a.B/C"]\nenforce = true'
+    status, _, errors = run(text, "check")
+    [line] = errors.splitlines()
+    assert line.startswith('warning: p.toml:4: client."a.B".')
+    assert warning in line
+    assert (status, run(text, "check", "--strict")[0]) == (0, 1)
+
+
+def test_check_warns_of_a_shed_that_cannot_adapt(run):
+    assert "never adapts" in run('[server."*"]\nshed.min_limit = 9\nbulkhead.max_concurrent = 2', "check")[2]
+
+
+def test_names_are_checked_against_imported_protos(run):
+    text = '[server."grpc.health.v1.Health"]\n[server."grpc.health.v1.Health.Check"]'
+    [line] = run(text, "check", "--import", HEALTH)[2].splitlines()
+    assert line.startswith("warning: p.toml:2: ")
+    assert line.endswith('Did you mean "grpc.health.v1.Health/Check"?')
+    assert "Health/Watch?" in run(text, "explain", "grpc.health.v1.Health/Wach", "--import", HEALTH)[2]
+
+
+def test_a_converted_service_config_gives_the_same_policies(run, tmp_path):
+    _, output, _ = run(json.dumps(CONFIG), "convert", file="c.json")
+    assert run(output, "check", "--strict")[0] == run(json.dumps(CONFIG), "check", file="c.json")[0] == 0
+    assert policies(ClientGuard.from_toml("p.toml")) == policies(ClientGuard.from_service_config(CONFIG))
