@@ -264,8 +264,8 @@ def test_one_methods_outage_leaves_the_others_alone(rig):
 
 @pytest.mark.parametrize(("native_retries", "visits"), [(1, 9), (0, 3)])
 def test_grpcs_own_retries_multiply_unless_switched_off(rig, native_retries, visits):
-    """Case 22."""
-    native = {"maxAttempts": 3, "initialBackoff": "0.001s", "maxBackoff": "0.001s", "backoffMultiplier": 1}
+    """Case 22. grpcio's own retries can hang with a backoff of a few milliseconds."""
+    native = {"maxAttempts": 3, "initialBackoff": "0.1s", "maxBackoff": "0.1s", "backoffMultiplier": 1}
     method = {"name": [{}], "retryPolicy": {**native, "retryableStatusCodes": ["UNAVAILABLE"]}}
     config = json.dumps({"methodConfig": [method]})
     options = [("grpc.service_config", config), ("grpc.enable_retries", native_retries)]

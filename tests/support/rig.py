@@ -123,7 +123,10 @@ class Server(grpc.GenericRpcHandler):
         self.target = f"127.0.0.1:{port}"
 
     def stop(self):
-        self.native.stop(0).wait(WAIT) if self.kind == "sync" else self._rig.run(self.native.stop(0))
+        if self.kind == "sync":
+            assert self.native.stop(0).wait(WAIT), "the server did not stop"
+        else:
+            self._rig.run(self.native.stop(0))
 
     def service(self, details):
         method, shape = details.method, details.method[-2:]

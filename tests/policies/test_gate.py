@@ -1,0 +1,169 @@
+import math
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from interceptors import Bulkhead, Shed
+from interceptors._policies.gate import Gate
+from interceptors._policies.line import Place, Ticket
+from interceptors.testing import ManualClock
+
+CRITICAL, HIGH, NORMAL, LOW = range(4)
+
+
+class Bench:
+    def __init__(self, bulkhead=None, shed=None):
+        self.clock, self.woken, self.tickets = ManualClock(), [], {}
+        self.gate = Gate(self.clock)
+        self.gate.configure(bulkhead, shed)
+
+    def enter(self, names, priority=NORMAL, key=None):
+        for name in names:
+            self.tickets[name] = Ticket(priority, key, lambda name=name: self.woken.append(name))
+            assert self.gate.enter(self.tickets[name]) is self.tickets[name].place
+
+    def leave(self, names):
+        for name in names:
+            self.gate.leave(self.tickets[name])
+
+    def at(self, place):
+        return "".join(name for name, ticket in self.tickets.items() if ticket.place is place)
+
+    def places(self):
+        return self.at(Place.HOLDING), self.at(Place.WAITING), self.at(Place.REFUSED)
+
+    def takes(self, seconds):
+        """Teaches the gate how long a slot is held."""
+        self.enter("_")
+        self.clock.advance(seconds)
+        self.gate.answered(self.tickets["_"], late=False)
+        self.leave("_")
+
+
+def test_first_in_first_out():
+    bench = Bench(Bulkhead(2, max_queue=2))
+    bench.enter("abcde")
+    assert bench.places() == ("ab", "cd", "e") and bench.gate.reason() == "bulkhead_full"
+    bench.leave("aaee")
+    assert bench.places() == ("bc", "d", "") and bench.woken == ["c"]
+
+
+@pytest.mark.parametrize(("hold", "stands_after"), [(0.001, 0.1), (0.5, 5.0)])
+def test_a_standing_queue_serves_the_newest_and_refuses_the_stalest(hold, stands_after):
+    bench = Bench(Bulkhead(1, max_queue=3))
+    bench.takes(hold)
+    bench.enter("abcd")
+    bench.clock.advance(stands_after * 0.99)
+    bench.enter("e")
+    assert bench.places() == ("a", "bcd", "e")
+    bench.clock.advance(stands_after * 0.02)
+    bench.enter("f")
+    bench.leave("a")
+    assert bench.places() == ("f", "cd", "be") and bench.woken == ["b", "f"]
+    bench.leave("cd")
+    bench.enter("gh")
+    bench.leave("f")
+    assert bench.at(Place.HOLDING) == "g"  # it emptied, so it no longer stands
+
+
+def test_higher_priorities_go_first_and_push_out_the_lowest():
+    bench = Bench(Bulkhead(1, max_queue=3))
+    for name, priority in zip("abcdefg", (LOW, NORMAL, LOW, HIGH, CRITICAL, LOW, HIGH), strict=True):
+        bench.enter(name, priority)
+    assert bench.places() == ("a", "deg", "bcf")
+    bench.leave("aed")
+    assert bench.woken == ["c", "b", "e", "d", "g"]
+
+
+def test_a_waiter_that_gives_up_is_not_woken():
+    bench = Bench(Bulkhead(1))
+    bench.enter("abc")
+    assert [bench.gate.give_up(bench.tickets[name]) for name in "abb"] == [False, True, False]
+    bench.leave("a")
+    assert bench.places() == ("c", "", "b") and bench.woken == ["c"]
+
+
+def test_a_caller_keeps_to_its_share_of_slots_and_of_the_queue():
+    bench = Bench(Bulkhead(4, max_queue=4, per="id"))
+    bench.enter("abcde", key=1)
+    assert bench.places() == ("ab", "cd", "e")
+    bench.enter("f", CRITICAL, key=1)
+    bench.enter("GH", key=2)
+    bench.leave("G")
+    assert bench.places() == ("abH", "df", "ce")
+    bench.leave("a")
+    assert bench.places() == ("bfH", "d", "ce")
+
+
+def test_callers_over_their_share_make_room_first():
+    bench = Bench(Bulkhead(2, max_queue=2, per="id"))
+    bench.enter("ab", key=1)
+    bench.enter("CD", key=2)
+    bench.enter("3", key=3)
+    assert bench.places() == ("aC", "D3", "b")
+
+
+def test_new_limits_count_the_calls_already_inside():
+    bench = Bench(Bulkhead(2, per="id"))
+    bench.enter("abcde", key=1)
+    bench.gate.configure(Bulkhead(3), None)
+    assert bench.places() == ("abc", "de", "") and bench.woken == ["b", "c"]
+    bench.gate.configure(Bulkhead(1), None)
+    bench.leave("ab")
+    assert bench.places() == ("c", "de", "")
+
+
+def test_how_long_a_call_may_wait():
+    assert Bench(Bulkhead(1)).gate.max_wait(NORMAL) == math.inf
+    assert Bench(Bulkhead(1, max_wait=7), Shed()).gate.max_wait(NORMAL) == 7
+    for hold, calm, standing in ((0.001, 1, 0.05), (0.5, 5, 1.5)):
+        bench = Bench(shed=Shed(max_limit=1))
+        bench.takes(hold)
+        bench.enter("ab")
+        assert bench.gate.max_wait(NORMAL) == pytest.approx(calm)
+        bench.clock.advance(60)
+        assert [bench.gate.max_wait(priority) for priority in (NORMAL, HIGH)] == pytest.approx(
+            [standing, calm]
+        )
+
+
+def test_the_lower_of_two_limits_binds():
+    assert Bench(Bulkhead(3), Shed()).gate.reason() == "bulkhead_full"
+    gate = Bench(Bulkhead(300), Shed()).gate
+    assert (gate.limit, gate.reason()) == (16, "shed")
+
+
+def test_lasting_streams_do_not_use_up_an_adaptive_limit():
+    bench = Bench(shed=Shed(max_limit=17))
+    bench.enter("abcdefghijklmnopqr")
+    for name in "aaq":
+        bench.gate.mark_lasting(bench.tickets[name])
+    assert bench.places()[1] == "r" and bench.gate.limit == 17
+    bench.leave("aq")
+    assert bench.places()[1] == "" and bench.gate.limit == 16
+
+
+STEPS = st.tuples(st.sampled_from("eeelgt"), st.integers(0, 30), st.integers(0, 3), st.integers(0, 2))
+
+
+@given(st.lists(STEPS, max_size=80), st.integers(1, 4), st.integers(0, 5), st.booleans())
+def test_no_limit_is_passed_and_no_slot_is_lost_or_idle(steps, slots, queue, shared):
+    bench = Bench(Bulkhead(slots, queue, per="id" if shared else None))
+    gate, tickets, share = bench.gate, bench.tickets, max(1, slots // 2) if shared else slots
+    for step, number, priority, key in steps:
+        if step == "e":
+            bench.enter([len(tickets)], priority, key if shared else None)
+        elif step == "t":
+            bench.clock.advance(number / 100)
+        elif tickets:
+            (gate.leave if step == "l" else gate.give_up)(tickets[number % len(tickets)])
+        holding = Counter(ticket.key for ticket in tickets.values() if ticket.place is Place.HOLDING)
+        waiting = [ticket.key for ticket in tickets.values() if ticket.place is Place.WAITING]
+        assert gate.running == holding.total() <= slots and gate.waiting == len(waiting) <= queue
+        assert max(holding.values(), default=0) <= share
+        assert gate.running == slots or all(holding[key] == share for key in waiting)
+    bench.leave(tickets)
+    assert len(bench.woken) == len(set(bench.woken))
+    assert (gate.running, gate.waiting, gate._callers, gate._parked) == (0, 0, {}, {})

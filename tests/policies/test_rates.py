@@ -1,0 +1,118 @@
+import random
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from interceptors import RateLimit, Throttle
+from interceptors._policies import rate_limit
+from interceptors._policies.rate_limit import Buckets
+from interceptors._policies.throttle import Throttler
+from interceptors._shared_limit import window
+from interceptors.testing import ManualClock
+
+
+def test_a_burst_and_then_the_rate():
+    clock = ManualClock()
+    buckets = Buckets(RateLimit(10, burst=3), clock)
+    assert [buckets.take() for _ in range(3)] == [(True, 0)] * 3
+    assert buckets.take() == buckets.take() == (False, pytest.approx(0.1))
+    assert buckets.take("another") == (True, 0)
+    clock.advance(0.25)
+    assert [buckets.take()[0] for _ in range(3)] == [True, True, False]
+    clock.advance(1000)
+    assert [buckets.take()[0] for _ in range(4)] == [True, True, True, False]
+
+
+def test_patient_callers_queue_for_tokens():
+    buckets = Buckets(RateLimit(10, burst=1), ManualClock())
+    taken = [buckets.take(patience=0.2) for _ in range(4)]
+    assert taken == [
+        (True, 0),
+        (True, pytest.approx(0.1)),
+        (True, pytest.approx(0.2)),
+        (False, pytest.approx(0.3)),
+    ]
+
+
+@given(st.lists(st.floats(0, 0.4), max_size=100))
+def test_no_stretch_of_time_has_more_than_burst_plus_rate(pauses):
+    clock = ManualClock()
+    buckets, excess = Buckets(RateLimit(4, burst=3), clock), 0.0
+    for pause in pauses:
+        clock.advance(pause)
+        excess = max(0.0, excess - 4 * pause)
+        taken, _ = buckets.take()
+        assert taken or excess > 2 - 1e-6
+        excess += taken
+        assert excess <= 3 + 1e-6
+
+
+@pytest.mark.parametrize(("burst", "used"), [(1, 2), (10, 6), (10, 11)])
+def test_a_flood_of_new_keys_does_not_reset_a_busy_one(monkeypatch, burst, used):
+    monkeypatch.setattr(rate_limit, "MAX_KEYS", 50)
+    buckets = Buckets(RateLimit(1, burst), ManualClock())
+    taken = sum(buckets.take("busy")[0] for _ in range(used))
+    for key in range(500):
+        buckets.take(str(key))
+    assert taken + sum(buckets.take("busy")[0] for _ in range(20)) == burst
+    assert buckets.keys() == 51
+
+
+@pytest.mark.slow
+def test_a_million_keys_take_under_50_mb():
+    buckets = Buckets(RateLimit(1, 2), ManualClock())
+    tracemalloc.start()
+    try:
+        for number in range(1_000_000):
+            buckets.take(f"client-{number}")
+            if number % 4 == 0:  # fills the tier of busy keys too
+                buckets.take(f"client-{number}")
+        assert tracemalloc.get_traced_memory()[1] < 50e6 and buckets.keys() == 2 * rate_limit.MAX_KEYS
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("rate", "burst", "expected"),
+    [(100, 100, (100, 1)), (100, 5, (100, 1)), (0.1, 3, (3, 30)), (2.5, 1, (5, 2))],
+)
+def test_the_window_in_redis_gives_the_same_rate(rate, burst, expected):
+    assert window(RateLimit(rate, burst)) == expected
+
+
+def offer(throttler, clock, seconds, capacity, priority=2):
+    """1,000 calls a second to a server that takes `capacity` of them. Returns the calls sent a second."""
+    server, sent = Buckets(RateLimit(capacity or 1e-6, 5), clock), 0
+    for _ in range(int(seconds * 1000)):
+        clock.advance(0.001)
+        if throttler.admit(priority):
+            sent += 1
+            throttler.record(priority, accepted=bool(capacity) and server.take()[0])
+    return sent / seconds
+
+
+@pytest.mark.parametrize(("capacity", "sent"), [(2000, 1000), (600, 1000), (100, 205)])
+def test_a_throttle_sends_twice_what_is_accepted(capacity, sent):
+    clock = ManualClock()
+    throttler = Throttler(Throttle(), clock, random.Random(1).random)
+    offer(throttler, clock, 3, capacity)
+    assert offer(throttler, clock, 5, capacity) == pytest.approx(sent, rel=0.1)
+
+
+def test_a_throttle_keeps_probing_and_recovers():
+    clock = ManualClock()
+    stubborn = Throttler(Throttle(min_calls=0), clock, lambda: 0.0)
+    assert offer(stubborn, clock, 10, 0) == pytest.approx(1, abs=0.11)
+    throttler = Throttler(Throttle(), clock, random.Random(1).random)
+    offer(throttler, clock, 3, 100)
+    assert throttler.share(2) == pytest.approx(0.8, abs=0.03) and throttler.share(0) == 0
+    offer(throttler, clock, 5, 2000)
+    assert throttler.share(2) == 0
+
+
+def test_a_few_refusals_throttle_nothing():
+    throttler = Throttler(Throttle(min_calls=3), ManualClock(), lambda: 0.0)
+    shares = [throttler.record(0, accepted=False) or throttler.share(0) for _ in range(4)]
+    assert shares == [0, 0, 0, 1 / 5]
