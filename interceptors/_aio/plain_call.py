@@ -8,6 +8,7 @@ import inspect
 import math
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from time import monotonic, thread_time
 from typing import Any
 
@@ -19,6 +20,7 @@ from .contexts import PlainContext
 from .server_call import AioCall
 
 _END = object()
+_LOOP_PATIENCE = 60.0  # a loop that has been stopped must not keep a thread for ever
 
 
 class PlainCall(AioCall):
@@ -28,11 +30,12 @@ class PlainCall(AioCall):
         self._loop = asyncio.get_running_loop()
         self._variables = contextvars.copy_context()  # the threads are shared, and keep what is set on them
         self._owner = threading.Lock()  # taken by whoever is to end the call: its thread, or its task
-        if (task := asyncio.current_task()) is not None:
+        self._task = task = asyncio.current_task()
+        if task is not None:
             task.add_done_callback(self._task_done)
 
     def _task_done(self, _: object) -> None:
-        self.left = not self.finished
+        self.left, self._task = not self.finished, None
         if self._owner.acquire(blocking=False):
             self.dropped()
             self.release()
@@ -84,6 +87,16 @@ class PlainCall(AioCall):
                 context.set_details(status[1])
                 context.seal(failed=True)
             self._leave()
+
+    def peer(self, context: Any) -> str:
+        """grpcio frees the call once its task has ended, and `peer` then crashes the process."""
+        answer: Future[str] = Future()
+
+        def ask() -> None:
+            answer.set_result("" if self._task is None or self._task.done() else context.peer())
+
+        self._loop.call_soon_threadsafe(ask)
+        return answer.result(_LOOP_PATIENCE)
 
     def _begin(self, context: PlainContext) -> bool:
         scope = self.read_deadline(context.time_remaining())

@@ -59,12 +59,10 @@ class AioCall(ServerCall):
         return status
 
     def breathe_and_release(self, loop: asyncio.AbstractEventLoop, burnt: float) -> None:
-        breather = Breather(self.intake, burnt)
+        def tick(breather: Breather) -> None:
+            if not breather.caught_up():
+                loop.call_later(Breather.TICK, tick, breather)
 
-        def tick() -> None:
-            if breather.caught_up():
-                self.release()
-            else:
-                loop.call_later(Breather.TICK, tick)
-
-        loop.call_later(Breather.TICK, tick)
+        if (breather := self.breather(burnt)) is not None:
+            loop.call_later(Breather.TICK, tick, breather)
+        self.release()

@@ -30,7 +30,8 @@ UNARY, RESPONSE_STREAM, REQUEST_STREAM = range(3)  # the last is either shape wi
 
 _NO_DEADLINE = 1e9  # what a sync server reports for none; sent on, it would fail the call at once
 _SKEW_REPEATS = 2
-_OVERLOAD = (_wire.BULKHEAD_FULL, _wire.RATE_LIMITED, _wire.SHED, _wire.CANNOT_FINISH)
+_CROWDED = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH)
+_OVERLOAD = (*_CROWDED, _wire.RATE_LIMITED, _wire.THROTTLED)
 
 
 class ClientCall:
@@ -289,15 +290,17 @@ class ClientCall:
         plan, permit, code = self.plan, self.permit, failure.code
         refusal = failure.refused or failure.downstream
         if plan.throttler is not None and code != "CANCELLED":
-            overloaded = refusal in (*_OVERLOAD, _wire.THROTTLED) or code == "RESOURCE_EXHAUSTED"
+            overloaded = refusal in _OVERLOAD or code == "RESOURCE_EXHAUSTED"
             plan.throttler.record(self.priority, accepted=not overloaded)
+        if plan.circuit is not None and refusal in _CROWDED:
+            plan.circuit.note_overload()
         if permit is None or plan.circuit is None or refusal is not None or code == "CANCELLED":
             return
         if code == "INTERNAL" and _grpcio.is_serialization_failure(error):
             return
         hurried = self.timeout is not None and self.timeout < plan.latency.quantiles(monotonic())[1]
-        if code == "DEADLINE_EXCEEDED" and (self.has_answered or hurried):
-            return  # a stream that ran until its deadline, or a call that never had a chance
+        if code == "DEADLINE_EXCEEDED" and (self.has_answered or hurried or plan.circuit.overloaded()):
+            return  # a stream that ran until its deadline, or a call that had little chance
         if code not in plan.circuit.policy.codes:
             self._judge_good(self._first_answer if self.has_answered else monotonic() - self.sent)
             return

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from time import monotonic
 
+from .._policies.gate import Gate
+
 
 class Intake:
     """Numbers the calls of one server. gRPC hands them to its pool in this order."""
@@ -15,7 +17,7 @@ class Intake:
 
 
 class Breather:
-    """Keeps a slot shut, after a handler that burnt CPU, until the server has taken in its backlog.
+    """Keeps a compartment shut, after a handler that burnt CPU, until the server has taken in its backlog.
 
     While handlers hold the interpreter or the event loop, new calls pile up inside gRPC, where no limit can
     see them, and come out stale. The server has caught up when a short sleep ends on time (no lag) and no
@@ -26,15 +28,19 @@ class Breather:
     WORTH_IT = 0.002  # seconds of CPU in one call
     _LAG = 0.002
 
-    def __init__(self, intake: Intake, burnt: float) -> None:
+    def __init__(self, intake: Intake, gate: Gate, burnt: float) -> None:
+        gate.pause()
+        self._gate = gate
         self._intake = intake
         self._seen = intake.arrived
         self._ticked = monotonic()
         self._until = self._ticked + min(4 * burnt, 0.25)
 
     def caught_up(self) -> bool:
-        """To be asked after each sleep of TICK."""
+        """To be asked after each sleep of TICK, until it says yes and opens the compartment."""
         now, arrived = monotonic(), self._intake.arrived
         calm = arrived == self._seen and now - self._ticked < self.TICK + self._LAG
         self._seen, self._ticked = arrived, now
-        return calm or now >= self._until
+        if done := calm or now >= self._until:
+            self._gate.resume()
+        return done

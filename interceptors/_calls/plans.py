@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -71,7 +72,9 @@ class Plan:
         self.gate: Gate | None = None
         self.compartment = name if resolved.own("bulkhead") or resolved.own("shed") else resolved.service
         if values["bulkhead"] is not None or values.get("shed") is not None:
-            self.gate = states.get("gate", self.compartment, None, lambda: Gate(states.clock))
+            self.gate = states.get(
+                "gate", self.compartment, None, lambda: Gate(states.clock, time.process_time)
+            )
             self.gate.configure(values["bulkhead"], values.get("shed"))
 
     @classmethod

@@ -22,7 +22,7 @@ from .._telemetry import log
 from .._telemetry.reports import ServerReport, remote_context
 from .._wire import DEADLINE, NORMAL, PRIORITY, parse_time
 from ..deadline import Exceeded
-from .intake import Intake
+from .intake import Breather, Intake
 from .server_plan import ServerPlan
 
 _NO_DEADLINE = 1e9  # a sync server reports none as about 9e18 seconds
@@ -48,6 +48,7 @@ class ServerCall:
     pooled: int | None = None  # its number among the calls that wait for the server's own pool
     started: float | None = None
     has_answered = False
+    was_heard = False  # a stream gave a message while its caller was there
     blamed = False
     downstream: str | None = None
     left = False  # the caller has gone
@@ -168,12 +169,15 @@ class ServerCall:
         elif context is None:
             return
         else:
-            peer = context.peer()  # such as ipv4:10.0.0.1:5000
+            peer = self.peer(context)  # such as ipv4:10.0.0.1:5000
             self.rate_key = peer.rpartition(":")[0] if peer.startswith("ipv") else peer
         self.rated = True
         taken, wait = buckets.take(self.rate_key)
         if not taken:
             self.refused = self.plan.over_rate(buckets, wait)
+
+    def peer(self, context: Any) -> str:
+        return str(context.peer())
 
     def needs_shared_rate(self) -> bool:
         shared = self.plan.shared
@@ -268,6 +272,8 @@ class ServerCall:
         assert self.started is not None
         now = monotonic()
         self.plan.latency.record(now - self.started)
+        if self.streams and self.report is not None:
+            self.was_heard = not self.caller_left()
         if self.gate is not None and self.ticket is not None:
             self.gate.answered(self.ticket, late=self.at is not None and now >= self.at)
             if self.timer is not None:
@@ -331,7 +337,7 @@ class ServerCall:
             abandoned = 0.0
             if self.left and self.started is not None:
                 status = "DEADLINE_EXCEEDED" if late else "CANCELLED"
-                abandoned = 0.0 if self.streams and self.has_answered else now - self.started
+                abandoned = 0.0 if self.was_heard else now - self.started
             self.report.end(status, now - self.arrived, None if at is None else at - now, abandoned)
 
     def dropped(self) -> None:
@@ -347,6 +353,12 @@ class ServerCall:
             if self.refused is not None:
                 self.plan.count(self.refused, self.report)
             self.finish("DEADLINE_EXCEEDED" if late else "CANCELLED")
+
+    def breather(self, burnt: float) -> Breather | None:
+        """Given the CPU time that the handler took. The adapter must see a breather to its end."""
+        if burnt > Breather.WORTH_IT and self.gate is not None and self.plan.sheds and self.plan.enforce:
+            return Breather(self.intake, self.gate, burnt)
+        return None
 
     def release(self) -> None:
         """Returns the slot or the place in line. Safe to call twice."""

@@ -7,6 +7,7 @@ lock across a call, counts only consecutive failures, lets every probe through a
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,7 @@ CLOSED, OPEN, HALF_OPEN = pybreaker.STATE_CLOSED, pybreaker.STATE_OPEN, pybreake
 _BUCKETS = 10
 _LONGEST_OPEN = 8  # times open_for
 _PROBE_LIFE = 10.0
+_OVERLOAD_LASTS = 1.0
 _FAILURES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN", "DATA_LOSS")
 
 
@@ -113,6 +115,7 @@ class Circuit(pybreaker.CircuitBreaker):
         self._openings = 0
         self._open_until = self._bucket_ends = 0.0
         self._calls = 0
+        self._overloaded_until = -math.inf
         self.closed_permit: Permit | None = Permit(probe=False)
         self.configure(policy)
 
@@ -191,6 +194,13 @@ class Circuit(pybreaker.CircuitBreaker):
         return max(0.0, self._open_until - self._clock())
 
     # Outcomes
+
+    def note_overload(self) -> None:
+        self._overloaded_until = self._clock() + _OVERLOAD_LASTS
+
+    def overloaded(self) -> bool:
+        """The server is shedding load. Some of the calls that it takes will be late, but it is not down."""
+        return self._clock() < self._overloaded_until
 
     def release(self, permit: Permit) -> None:
         """Neither failure nor success."""

@@ -16,13 +16,15 @@ _UNLIMITED = 1_000_000_000
 
 
 class Gate:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, cpu_clock: Clock) -> None:
         self._clock = clock
+        self._cpu_clock = cpu_clock
         self._lock = threading.Lock()
         self._line = Line()
         self._callers: dict[int, Caller] = {}
         self._parked: dict[Caller, None] = {}  # callers with calls in their own line
         self._lasting = 0
+        self._pauses = 0
         self._hold = 0.0  # mean seconds that a slot is held
         self._adaptive: AdaptiveLimit | None = None
         self.bulkhead: Bulkhead | None = None
@@ -38,7 +40,7 @@ class Gate:
             if shed is None:
                 self._adaptive = None
             elif self._adaptive is None or self._adaptive.policy != shed:
-                self._adaptive = AdaptiveLimit(shed, self._clock())
+                self._adaptive = AdaptiveLimit(shed, self._clock(), self._cpu_clock)
             now = self._clock()
             self._set_limit()
             for caller in list(self._parked):
@@ -68,7 +70,7 @@ class Gate:
             now = self._clock()
             caller = None if ticket.key is None else self._callers.get(ticket.key) or Caller()
             has_pass = caller is None or caller.passes < self._share(self.limit)
-            runs = has_pass and self.running < self.limit
+            runs = has_pass and self.running < self.limit and not self._pauses
             if not runs and self._queue_full_for(caller):
                 victim = self._victim(ticket, caller, has_pass, now)
                 if victim is None:
@@ -91,18 +93,32 @@ class Gate:
                 self._parked[caller] = None
             if victim is not None:
                 self._withdraw(victim, now)
-        if victim is not None:
-            _wake([victim])
+            admitted = self._admit(now)
+        _wake(admitted if victim is None else [victim, *admitted])
         return Place.WAITING
 
     def give_up(self, ticket: Ticket) -> bool:
         """Refuses a ticket if it is still waiting. If so, it will not be woken."""
         with self._lock:
-            if ticket.place is not Place.WAITING:
-                return False
-            self._withdraw(ticket, self._clock())
-            ticket.wake = None
-            return True
+            now = self._clock()
+            admitted = self._admit(now)  # an adaptive limit may have grown meanwhile
+            if refused := ticket.place is Place.WAITING:
+                self._withdraw(ticket, now)
+                ticket.wake = None
+                admitted += self._admit(now)  # its caller's next call may have got its pass
+        _wake(admitted)
+        return refused
+
+    def pause(self) -> None:
+        """Admits nothing until each pause has had its `resume`."""
+        with self._lock:
+            self._pauses += 1
+
+    def resume(self) -> None:
+        with self._lock:
+            self._pauses -= 1
+            admitted = self._admit(self._clock())
+        _wake(admitted)
 
     def leave(self, ticket: Ticket) -> None:
         """Returns whatever the ticket has, a slot or a place in line. Safe to call again."""
@@ -198,9 +214,11 @@ class Gate:
             self.limit = min(self.limit, adaptive.limit + self._lasting, adaptive.policy.max_limit)
 
     def _admit(self, now: float) -> list[Ticket]:
+        if self._adaptive is not None and self._line.size:
+            self._adaptive.pressed(now, self.running + self.waiting)
         self._set_limit()
         admitted = []
-        while self._line.size and self.running < self.limit:
+        while self._line.size and self.running < self.limit and not self._pauses:
             ticket = self._line.pop(now, self._patience())
             self._stop_waiting(ticket)
             self._hold_slot(ticket, now)

@@ -6,6 +6,8 @@ costs no throughput, and latency stays under twice its base.
 
 A handler that got slower and a pool that got smaller look alike from above the knee. So while the limit
 binds, it dips below the knee now and then to measure the base afresh.
+
+It starts low, since a base that was first measured in a crowd takes seconds to correct, and climbs fast.
 """
 
 from __future__ import annotations
@@ -15,9 +17,12 @@ from dataclasses import dataclass
 
 from .._config import checks
 from .._wire import PRIORITIES
-from . import Random
+from . import Clock, Random
 
-_START = 16
+_START = 4
+_SILENCE = 0.01  # until the first answer, the limit may double this often
+_IDLE = 0.4  # of one core
+_CLIMB = 3.0
 _HEADROOM = 2.0
 _DIP = 0.4  # of the limit, so 0.8 of the knee
 _SAMPLES = 20
@@ -56,15 +61,29 @@ class Shed:
 class AdaptiveLimit:
     """Not thread-safe: its gate's lock covers it."""
 
-    def __init__(self, policy: Shed, now: float) -> None:
+    def __init__(self, policy: Shed, now: float, cpu_clock: Clock) -> None:
         self.policy = policy
+        self._cpu_clock = cpu_clock
         self._aim = self._bounded(_START)
         self.limit = round(self._aim)
         self._base = 0.0
         self._throughput = 0.0  # before the dip
         self._dipping = False
+        self._climbing = True  # no sign of the knee since the limit began to bind
+        self._pressed: tuple[float, float] | None = None  # since when, on both clocks
         self._next_dip = self._admitted_from = now
         self._open_window(now)
+
+    def pressed(self, now: float, wanted: int) -> None:
+        """Calls are waiting. With no answer yet and an idle CPU, the handler is slow and needs more slots."""
+        if self._base or self._count:
+            return
+        since, cpu_then = self._pressed = self._pressed or (now, self._cpu_clock())
+        if steps := int((now - since) / _SILENCE):
+            _, cpu = self._pressed = now, self._cpu_clock()
+            if cpu - cpu_then < _IDLE * (now - since):
+                self._aim = self._bounded(min(self._aim * 2 ** min(steps, 20), 1.5 * wanted))
+                self.limit = round(self._aim)
 
     def observe(self, now: float, latency: float, crowd: int, *, waited: bool, late: bool) -> None:
         """Takes one answer: how long it took, and how many calls were running when it began."""
@@ -75,10 +94,15 @@ class AdaptiveLimit:
         self._crowd += crowd
         self._waited += waited
         self._late += late
-        age = now - self._opened
-        enough = self._count >= max(_SAMPLES, self._crowd / self._count) and age >= _SHORTEST_WINDOW
-        if enough or (age >= _LONG_WINDOW and self._count >= max(3, self._crowd / self._count)):
-            self._adjust(now, max(self._latency / self._count, 1e-6), self._crowd / self._count)
+        count, age = self._count, now - self._opened
+        latency, mean_crowd = max(self._latency / count, 1e-6), self._crowd / count
+        if count >= max(3, mean_crowd) and (
+            age >= _LONG_WINDOW
+            or (count >= _SAMPLES and age >= _SHORTEST_WINDOW)
+            or not self._base
+            or (self._climbing and self._waited > count / 2 and latency < 1.5 * self._base)
+        ):
+            self._adjust(now, latency, mean_crowd)
             self._open_window(now)
 
     def _open_window(self, now: float) -> None:
@@ -98,7 +122,9 @@ class AdaptiveLimit:
         else:
             dip = False
             self._base += (0.05 if latency > self._base else 0.3) * (latency - self._base)
-            self._aim = self._bounded(max(self._aim, min(self._aim + 1, _START)))
+            needed = _HEADROOM * crowd * min(1, self._base / latency)
+            self._aim = self._bounded(max(self._aim, needed, min(self._aim + 1, _START)))
+            self._climbing = True
         self._dipping = dip
         self.limit = round(self._bounded(self._aim * _DIP) if dip else self._aim)
         if dip:
@@ -111,7 +137,12 @@ class AdaptiveLimit:
         self._throughput = crowd / latency
         target = _HEADROOM * self._throughput * self._base
         change = target / self._aim
-        if failing or change > 1.7:
+        if self._climbing and latency < 1.5 * self._base and not failing:
+            self._aim = self._bounded(max(self._aim, _CLIMB * self._throughput * self._base))
+            self._climbing = change > 0.9
+            return False
+        self._climbing = change > 1.7 and not failing
+        if failing or self._climbing:
             self._aim = self._bounded(min(target, 2 * self._aim))
         else:
             self._aim = self._bounded(math.sqrt(target * self._aim))

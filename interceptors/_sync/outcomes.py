@@ -143,7 +143,11 @@ class Unwrapped(Ended):
     def __next__(self) -> Any:
         if not self._done:
             try:
-                return self._variables.run(next, self._responses)
+                response = self._variables.run(next, self._responses)
+                if not self._cancelled:
+                    return response
+                if inspect.isgenerator(self._responses):  # `cancel` could not close it during the read
+                    self._variables.run(self._responses.close)
             except StopIteration:
                 pass
             except Exception as error:

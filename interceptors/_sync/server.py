@@ -75,12 +75,12 @@ class _Route(ThreadPoolExecutor):
                 self._timer.cancel()
             self._future.set_result(None)
             call.dropped()
-            if call.plan.sheds and (burnt := time.thread_time() - began) > Breather.WORTH_IT:
-                breather = Breather(call.intake, burnt)
-                time.sleep(Breather.TICK)
-                while not breather.caught_up():
-                    time.sleep(Breather.TICK)
+            breather = call.breather(time.thread_time() - began)
             call.release()
+        while breather is not None:
+            time.sleep(Breather.TICK)
+            if breather.caught_up():
+                break
 
 
 class _Routed:

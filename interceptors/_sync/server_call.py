@@ -113,7 +113,7 @@ class SyncServerCall(ServerCall):
 
     def _push(self, request: Any, context: Any, send: Callable[[Any], None]) -> None:
         """A handler marked `experimental_non_blocking`, such as health's Watch, goes on after it returns."""
-        self.has_answered = True
+        self.has_answered = self.was_heard = True
 
         def guarded_send(response: Any) -> None:
             if response is None:

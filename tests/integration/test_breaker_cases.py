@@ -8,6 +8,7 @@ from tests.support.components import eventually, free_port
 from tests.support.rig import WAIT, Code, failing
 
 METHOD = "rig.Service/UU"
+SHED_BELOW = (("x-refused-downstream", "shed"),)
 
 
 def tripping(**settings):
@@ -87,6 +88,17 @@ def test_a_call_given_too_little_time_is_no_failure(rig):
     server.handler = rig.holding()[0]
     assert {client.call(timeout=0.00005).code for _ in range(10)} == {Code.DEADLINE_EXCEEDED}
     assert client.state()["breaker"] == "closed"
+
+
+def test_timeouts_are_no_failures_while_the_server_sheds_load(rig):
+    clock, server = ManualClock(), rig.server(failing(Code.UNKNOWN, trailers=SHED_BELOW), guard=None)
+    client = rig.client(server, tripping(), clock=clock)
+    client.call()
+    server.handler = failing(Code.DEADLINE_EXCEEDED)
+    for state in ("closed", "open"):
+        client.call(), client.call()
+        assert client.state()["breaker"] == state
+        clock.advance(1)
 
 
 def test_listeners_hear_of_changes_and_cannot_fail_a_call(rig, caplog):

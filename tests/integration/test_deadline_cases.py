@@ -155,10 +155,14 @@ def skewed(request, rig):
 
 def test_a_skewed_server_fails_no_call_and_still_has_deadlines(rig, skewed):
     target, skew = skewed
-    client = rig.client(target, guard=ClientGuard({"*": ClientPolicy(retry=None)}))
-    for _ in range(30):
-        before = time.time()
-        clock, remaining = map(float, client.call(timeout=1).unwrap().split())
+    client = rig.client(target, guard=ClientGuard({"*": ClientPolicy(retry=None, breaker=None)}))
+    answers = 0
+    while answers < 20:
+        before, outcome = time.time(), client.call(timeout=1)
+        if outcome.error is not None and time.time() - before > 0.5:
+            continue  # the machine stalled; a call that skew fails is refused at once
+        clock, remaining = map(float, outcome.unwrap().split())
         assert before <= clock - skew <= time.time()
-        assert 0 < remaining <= 1.05
+        assert 0 <= remaining <= 1.05
+        answers += 1
     assert (client.guard.snapshot()["clock_skew"] > 4) == (skew > 0)

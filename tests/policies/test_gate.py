@@ -16,13 +16,15 @@ CRITICAL, HIGH, NORMAL, LOW = range(4)
 class Bench:
     def __init__(self, bulkhead=None, shed=None):
         self.clock, self.woken, self.tickets = ManualClock(), [], {}
-        self.gate = Gate(self.clock)
+        self.cpu = ManualClock()
+        self.gate = Gate(self.clock, self.cpu)
         self.gate.configure(bulkhead, shed)
 
     def enter(self, names, priority=NORMAL, key=None):
         for name in names:
             self.tickets[name] = Ticket(priority, key, lambda name=name: self.woken.append(name))
-            assert self.gate.enter(self.tickets[name]) is self.tickets[name].place
+            place = self.gate.enter(self.tickets[name])
+            assert place is (Place.WAITING if name in self.woken else self.tickets[name].place)
 
     def leave(self, names):
         for name in names:
@@ -132,17 +134,42 @@ def test_how_long_a_call_may_wait():
 def test_the_lower_of_two_limits_binds():
     assert Bench(Bulkhead(3), Shed()).gate.reason() == "bulkhead_full"
     gate = Bench(Bulkhead(300), Shed()).gate
-    assert (gate.limit, gate.reason()) == (16, "shed")
+    assert (gate.limit, gate.reason()) == (4, "shed")
 
 
 def test_lasting_streams_do_not_use_up_an_adaptive_limit():
-    bench = Bench(shed=Shed(max_limit=17))
-    bench.enter("abcdefghijklmnopqr")
+    bench = Bench(shed=Shed(max_limit=5))
+    bench.enter("abcdqr")
     for name in "aaq":
         bench.gate.mark_lasting(bench.tickets[name])
-    assert bench.places()[1] == "r" and bench.gate.limit == 17
+    assert bench.places()[1] == "r" and bench.gate.limit == 5
     bench.leave("aq")
-    assert bench.places()[1] == "" and bench.gate.limit == 16
+    assert bench.places()[1] == "" and bench.gate.limit == 4
+
+
+def test_a_slow_handler_gets_more_slots_before_its_first_answer():
+    bench = Bench(shed=Shed())
+    bench.clock.advance(60)
+    bench.enter("abcdefghijklmnopqr")
+    bench.clock.advance(0.015)
+    bench.enter("s")
+    assert bench.gate.running == 8
+    bench.clock.advance(1), bench.cpu.advance(0.5)  # more slots would only slow down those that burn CPU
+    assert bench.gate.give_up(bench.tickets["q"]) and bench.gate.running == 8
+    bench.clock.advance(1), bench.cpu.advance(0.3)
+    assert not bench.gate.give_up(bench.tickets["r"]) and (bench.gate.running, bench.gate.limit) == (18, 27)
+
+
+def test_a_paused_gate_admits_nothing():
+    bench = Bench(Bulkhead(2))
+    bench.enter("a")
+    bench.gate.pause(), bench.gate.pause()
+    bench.enter("bcd")
+    bench.leave("a")
+    bench.gate.resume()
+    assert bench.places() == ("", "bcd", "")
+    bench.gate.resume()
+    assert bench.woken == ["b", "c"]
 
 
 STEPS = st.tuples(st.sampled_from("eeelgt"), st.integers(0, 30), st.integers(0, 3), st.integers(0, 2))

@@ -109,7 +109,7 @@ def test_policies_import_no_io(file):
 def test_the_core_imports_no_extra():
     extras = {"confluent_kafka", "httpx", "limits", "redis", "sqlalchemy", "opentelemetry.sdk"}
     # pybreaker itself imports redis where it is installed.
-    code = "import sys, pybreaker; before = set(sys.modules); import interceptors; print(*set(sys.modules) - before)"
+    code = "import sys, pybreaker; old = {*sys.modules}; import interceptors; print(*{*sys.modules} - old)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
     )

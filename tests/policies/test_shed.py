@@ -17,7 +17,7 @@ class Service:
         self.workers, self.handler_time, self.sigma = workers, handler_time, sigma
         self.deadline = 7.5 * handler_time
         self.now, self.events, self.order, self.dice = 0.0, [], itertools.count(), random.Random(seed)
-        self.gate = Gate(lambda: self.now)
+        self.gate = Gate(lambda: self.now, lambda: 0.0)
         self.gate.configure(None, shed or Shed())
         self.busy, self.pool_queue = 0, deque()
 
@@ -99,6 +99,11 @@ def test_it_follows_a_change_of_capacity(workers, handler_time, seed):
     service.workers, service.handler_time = workers, handler_time
     service.run(3, 3)
     assert service.run(3, 4)[0] > 0.85
+
+
+@pytest.mark.parametrize("shape", [(50, 0.1, 0.3), (200, 0.1, 0), (100, 5, 0.3)], ids=str)
+def test_a_large_service_that_starts_under_load_loses_few_calls(shape):
+    assert Service(*shape).run(0.7, 10)[1] < 0.03
 
 
 def test_the_limit_stays_within_its_bounds():

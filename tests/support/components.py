@@ -76,8 +76,9 @@ class Postgres:
 
     def _run(self, name, *arguments):
         tool = program(name, *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True))
-        user = "postgres" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
-        subprocess.run([tool, *arguments], user=user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
+        # PostgreSQL refuses to run as root. `user=` would fork, which a process with gRPC threads must not.
+        user = [program("runuser", "/usr/sbin"), "-u", "postgres", "--"] if os.geteuid() == 0 else []
+        subprocess.run([*user, tool, *arguments], cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
 
     def start(self):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
