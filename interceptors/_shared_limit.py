@@ -11,10 +11,10 @@ import time
 from ._config.checks import PolicyError
 from ._policies import Clock
 from ._policies.rate_limit import RateLimit
+from ._telemetry import log
 
 TIMEOUT = 0.1
 _PAUSE = 1.0
-_log = logging.getLogger("interceptors")
 
 
 def window(policy: RateLimit) -> tuple[int, int]:
@@ -69,13 +69,13 @@ class SharedLimit:
         with self._lock:
             recovered, self._retry_at = self._retry_at is not None, None
         if recovered:
-            _log.info("Redis answers again: the rate limit of %s holds across processes", self._name)
+            message = "Redis answers again: the rate limit of %s holds across processes"
+            log.sparingly((id(self), "up"), logging.INFO, message, self._name)
         return wait
 
     def failed(self, error: Exception) -> None:
         with self._lock:
             first, self._retry_at = self._retry_at is None, self._clock() + _PAUSE
         if first:
-            _log.warning(
-                "Redis failed (%r): the rate limit of %s is local until it answers", error, self._name
-            )
+            message = "Redis failed (%r): the rate limit of %s is local until it answers"
+            log.sparingly((id(self), "down"), logging.WARNING, message, error, self._name)

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from interceptors._telemetry import log
 from tests.support.components import Postgres, Redis
 from tests.support.rig import Rig
 
@@ -30,3 +31,9 @@ def rig(request):
     """Clients and servers of one kind. tests/conformance mixes them."""
     with Rig(request.param, request.param) as rig:
         yield rig
+
+
+@pytest.fixture(autouse=True)
+def every_topic_may_log():
+    """What one test logged must not silence the next."""
+    log._topics.clear()

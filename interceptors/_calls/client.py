@@ -211,7 +211,7 @@ class ClientCall:
             if self.ticket is None:
                 per = gate.bulkhead and gate.bulkhead.per
                 key = hash(dict(self.metadata).get(per)) if per else None
-                self.ticket = Ticket(self.priority, key, wake)
+                self.ticket = Ticket(self.priority, key, wake if plan.enforce else lambda: None)
                 if gate.enter(self.ticket) is Place.WAITING and plan.enforce:
                     return min(left, gate.max_wait(self.priority))
             if plan.enforce:
@@ -388,11 +388,23 @@ class ClientCall:
         if ticket is not None and plan.gate is not None:
             plan.gate.leave(ticket)
 
+    def _count_overrun(self) -> None:
+        """An observed call that was sent in time, and then ran past a deadline that we would have set."""
+        if (
+            self.source != "call"
+            and self.at is not None
+            and self.attempts
+            and self.sent < self.at < monotonic()
+        ):
+            self.plan.count(Refused(_wire.EXPIRED, f"it ran past the {self.source} deadline"), self.report)
+
     def finish(self) -> None:
         """Returns what is still held and ends the report. Safe to call twice."""
         if self.finished:
             return
         self.finished = True
+        if not self.plan.enforce:
+            self._count_overrun()
         if self.permit is not None or self.ticket is not None:
             self._return_permits()
         if (failure := self.failure) is not None:

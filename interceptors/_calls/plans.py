@@ -144,7 +144,12 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
         with self._lock:
             states = States(self.states.clock, self.states.telemetry, self.states)
             self._kind.prepare(table, states)
-            self._by_name = {name: self._kind(table.resolve(name), states) for name in self._by_name}
+            before = self._by_name
+            self._by_name = {name: self._kind(table.resolve(name), states) for name in before}
+            # Calls that wait under a limit that is gone may run. If it only moved, they keep waiting.
+            needed = {before[name].gate for name, plan in self._by_name.items() if plan.gate is not None}
+            for gate in set(self.states.each("gate").values()) - needed - set(states.each("gate").values()):
+                gate.configure(None, None)
             states.forget_unused()
             self.table, self.states, self._keys_reported = table, states, False
             self.clear()

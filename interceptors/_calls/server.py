@@ -317,22 +317,28 @@ class ServerCall:
             trailers.append((_wire.SERVER_TIME, _wire.format_time(self.server_time)))
         return tuple(trailers)
 
+    def _count_in_hindsight(self) -> None:
+        """An observed call that lost its place in line, or ran past a deadline that we would have set."""
+        if self.gate is not None and self.ticket is not None and self.ticket.place is Place.REFUSED:
+            self.plan.count(self.plan.full(self.gate), self.report)
+        elif self.source != "relative" and self.at is not None and monotonic() > self.at:
+            self.plan.count(Refused(_wire.EXPIRED, f"it ran past the {self.source} deadline"), self.report)
+
     def finish(self, status: str) -> None:
         """Ends the report. Safe to call twice. The adapter calls `release` once the handler is out."""
         if self.finished:
             return
         self.finished = True
+        if not self.plan.enforce and self.refused is None and self.started is not None:
+            self._count_in_hindsight()
         if self.report is None and self.ticket is None:
             return
         now, at = monotonic(), self.at
         late = at is not None and at - now < 2 * _ANSWER_TIME
         if self.timer is not None:
             self.timer.cancel()
-        if self.gate is not None and self.ticket is not None:
-            if late and self.started is not None and not self.has_answered:
-                self.gate.answered(self.ticket, late=True)
-            if not self.plan.enforce and self.refused is None and self.ticket.place is Place.REFUSED:
-                self.plan.count(self.plan.full(self.gate), self.report)
+        if self.gate and self.ticket and late and self.started is not None and not self.has_answered:
+            self.gate.answered(self.ticket, late=True)
         if self.report is not None:
             abandoned = 0.0
             if self.left and self.started is not None:

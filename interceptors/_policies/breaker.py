@@ -17,6 +17,7 @@ from typing import Any, cast
 import pybreaker
 
 from .._config import checks
+from .._telemetry import log
 from . import Clock, Random
 
 CLOSED, OPEN, HALF_OPEN = pybreaker.STATE_CLOSED, pybreaker.STATE_OPEN, pybreaker.STATE_HALF_OPEN
@@ -96,7 +97,9 @@ class _Shielded:
             try:
                 found(*arguments)
             except Exception:
-                logging.getLogger("interceptors").exception("A breaker listener's %s failed", name)
+                log.sparingly(
+                    (id(self), name), logging.ERROR, "A breaker listener's %s failed", name, trace=True
+                )
 
         return shielded
 
