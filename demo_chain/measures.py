@@ -32,7 +32,7 @@ class Run:
         return [entry for entry in self.entries if entry.kind == kind]
 
     def send_times(self) -> list[float]:
-        return [call.sent for call in self.calls]
+        return [call.due for call in self.calls]
 
     def answer_times(self) -> list[float]:
         return [call.ended for call in self.calls if call.answered]
@@ -73,8 +73,8 @@ class Run:
         return math.inf
 
     def lag(self) -> float:
-        """How far the load generator fell behind, which tells of a busy machine."""
-        return max(call.sent - call.due for call in self.calls)
+        """How late the last twentieth of the requests left, which tells of a busy machine."""
+        return statistics.quantiles((call.sent - call.due for call in self.calls), n=20)[-1]
 
 
 def percent(share: float) -> str:

@@ -17,7 +17,7 @@ from .waterfall import Waterfall, lay_out
 
 Progress = Callable[[str, float], AbstractAsyncContextManager[None]]
 
-_BUSY_LAG = 0.1
+_BUSY_LAG = 0.01
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Result:
     @property
     def caveat(self) -> str:
         lag = max(self.off.lag(), self.on.lag())
-        return f"The machine was busy: calls left up to {lag * 1000:.0f} ms late." if lag > _BUSY_LAG else ""
+        busy = f"The machine was busy: some requests left {lag * 1000:.0f} ms late."
+        return busy if lag > _BUSY_LAG else ""
 
 
 def tally(results: list[Result]) -> str:

@@ -76,8 +76,9 @@ class Flaky(Scenario):
     name = "flaky"
     title = "C is flaky"
     story = (
-        "C fails 10% of its calls at random. The method is declared free of side effects, "
-        "so B's guard retries it with no configuration. Without guards nobody retries."
+        "Each call to C has a 10% chance of failing, with the same draws in both runs. The method is "
+        "declared free of side effects, so B's guard retries it with no configuration. Without guards "
+        "nobody retries."
     )
     aim = "at least 98% answered in time"
     traffic = (Traffic(0, 1.75, 36, failure_rate=0.1),)
@@ -100,7 +101,7 @@ def _amplification(run: Run) -> float:
     def during(times: list[float]) -> int:
         return sum(_OUTAGE.start <= at < _OUTAGE.end for at in times)
 
-    return during(run.arrival_times()) / during([call.due for call in run.calls])
+    return during(run.arrival_times()) / during(run.send_times())
 
 
 class Outage(Scenario):

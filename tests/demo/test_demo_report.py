@@ -114,7 +114,7 @@ def test_a_chain_that_answered_nothing_is_reported_as_a_miss(name):
     assert "AIM MISSED" in terminal.findings(result, with_waterfalls=True)
     text = Parsed(page.render([result])).text
     assert f"0 of 1 scenarios. Missed: {name}" in text
-    assert "calls left up to 300 ms late" in text
+    assert "requests left 300 ms late" in text
 
 
 def test_settings_are_shown_as_code_without_their_defaults():
