@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from .._config.checks import PolicyError
-from .._telemetry.log import LOGGER, sparingly
+from .._telemetry.log import LOGGER, harmless, sparingly
 from ._secrets import Secrets
 from ._sql import not_a
 
@@ -64,9 +64,11 @@ class Producers:
         for name, value in settings.items():
             if not re.fullmatch(r"[\w.-]+", name):
                 raise PolicyError("a Kafka setting's name must be letters, digits, '.', '_' and '-'")
-            harmless, why = _GUARDED.get(name.removeprefix("topic."), (None, ""))
-            if harmless is not None and str(value).lower() not in harmless:
+            allowed, why = _GUARDED.get(name.removeprefix("topic."), (None, ""))
+            if allowed is not None and str(value).lower() not in allowed:
                 raise PolicyError(f"the Kafka setting {name} cannot be {value!r}: {why}")
+        for name in settings.keys() & {"error_cb", "stats_cb", "throttle_cb"}:
+            settings[name] = _listener(settings[name])
         self._secrets = secrets
         self._on_error = settings.get("error_cb")
         log = _Log(settings.get("logger"), secrets)
@@ -86,6 +88,14 @@ class Producers:
             self.last_error = self._secrets.hide(error.str())
         if self._on_error:
             self._on_error(error)
+
+
+def _listener(callback: Callable[[Any], object]) -> Callable[[Any], object]:
+    @harmless
+    def kafka_callback(news: object) -> None:
+        callback(news)
+
+    return kafka_callback
 
 
 class _Log:

@@ -32,6 +32,9 @@ _FOR_GOOD = {
     KafkaError.INVALID_RECORD,
     KafkaError.TOPIC_EXCEPTION,
 }
+# A producer that has stopped for good raises. If delivery reports follow in the same poll, confluent-kafka
+# runs them with that exception pending, which Python turns into SystemError.
+_STOPPED = (KafkaException, SystemError)
 _WARY_FOR = 60.0  # seconds that a topic stays with the careful producer after it had to wait
 
 
@@ -54,7 +57,7 @@ class Publisher:
         for careful, producer in list(self._open.items()):
             try:
                 producer.poll(0)
-            except KafkaException:
+            except _STOPPED:
                 self._close(careful)
 
     def publish(self, batch: Batch, until: float) -> None:
@@ -78,7 +81,7 @@ class Publisher:
         flight = _Flight(self._producer(careful), batch, events, careful)
         clean = False
         try:
-            with contextlib.suppress(KafkaException):  # the producer has stopped for good
+            with contextlib.suppress(*_STOPPED):
                 flight.run(in_time)
                 clean = not flight.unanswered and (careful or not flight.errors)
         finally:
@@ -108,7 +111,7 @@ class Publisher:
 
     def _close(self, careful: bool) -> None:
         producer = self._open.pop(careful)
-        with contextlib.suppress(KafkaException):
+        with contextlib.suppress(*_STOPPED):
             producer.purge()
             producer.flush(1)  # collects the reports of what was purged, which hold references
 

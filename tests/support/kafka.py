@@ -68,6 +68,7 @@ class Kafka:
             "node.id": 1,
             "controller.quorum.voters": f"1@127.0.0.1:{self.controller_port}",
             "controller.listener.names": "CONTROLLER",
+            "listener.security.protocol.map": "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL",
             "listeners": f"{listeners},CONTROLLER://127.0.0.1:{self.controller_port}",
             "advertised.listeners": listeners,
             "log.dirs": self.folder / "data",
@@ -130,7 +131,8 @@ class Kafka:
             self._configure()
             cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
             tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", "server.properties"]
-            subprocess.run(self._java(*tool), cwd=self.folder, check=True, capture_output=True)
+            run = subprocess.run(self._java(*tool), cwd=self.folder, capture_output=True, text=True)
+            assert run.returncode == 0, run.stdout + run.stderr
             self.start()
         except BaseException:
             self.__exit__()
