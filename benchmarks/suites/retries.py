@@ -40,6 +40,8 @@ async def measure(lab: Lab) -> list[Record]:
 
 async def _chain(lab: Lab, kind: str, client: str, case: str, seed: int) -> Record:
     failing, count, rate, breakers = _CASES[case]
+    if case == DOWN and client in (HAND, KIT, NAIVE):
+        count, rate = 40, 15  # with no budget the rate changes nothing, and 27 times more fills the cores
     guard = BARE if client == GUARDS else PLAIN
     planned = [*itertools.islice(stats.arrivals([(math.inf, rate)], str(seed)), count)]
     async with (
