@@ -7,7 +7,7 @@ import uuid
 
 import grpc
 import pytest
-from google.protobuf.struct_pb2 import Struct
+from google.protobuf.struct_pb2 import Struct, Value
 from google.protobuf.wrappers_pb2 import StringValue
 from google.rpc import status_pb2
 from grpc import StatusCode
@@ -248,7 +248,7 @@ def test_the_order_of_a_map_does_not_make_another_request(kind):
             as_kind(kind, receipt), Struct.FromString, StringValue.SerializeToString
         )
     }
-    a, b = (Struct(fields={name: {"number_value": 1}}).SerializeToString() for name in "ab")
+    a, b = (Struct(fields={name: Value(number_value=1)}).SerializeToString() for name in "ab")
     with serve(kind, methods, once()) as address, grpc.insecure_channel(address) as channel:
         pay, metadata = channel.unary_unary(PAY), [("idempotency-key", "k"), ("user", "ann")]
         assert pay(a + b, metadata=metadata) == pay(b + a, metadata=metadata)

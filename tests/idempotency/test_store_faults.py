@@ -1,5 +1,6 @@
 """Stores that are down, hang, fill up or are set up wrongly."""
 
+import signal
 import subprocess
 import sys
 import threading
@@ -30,6 +31,14 @@ def test_while_redis_is_down_calls_are_refused(bank, redis_server):
     assert str(redis_server.port) not in refused.details()
     redis_server.start()
     assert (server.pay(), server.runs) == (server.pay(), 2)
+
+
+@pytest.mark.parametrize("kind", ["aio"])
+def test_while_redis_hangs_calls_are_refused(bank, redis_server):
+    server = bank(receipt, Deduplicator([PAY], RedisStore(redis_server.url), scope=caller))
+    server.pay(key="before")
+    redis_server.process.send_signal(signal.SIGSTOP)
+    assert (server.start().code(), server.runs) == (StatusCode.UNAVAILABLE, 1)
 
 
 def test_while_the_table_is_missing_calls_are_refused(bank, lasting_database, kind):

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
 from interceptors import PolicyError, deadline
@@ -114,6 +115,19 @@ def test_savepoints(on_engine):
             with deadline.after(0.3), pytest.raises(deadline.Exceeded), connection.begin_nested():
                 value(connection, "SELECT pg_sleep(100)")
             assert timeout(connection) == 0
+
+    on_engine(steps)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_session_and_a_server_side_cursor(on_engine, streamed):
+    def steps(engine):
+        query = sa.select(sa.func.pg_sleep(100)).execution_options(stream_results=streamed)
+        with Session(engine) as session:
+            with deadline.after(0.3), pytest.raises(deadline.Exceeded):
+                session.execute(query).all()
+            session.rollback()
+            assert timeout(session.connection()) == 0
 
     on_engine(steps)
 
