@@ -124,6 +124,7 @@ def plain(attributes):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_a_trace_of_the_whole_chain_reaches_an_otlp_receiver(protocol):
     spans = {}

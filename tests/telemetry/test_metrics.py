@@ -115,7 +115,7 @@ def test_a_call_that_expires_in_the_servers_own_pool_is_counted(sdk):
         client = rig.client(server)
         client.start()
         server.visited(1)
-        assert client.call(timeout=0.5).code is Code.DEADLINE_EXCEEDED
+        assert client.call(timeout=1.5).code is Code.DEADLINE_EXCEEDED
         release.set()
         eventually(lambda: gc.collect() >= 0 and sdk.points("guard.refusals"))
         assert sdk.point("guard.refusals", guard_reason="expired").value == 1
