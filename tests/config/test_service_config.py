@@ -63,7 +63,7 @@ def test_what_does_not_carry_over_is_logged(caplog):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ('{"methodConfig": [],\n}', "service config:2: not valid JSON"),
+        ('{"methodConfig":\n[1,]}', "service config:2: not valid JSON"),
         ('{"methodConfig": [], "methodConfig": []}', "given twice"),
         ({"methodConfigs": []}, "Did you mean methodConfig?"),
         ({"methodConfig": {}}, "methodConfig: must be a list"),

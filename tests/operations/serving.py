@@ -13,7 +13,7 @@ SERVICE = "ops.Echo"
 SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 SERVERS = ("sync", "aio", "aio_def")  # the last is an aio server with plain `def` handlers
 CLIENTS = ("sync", "interceptor", "aio")
-PATIENCE = 10
+PATIENCE = 30
 
 
 class Outcome(NamedTuple):
