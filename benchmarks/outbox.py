@@ -45,6 +45,7 @@ def backlog(postgres: Postgres, kafka: Kafka, events: int, keys: int = KEYS) -> 
             f"FROM guard_outbox, generate_series(2, {events // 1000}) turn ORDER BY turn, position"
         )
     with engine.begin() as connection:
+        connection.exec_driver_sql("ANALYZE")  # as autovacuum does while a backlog builds
         connection.exec_driver_sql("CHECKPOINT")
     engine.dispose()
     return url, topic

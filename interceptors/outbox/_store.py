@@ -52,15 +52,16 @@ class Store:
             else c.position == sa.any_(sa.bindparam("positions", type_=sa.ARRAY(sa.BigInteger)))
         )
         # A scalar subquery stays one index probe for each row. NOT EXISTS becomes a join, whose plan
-        # hangs on statistics that a queue outruns.
-        hold = sa.select(other.stream).where(
+        # hangs on statistics that a queue outruns. And PostgreSQL expects `!=` to pass most rows, but
+        # `IS NULL` so few that it would spend 300 ms compiling each claim.
+        hold = sa.select(sa.literal_column("1")).where(
             other.stream == c.stream,
             other.held_until.is_not(None),
             sa.or_(other.held_until > Now(), other.failures > sa.bindparam("most_failures")),
         )
         self._oldest = (
             sa.select(c.position, c.stream, c.size)
-            .where(waiting(table), hold.limit(1).scalar_subquery().is_(None))
+            .where(waiting(table), sa.func.coalesce(hold.limit(1).scalar_subquery(), 0) != 1)
             .order_by(c.position)
             .limit(sa.bindparam("most", type_=sa.Integer))
         )
