@@ -84,7 +84,7 @@ class _UnaryUnary(_Interceptor, aio.UnaryUnaryClientInterceptor):
                     delay = call.failed(error)
                 else:
                     call.succeeded(
-                        response, None if call.sent_wall is None else await attempt.trailing_metadata()
+                        response, await attempt.trailing_metadata() if call.wants_trailers else None
                     )
                     return attempt
                 if delay is None:

@@ -19,6 +19,7 @@ from .. import _grpcio, _refusals, _wire
 from .._policies import retry
 from .._policies.breaker import HALF_OPEN, Permit
 from .._policies.line import Place, Ticket
+from .._policies.skew import LISTEN_EVERY
 from .._refusals import Failure, Refusal, Refused
 from .._scope import CURRENT
 from .._telemetry.reports import ClientReport, trace_headers
@@ -46,7 +47,8 @@ class ClientCall:
     permit: Permit | None = None
     ticket: Ticket | None = None
     refused: Refused | None = None
-    sent_wall: float | None = None  # set when an absolute deadline went out, so trailers are worth reading
+    sent_wall: float | None = None  # set when an absolute deadline went out
+    wants_trailers = False  # of a good answer: fetching them is a large part of our cost
     cut_short = False  # by attempt_timeout
     has_answered = False
     _first_answer = 0.0
@@ -186,8 +188,11 @@ class ClientCall:
             else:
                 self.timeout = left = at - now
                 self.sent_wall = wall = time()
-                self.shift = shift = plan.skew.shift
+                skew = plan.skew
+                self.shift = shift = skew.shift
                 self.headers += ((DEADLINE, str(int((wall + left + shift) * 1e6))),)
+                if shift or now >= skew.listen_at:
+                    skew.listen_at, self.wants_trailers = now + LISTEN_EVERY, True
         self.attempts += 1
         return None
 

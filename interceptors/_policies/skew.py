@@ -7,6 +7,7 @@ import threading
 from . import Clock
 
 NOTICEABLE = 0.025
+LISTEN_EVERY = 0.05  # with no shift, a client looks for the server's time in a good answer only this often
 _ROUNDING = 0.04  # gRPC rounds a relative timeout up by as much as this share
 _FALL_PER_SECOND = 0.05
 _FALL_PER_ANSWER = 0.01  # under NOTICEABLE, so a server that is ahead speaks up before calls are cut
@@ -28,7 +29,7 @@ class Skew:
         self._clock = clock
         self._lock = threading.Lock()
         self._changed_at = clock()
-        self.shift = 0.0
+        self.shift = self.listen_at = 0.0
 
     def observe(self, sent: float, server: float, received: float, shift_used: float) -> bool:
         """Takes three wall-clock times. True if they prove that the deadline was sent too early."""

@@ -51,7 +51,9 @@ class _Method:
         call = ClientCall(plan, self._method, self._shape, request, timeout, metadata, self._spans_below)
         return Handle(_drive(call, lambda timeout, headers: make(request, timeout, headers, *options)))
 
-    def _block(self, request: Any, timeout: float | None, metadata: Any, *options: Any) -> tuple[Any, Any]:
+    def _block(
+        self, with_call: bool, request: Any, timeout: float | None, metadata: Any, *options: Any
+    ) -> Any:
         plan = self._plans[self._method]
         call = ClientCall(plan, self._method, self._shape, request, timeout, metadata, self._spans_below)
         token = None if call.attempt_context is None else otel.attach(call.attempt_context)
@@ -64,22 +66,22 @@ class _Method:
                 if call.refused is not None:
                     break
                 try:
-                    answer: tuple[Any, Any] = self._inner.with_call(
-                        request, call.timeout, call.headers, *options
-                    )
+                    if with_call or call.wants_trailers:
+                        response, ended = self._inner.with_call(request, call.timeout, call.headers, *options)
+                    else:
+                        response, ended = self._inner(request, call.timeout, call.headers, *options), None
                 except grpc.RpcError as error:
                     if (delay := call.failed(error)) is None:
                         break
                     time.sleep(delay)
                 else:
-                    call.succeeded(
-                        answer[0], None if call.sent_wall is None else answer[1].trailing_metadata()
-                    )
-                    return answer
+                    call.succeeded(response, ended.trailing_metadata() if call.wants_trailers else None)
+                    return (response, ended) if with_call else response
             call.give_up(Ended.refusing)
             assert call.error is not None
             if call.degrader is not None and (response := call.degrader.answer(call.error)) is not None:
-                return response, Ended(grpc.StatusCode.OK, "", call.degraded(), response)
+                ended = Ended(grpc.StatusCode.OK, "", call.degraded(), response)
+                return (response, ended) if with_call else response
             raise call.error
         finally:
             if not call.finished:
@@ -98,10 +100,10 @@ class _UnaryUnary(_Method, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-a
         wait_for_ready: bool | None = None,
         compression: Any = None,
     ) -> Any:
-        return self._block(request, timeout, metadata, credentials, wait_for_ready, compression)[0]
+        return self._block(False, request, timeout, metadata, credentials, wait_for_ready, compression)
 
     def with_call(self, request: Any, *arguments: Any, **named: Any) -> Any:
-        return self._block(request, *_options(*arguments, **named))
+        return self._block(True, request, *_options(*arguments, **named))
 
     def future(self, request: Any, *arguments: Any, **named: Any) -> Any:
         return self._begin(self._inner.future, request, *_options(*arguments, **named))
@@ -114,10 +116,10 @@ class _UnaryStream(_Method, grpc.UnaryStreamMultiCallable):  # type: ignore[type
 
 class _StreamUnary(_Method, grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
-        return self._block(request_iterator, *_options(*arguments, **named))[0]
+        return self._block(False, request_iterator, *_options(*arguments, **named))
 
     def with_call(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
-        return self._block(request_iterator, *_options(*arguments, **named))
+        return self._block(True, request_iterator, *_options(*arguments, **named))
 
     def future(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
         return self._begin(self._inner.future, request_iterator, *_options(*arguments, **named))
