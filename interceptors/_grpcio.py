@@ -13,6 +13,14 @@ tests/integration/test_grpcio_facts.py pins each of them.
   replace the deadline that the last one left on its thread.
 - A request that cannot be serialized fails with a fixed text (`is_serialization_failure`). If the text
   changes, such failures count toward the breaker like any other INTERNAL.
+- A sync server uses only `submit` of a pool, and calls it on the thread that has just run the interceptors.
+  If the thread changed, `guard.executor` would run every call on its own threads, and the cap still hold.
+- A sync context's experimental `code` and `trailing_metadata` give what the handler set, and its
+  `time_remaining` is over 1e9 with no deadline.
+- A method handler is any object with the eight documented fields.
+- A sync server lets go of a handler that it never calls. If it did not, such a call would go unreported.
+- An aio server runs the interceptors and the handler in one task, which ends with the call. It then frees
+  the call, so `peer` is asked only on the loop and before that.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ import heapq
 import itertools
 import logging
 import os
+import sys
 import threading
 import time
 import weakref
@@ -106,7 +107,8 @@ class _Timers:
         """Runs `job`, which must not block, after `delay` seconds."""
         timer = Timer(job)
         self._inbox.put((time.monotonic() + delay, next(self._order), timer))
-        if self._running.acquire(blocking=False):
+        # While the interpreter finalizes, Python 3.11 waits for ever for a new thread to start.
+        if not sys.is_finalizing() and self._running.acquire(blocking=False):
             try:
                 threading.Thread(target=self._work, name="guard-timers", daemon=True).start()
             except RuntimeError:  # out of threads, or the interpreter is ending: the next timer tries again

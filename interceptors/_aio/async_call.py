@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from time import monotonic, thread_time
 from typing import Any
 
@@ -17,10 +16,13 @@ from .waiting import Signal
 
 _REDIS = _threads.Workers("guard-redis", most=16)
 _END = object()
+_CLOSING: set[asyncio.Future[None]] = set()  # a loop holds its tasks weakly
 
 
 class AsyncCall(AioCall):
     """Each call has a task of its own, so the context variables set here need no undoing."""
+
+    _responses: AsyncGenerator[Any, None] | None = None  # whoever takes it from here closes it
 
     async def unary(self, request: Any, native: Any, kind: type[AsyncContext] = AsyncContext) -> Any:
         context = kind(native, self)
@@ -52,25 +54,40 @@ class AsyncCall(AioCall):
     async def generator(self, request: Any, native: Any) -> AsyncIterator[Any]:
         context = AsyncContext(native, self)
         scope = self.read_deadline(native.time_remaining())
-        # Cancelled at a yield, a generator is closed only later and from another task.
         if (task := asyncio.current_task()) is not None:
-            task.add_done_callback(self._leave)
+            task.add_done_callback(self._task_done)
         if self.plan.limited:
             await self._admit(native)
         if self.start() is not None:
             await self._refuse(context)
         self.enter_scope(scope)
         try:
-            async with contextlib.aclosing(self.behavior(request, context)) as responses:
+            self._responses = responses = self.behavior(request, context)
+            try:
                 async for response in self._each_within_cap(responses) if self.capped else responses:
                     if not self.has_answered:
                         self.answered()
                     yield response
+            finally:
+                if self._responses is not None:
+                    self._responses = None
+                    await responses.aclose()
         except Exception as error:
             if status := self.raised(context, error):
                 await context.abort(*status)
             raise
         self.returned(context)
+
+    def _task_done(self, _: object) -> None:
+        """Cancelled at a yield, a generator is left open. Its slot is held until it has cleaned up."""
+        responses, self._responses = self._responses, None
+        if responses is None:
+            self._leave()
+            return
+        self.left = True
+        _CLOSING.add(closing := asyncio.ensure_future(responses.aclose()))
+        closing.add_done_callback(_CLOSING.discard)
+        closing.add_done_callback(self._leave)
 
     async def _admit(self, native: Any) -> None:
         self.check_rate(native)

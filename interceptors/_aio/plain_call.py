@@ -9,11 +9,13 @@ import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from queue import Empty, SimpleQueue
 from time import monotonic, thread_time
 from typing import Any
 
 import grpc
 
+from .. import _threads
 from .._calls.intake import Breather
 from ..deadline import Exceeded
 from .contexts import PlainContext
@@ -30,6 +32,7 @@ class PlainCall(AioCall):
         self._loop = asyncio.get_running_loop()
         self._variables = contextvars.copy_context()  # the threads are shared, and keep what is set on them
         self._owner = threading.Lock()  # taken by whoever is to end the call: its thread, or its task
+        self._parked: SimpleQueue[Iterator[Any]] = SimpleQueue()  # the handler's iterator, during a yield
         self._task = task = asyncio.current_task()
         if task is not None:
             task.add_done_callback(self._task_done)
@@ -39,6 +42,22 @@ class PlainCall(AioCall):
         if self._owner.acquire(blocking=False):
             self.dropped()
             self.release()
+        elif (responses := self._unpark()) is not None:
+            # Once a caller has left, grpcio's thread may wait for ever to hand over a response.
+            _threads.BACKGROUND.run(lambda: self._abandon(responses))
+
+    def _unpark(self) -> Iterator[Any] | None:
+        try:
+            return self._parked.get_nowait()
+        except Empty:
+            return None
+
+    def _abandon(self, responses: Iterator[Any]) -> None:
+        try:
+            if inspect.isgenerator(responses):
+                self._variables.run(responses.close)
+        finally:
+            self._leave()
 
     def unary(self, request: Any, native: Any) -> Any:
         context = PlainContext(native, self)
@@ -64,7 +83,7 @@ class PlainCall(AioCall):
         context, run = PlainContext(native, self), self._variables.run
         if not self._owner.acquire(blocking=False):
             return
-        status = None
+        status, abandoned = None, False
         try:
             if not run(self._begin, context):
                 status = self._refusal()
@@ -74,7 +93,14 @@ class PlainCall(AioCall):
                 self._check_cap()
                 if not self.has_answered:
                     self.answered()
-                yield response
+                self._parked.put(responses)
+                try:
+                    if not self.left:
+                        yield response
+                finally:
+                    abandoned = self._unpark() is None
+                if abandoned:
+                    return
             if inspect.isgenerator(responses):
                 run(responses.close)
             self.returned(context)
@@ -86,7 +112,8 @@ class PlainCall(AioCall):
                 context.set_code(status[0])
                 context.set_details(status[1])
                 context.seal(failed=True)
-            self._leave()
+            if not abandoned:
+                self._leave()
 
     def peer(self, context: Any) -> str:
         """grpcio frees the call once its task has ended, and `peer` then crashes the process."""

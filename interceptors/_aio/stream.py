@@ -24,7 +24,7 @@ class Stream(AnyShape):
     ) -> None:
         self._call = call
         self._attempt = attempt
-        self._again = again
+        self._again: Callable[[], Awaitable[Any]] | None = again
         self._responds_once = responds_once
         self._first: Any = _NONE
         self._rest: Any = None
@@ -43,7 +43,7 @@ class Stream(AnyShape):
         call = self._call
         try:
             while (error := await self._follow(self._attempt)) is not None:
-                if (delay := call.failed(error)) is not None:
+                if (delay := call.failed(error)) is not None and self._again is not None:
                     await asyncio.sleep(delay)
                     if (attempt := await self._again()) is not None:
                         self._attempt = attempt
@@ -66,6 +66,7 @@ class Stream(AnyShape):
             return error
         if self._first is not _NONE:
             self._call.answered()
+            self._again = None  # it holds the caller's object, the dropping of which must cancel the call
             self._committed.set()
         code, trailers = await attempt.code(), await attempt.trailing_metadata()
         if code is grpc.StatusCode.OK:

@@ -21,7 +21,7 @@ from .._policies.breaker import HALF_OPEN, Permit
 from .._policies.line import Place, Ticket
 from .._policies.skew import LISTEN_EVERY
 from .._refusals import Failure, Refusal, Refused
-from .._scope import CURRENT
+from .._scope import CURRENT, EMPTY
 from .._telemetry.reports import ClientReport, trace_headers
 from .._wire import DEADLINE, NORMAL
 from .client_plan import ClientPlan
@@ -106,7 +106,7 @@ class ClientCall:
     def _take_metadata(self, metadata: Any, priority: int | None) -> None:
         """A handler may pass on all the metadata it got, including what described that other call."""
         stale = [_wire.ATTEMPT] if self.plan.enforce else []
-        if self.at is not None and self.plan.enforce:
+        if (self.at is not None or CURRENT.get() is not EMPTY) and self.plan.enforce:
             stale.append(DEADLINE)
         pairs = [(key, value) for key, value in metadata if key not in stale]
         if priority is not None:
