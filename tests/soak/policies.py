@@ -1,0 +1,56 @@
+"""Every policy, with settings drawn afresh for each live update."""
+
+from interceptors import (
+    Breaker,
+    Bulkhead,
+    ClientPolicy,
+    Fallback,
+    RateLimit,
+    Retry,
+    ServerPolicy,
+    Shed,
+    Throttle,
+)
+
+SERVICE = "soak.Chain"
+CALLER = "x-client-id"
+DEGRADED = b"degraded"
+
+
+def server(rng, cap):
+    bulkhead = Bulkhead(
+        cap, rng.choice([0, 4, 16, 16]), rng.choice([None, 0.1]), per=rng.choice([None, CALLER])
+    )
+    return {
+        "*": ServerPolicy(
+            timeout=rng.choice([0.2, 2]),
+            idempotent=rng.random() < 0.5,
+            rate_limit=RateLimit(rng.choice([30, 300]), per=rng.choice([CALLER, "peer"])),
+            shed=rng.choice([Shed(), Shed(max_cpu=0.95, max_memory=0.95), Shed(max_limit=3)]),
+            bulkhead=bulkhead,
+        ),
+        f"{SERVICE}/unary_stream": ServerPolicy(timeout=0.3),
+        f"{SERVICE}/plain_stream_stream": ServerPolicy(timeout=0.3),
+    }
+
+
+def client(rng):
+    return {
+        "*": ClientPolicy(
+            timeout=1,
+            retry=Retry(codes=["UNAVAILABLE"], initial_backoff=0.01, attempt_timeout=rng.choice([None, 0.2])),
+            breaker=Breaker(consecutive_failures=rng.choice([3, 10]), slow_call=0.5, open_for=0.1),
+            throttle=Throttle(window=0.5),
+            rate_limit=RateLimit(rng.choice([100, 1000])),
+            bulkhead=Bulkhead(rng.choice([3, 40, 40]), max_wait=rng.choice([None, 0.1])),
+            idempotency_key=True,
+            enforce=rng.random() < 0.9,
+        ),
+        f"{SERVICE}/unary_unary": ClientPolicy(
+            fallback=Fallback(lambda request, error: DEGRADED, last_good=True, scope=_caller, max_entries=20)
+        ),
+    }
+
+
+def _caller(metadata):
+    return metadata.get(CALLER)

@@ -1,0 +1,51 @@
+"""Forks while the guards hold a slot, a lock and threads. grpcio itself must not have started by then."""
+
+import os
+import signal
+import sys
+import threading
+from types import SimpleNamespace
+
+import grpc
+
+from interceptors import Bulkhead, ClientGuard, ClientPolicy, Retry, ServerGuard, ServerPolicy, _threads
+from tests.support.rig import Code, Rig, failing
+
+inbound = ServerGuard({"*": ServerPolicy(bulkhead=Bulkhead(1, 0))})
+outbound = ClientGuard({"*": ClientPolicy(retry=Retry(codes=["UNAVAILABLE"]))})
+outbound.breaker("rig.Service/SS").open()
+outbound.breaker("rig.Service/UU")
+
+# A call that holds the only slot, on a compartment thread that the child will not have
+details = SimpleNamespace(method="/rig.Service/UU", invocation_metadata=())
+handler = inbound.interceptor().intercept_service(lambda _: grpc.unary_unary_rpc_method_handler(id), details)
+handler.unary_unary.experimental_thread_pool.submit(threading.Event().wait)
+assert inbound.snapshot()["compartments"]["rig.Service"]["in_use"] == 1
+
+ready = threading.Semaphore(0)
+_threads.later(0, ready.release)
+_threads.BACKGROUND.run(ready.release)
+
+
+def hold_locks():
+    with inbound._plans._lock, outbound._plans._lock, outbound.breaker("rig.Service/UU")._lock:
+        ready.release()
+        threading.Event().wait()
+
+
+threading.Thread(target=hold_locks, daemon=True).start()
+for _ in range(3):
+    ready.acquire()
+
+if child := os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+signal.alarm(40)  # a child that hangs must not outlive the test
+with Rig(sys.argv[1], sys.argv[1]) as rig:
+    server = rig.server(failing(Code.UNAVAILABLE, times=1), guard=inbound)
+    client = rig.client(server, guard=outbound)
+    assert client.start().result().code is Code.OK
+    assert len(server.visits) == 2
+    assert outbound.breaker("rig.Service/SS").current_state == "open"
+    server.reaches(0)
+print("done")

@@ -1,0 +1,79 @@
+"""Stopping, exiting and forking with the guards in use."""
+
+import asyncio
+import subprocess
+import sys
+
+import pytest
+
+from interceptors import Bulkhead, ServerPolicy
+from tests.support.components import ROOT
+from tests.support.rig import SHAPES, WAIT, Code, Rig
+
+KINDS = ["sync", "aio", "plain"]
+
+
+def queue_up(rig):
+    handler, release = rig.holding()
+    server = rig.server(handler, {"*": ServerPolicy(bulkhead=Bulkhead(1))})
+    client = rig.client(server, guard=None)
+    calls = [client.start()]
+    server.visited(1)
+    calls += [client.start(shape) for shape in SHAPES]
+    server.reaches(1, waiting=4)
+    return server, calls, release
+
+
+def stop(rig, server, grace):
+    """Begins the stop, and returns a function that waits for its end."""
+    if server.kind == "sync":
+        stopped = server.native.stop(grace)
+        return lambda: stopped.wait(WAIT)
+    stopping = asyncio.run_coroutine_threadsafe(server.native.stop(grace), rig.loop)
+    rig.run(asyncio.sleep(0))
+    return lambda: stopping.result(WAIT) is None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_graceful_stop_serves_the_queue(kind):
+    with Rig("sync", kind) as rig:
+        server, calls, release = queue_up(rig)
+        stopped = stop(rig, server, 600)
+        release.set()
+        assert [call.result().code for call in calls] == [Code.OK] * 5
+        assert stopped()
+        server.reaches(0)
+        assert server.most_inside == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stop_without_grace_ends_the_queue(kind):
+    with Rig("sync", kind) as rig:
+        server, calls, release = queue_up(rig)
+        stopped = stop(rig, server, 0)
+        assert {call.result().code for call in calls} <= {Code.UNAVAILABLE, Code.CANCELLED}
+        release.set()
+        assert stopped()
+        server.reaches(0)
+
+
+def run(program, *arguments):
+    """The guards' idle threads live for 60 s, so an exit that waited for them would not be in time."""
+    command = [sys.executable, "-m", f"tests.soak.programs.{program}", *arguments]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=45)
+    assert (ended.returncode, ended.stdout) == (0, "done\n"), ended.stderr
+    assert "Traceback" not in ended.stderr
+
+
+@pytest.mark.parametrize("left", ["idle_threads", "open_stream", "backoff", "queued_calls"])
+def test_the_interpreter_exits_with_guards_never_closed(left):
+    run("exiting", left)
+
+
+def test_a_client_exits_with_a_call_under_way():
+    run("exiting_client")
+
+
+@pytest.mark.parametrize("kind", ["sync", "aio"])
+def test_guards_made_and_used_before_a_fork_work_in_the_child(kind):
+    run("forking", kind)

@@ -1,0 +1,89 @@
+"""What a process holds, and the faults that it has logged."""
+
+import asyncio
+import gc
+import logging
+import sys
+import threading
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import psutil
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+
+import interceptors
+from interceptors._calls.client import ClientCall
+from interceptors._calls.server import ServerCall
+
+_LIBRARY = str(Path(interceptors.__file__).parent)
+_BUGS = (AssertionError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError)
+
+
+def _place(coroutine):
+    inner = getattr(coroutine, "cr_await", None)
+    return getattr(coroutine, "__qualname__", "?") + (
+        f" > {_place(inner)}" if hasattr(inner, "cr_await") else ""
+    )
+
+
+class Vitals(SpanProcessor, logging.Handler):
+    def __init__(self):
+        logging.Handler.__init__(self, logging.ERROR)
+        self.guards = []
+        self._open_spans, self._faults = set(), Counter()
+        self._reader, tracers = InMemoryMetricReader(), TracerProvider()
+        tracers.add_span_processor(self)
+        self._providers = {"tracer_provider": tracers, "meter_provider": MeterProvider([self._reader])}
+        logging.getLogger().addHandler(self)
+        sys.unraisablehook = threading.excepthook = lambda event: self._note(event.exc_value)
+
+    def guard(self, kind, policies, name):
+        self.guards.append(guard := kind(policies, name=name, **self._providers))
+        return guard
+
+    def on_start(self, span, parent_context=None):
+        self._open_spans.add(span.context.span_id)
+
+    def on_end(self, span):
+        self._open_spans.remove(span.context.span_id)
+
+    def emit(self, record):
+        """grpcio logs what leaves a handler. Of that, only what the library raised by mistake is a fault."""
+        error = record.exc_info[1] if record.exc_info else None
+        frames = traceback.extract_tb(error.__traceback__) if error else []
+        ours = isinstance(error, _BUGS) and any(frame.filename.startswith(_LIBRARY) for frame in frames)
+        if ours or record.name.startswith("interceptors"):
+            self._note(error or RuntimeError(record.getMessage()))
+
+    def _note(self, error):
+        self._faults["".join(traceback.format_exception(error, limit=-6))] += 1
+
+    def held(self):
+        snapshots = [guard.snapshot() for guard in self.guards]
+        compartments = [slots for snapshot in snapshots for slots in snapshot["compartments"].values()]
+        refusals = Counter()
+        for snapshot in snapshots:
+            for method in snapshot["methods"].values():
+                refusals.update(method["refusals"])
+        return {
+            "slots": sum(slots["in_use"] for slots in compartments),
+            "waiting": sum(slots["waiting"] for slots in compartments),
+            "spans": len(self._open_spans),
+            "refusals": refusals,
+            "faults": dict(self._faults),
+        }
+
+    def size(self):
+        self._reader.get_metrics_data()
+        gc.collect()
+        return {
+            "threads": threading.active_count(),
+            "tasks": len(asyncio.all_tasks()),
+            "task_places": Counter(_place(task.get_coro()) for task in asyncio.all_tasks()),
+            "calls": sum(issubclass(type(thing), ClientCall | ServerCall) for thing in gc.get_objects()),
+            "blocks": sys.getallocatedblocks(),
+            "rss_mb": round(psutil.Process().memory_info().rss / 1e6),
+        }
