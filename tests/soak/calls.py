@@ -10,7 +10,14 @@ import grpc
 from .policies import CALLER, SERVICE
 
 SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
-AIO_METHODS = (*SHAPES, *(f"plain_{shape}" for shape in SHAPES), "write_unary_stream", "write_stream_stream")
+# No plain def streams responses: when the caller of one leaves, grpcio can lose a pool thread for good.
+AIO_METHODS = (
+    *SHAPES,
+    "plain_unary_unary",
+    "plain_stream_unary",
+    "write_unary_stream",
+    "write_stream_stream",
+)
 METHODS = {"a": AIO_METHODS, "b": SHAPES, "c": AIO_METHODS}
 
 
@@ -62,7 +69,13 @@ class Call:
             return [response async for response in call] if self.shape.endswith("stream") else [await call]
 
         if not self.leaves:
-            return await responses()
+            try:
+                return await responses()
+            except asyncio.CancelledError:
+                if asyncio.current_task().cancelling() or not self.shape.startswith("stream"):
+                    raise
+                # grpcio itself cancels a call that ends just as it sends the last request.
+                raise grpc.aio.AioRpcError(grpc.StatusCode.CANCELLED, None, None) from None
         reader = asyncio.create_task(responses() if self.reads_first else asyncio.sleep(0))
         try:
             await asyncio.sleep(self.leaves_after)

@@ -30,7 +30,7 @@ def server(rng, cap):
             bulkhead=bulkhead,
         ),
         f"{SERVICE}/unary_stream": ServerPolicy(timeout=0.3),
-        f"{SERVICE}/plain_stream_stream": ServerPolicy(timeout=0.3),
+        f"{SERVICE}/write_stream_stream": ServerPolicy(timeout=0.3),
     }
 
 
