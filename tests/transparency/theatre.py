@@ -66,10 +66,14 @@ class Theatre:
         self._stage.plays[method] = play
         target = f"127.0.0.1:{self._sync_port if script.server == 'sync' else self._aio_port}"
         guard = self._client_guard = self._make_client_guard and self._make_client_guard()
-        if script.client == "aio":
-            self._loop.run(self._call_aio(play, target, method, guard))
-        else:
-            self._call_sync(play, target, method, guard)
+        try:
+            if script.client == "aio":
+                self._loop.run(self._call_aio(play, target, method, guard))
+            else:
+                self._call_sync(play, target, method, guard)
+        except Exception as error:
+            error.add_note(f"{script}\ncaller: {play.caller_saw}\nhandler: {play.handler_saw}")
+            raise
         return play
 
     def _call_sync(self, play, target, method, guard):
