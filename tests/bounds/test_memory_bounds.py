@@ -46,12 +46,13 @@ class Backend:
     calls = 0
 
     def unary_unary(self, method):
-        def with_call(*arguments):
+        def refuse(*arguments):
             self.calls += 1
             trailers = {"x-refused": f"r{self.calls} {method}", "x-refused-downstream": f"d{self.calls}"}
             raise Ended(Code.RESOURCE_EXHAUSTED, "", (*trailers.items(), ("grpc-retry-pushback-ms", "-1")))
 
-        return SimpleNamespace(with_call=with_call)
+        refuse.with_call = refuse
+        return refuse
 
 
 def serve(interceptor, method, *metadata):

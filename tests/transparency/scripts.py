@@ -60,7 +60,7 @@ def _message(rng):
     return rng.randbytes(rng.choice([0, 1, 20, 20, 70_000]))
 
 
-def _steps(rng, shape, style):
+def _steps(rng, shape, client, style):
     names = ["trailers"] * rng.choice([0, 0, 1, 2])
     if shape.startswith("stream"):
         names += ["request"] * rng.randrange(4)
@@ -70,7 +70,8 @@ def _steps(rng, shape, style):
     if rng.random() < 0.5:
         at = rng.randint(0, names.index("response") if "response" in names else len(names))
         early = style not in ("call", "with_call") and shape != "unary_unary"  # these get them at the end
-        names.insert(at, "awaited_headers" if early and rng.random() < 0.6 else "headers")
+        awaited = rng.random() < 0.6 or client == "aio"  # there a status can overtake them
+        names.insert(at, "awaited_headers" if early and awaited else "headers")
     if shape.startswith("stream") and rng.random() < 0.6:
         names.append("half_close")
     return tuple(
@@ -103,7 +104,7 @@ def make(seed, server, client, shape):
         style = (
             "iterate" if shape.endswith("stream") else rng.choice(["call", "with_call", "future", "future"])
         )
-    steps = _steps(rng, shape, style)
+    steps = _steps(rng, shape, client, style)
     ending = rng.choice(_endings(shape, server, client, style, steps))
     if ending in CALLER_ENDINGS:  # headers that nobody waits for would race with the end
         steps = tuple(step for step in steps if step[0] != "headers" and ending != "cancel_at_once")
