@@ -37,7 +37,7 @@ async def send(
 ) -> dict[str, Any]:
     """Runs the flows until `end`, or with None until every call has ended. `during` starts with them."""
     async with AsyncExitStack() as stack:
-        stubs = {}
+        stubs: dict[str, Any] = {}
         for name, flow in flows.items():
             channel = clients.aio_channel(flow.client, flow.port, breakers=flow.breakers)
             stack.push_async_callback(channel.close, None)

@@ -13,9 +13,9 @@ from opentelemetry import context as otel
 
 from .. import _threads, _wire
 from .._config.checks import LONGEST
-from .._policies import skew
 from .._policies.gate import Gate
 from .._policies.line import Place, Ticket
+from .._policies.skew import disagree
 from .._refusals import Failure, Refused
 from .._scope import Scope
 from .._telemetry import log
@@ -98,9 +98,9 @@ class ServerCall:
                 absolute -= wall
                 if relative is None:
                     ignored = not -plan.max_clock_skew <= absolute <= LONGEST
-                elif not -skew.NOTICEABLE <= relative - absolute <= skew.NOTICEABLE:
-                    ignored = abs(relative - absolute) > plan.max_clock_skew
-                    if skew.disagree(relative, absolute):
+                else:
+                    ignored = not -plan.max_clock_skew <= relative - absolute <= plan.max_clock_skew
+                    if disagree(relative, absolute):
                         self.server_time = wall - (now - self.arrived)
                 if not ignored and (left is None or absolute < left):
                     left, self.source = absolute, "absolute"

@@ -21,13 +21,13 @@ from . import Clock, Random
 
 _START = 4
 _SILENCE = 0.01  # until the first answer, the limit may double this often
-_IDLE = 0.4  # of one core
+_IDLE, _BUSY = 0.4, 0.75  # of one core
 _CLIMB = 3.0
 _HEADROOM = 2.0
 _DIP = 0.4  # of the limit, so 0.8 of the knee
 _SAMPLES = 20
 _SHORTEST_WINDOW, _LONG_WINDOW = 0.1, 0.5
-_DIP_EVERY = 3.0
+_DIP_EVERY, _LONGEST_DIP = 3.0, 1.0
 
 
 @dataclass(frozen=True, init=False)
@@ -71,13 +71,21 @@ class AdaptiveLimit:
         self._dipping = False
         self._climbing = True  # no sign of the knee since the limit began to bind
         self._pressed: tuple[float, float] | None = None  # since when, on both clocks
-        self._next_dip = self._admitted_from = now
+        self._next_dip = -math.inf
+        self._admitted_from = self._dip_ends = now
         self._open_window(now)
 
     def pressed(self, now: float, wanted: int) -> None:
-        """Calls are waiting. With no answer yet and an idle CPU, the handler is slow and needs more slots."""
-        if self._base or self._count:
-            return
+        """Calls are waiting, so the limit cannot rest on answers that do not come."""
+        if self._dipping and now >= self._dip_ends:  # long calls hold its slots, or all calls fail
+            self._dipping, self.limit = False, round(self._aim)
+            self._next_dip = now + 8 * (now - self._admitted_from)
+            self._open_window(now)
+        elif not self._base and not self._count:
+            self._grow_in_silence(now, wanted)
+
+    def _grow_in_silence(self, now: float, wanted: int) -> None:
+        """With no answer yet and an idle CPU, the handler is slow and needs more slots."""
         since, cpu_then = self._pressed = self._pressed or (now, self._cpu_clock())
         if steps := int((now - since) / _SILENCE):
             _, cpu = self._pressed = now, self._cpu_clock()
@@ -106,7 +114,7 @@ class AdaptiveLimit:
             self._open_window(now)
 
     def _open_window(self, now: float) -> None:
-        self._opened = now
+        self._opened, self._cpu_then = now, self._cpu_clock()
         self._count = self._crowd = self._waited = self._late = 0
         self._latency = 0.0
 
@@ -126,9 +134,9 @@ class AdaptiveLimit:
             self._aim = self._bounded(max(self._aim, needed, min(self._aim + 1, _START)))
             self._climbing = True
         self._dipping = dip
-        self.limit = round(self._bounded(self._aim * _DIP) if dip else self._aim)
+        self.limit = int(self._bounded(self._aim * _DIP + 0.25)) if dip else round(self._aim)
         if dip:
-            self._admitted_from = now
+            self._admitted_from, self._dip_ends = now, now + max(_LONGEST_DIP, 8 * latency)
 
     def _follow(self, now: float, latency: float, crowd: float, failing: bool) -> bool:
         """Moves the aim toward twice the knee. True if the base should be measured now."""
@@ -137,7 +145,11 @@ class AdaptiveLimit:
         self._throughput = crowd / latency
         target = _HEADROOM * self._throughput * self._base
         change = target / self._aim
-        if self._climbing and latency < 1.5 * self._base and not failing:
+        # With the interpreter already busy, more calls at once are likely only to share it.
+        busy = self._cpu_clock() - self._cpu_then > _BUSY * min(now - self._opened, self._latency)
+        if busy and self._next_dip == -math.inf:
+            return True
+        if self._climbing and latency < 1.5 * self._base and not failing and not busy:
             self._aim = self._bounded(max(self._aim, _CLIMB * self._throughput * self._base))
             self._climbing = change > 0.9
             return False
@@ -150,11 +162,11 @@ class AdaptiveLimit:
 
     def _end_dip(self, now: float, latency: float) -> None:
         """Takes the dip's latency as the base. If that fell, the knee may lie lower still: dip again soon."""
-        fell = latency < 0.8 * self._base and self.limit > self.policy.min_limit
-        surprising = fell or latency > 1.5 * self._base
-        self._base = latency if surprising else (self._base + latency) / 2
+        fell = latency < 0.8 * self._base
+        self._base = latency if fell or latency > 1.5 * self._base else (self._base + latency) / 2
+        again = fell and self.limit > self.policy.min_limit
         self._aim = self._bounded(min(_HEADROOM * self._throughput * self._base, 4 * self._aim))
-        self._next_dip = now + (0 if fell else max(_DIP_EVERY, 8 * (now - self._admitted_from)))
+        self._next_dip = now + (0 if again else max(_DIP_EVERY, 8 * (now - self._admitted_from)))
 
     def _bounded(self, limit: float) -> float:
         return min(max(limit, self.policy.min_limit), self.policy.max_limit)

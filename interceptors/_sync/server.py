@@ -122,6 +122,7 @@ class ServerInterceptor(grpc.ServerInterceptor):
     def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
         handler = continuation(handler_call_details)
         if handler is None:
+            _HANDOVER.route = None
             return None
         method, intake = handler_call_details.method, self._intake
         plan = self._plans[method]

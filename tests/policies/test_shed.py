@@ -106,6 +106,16 @@ def test_a_large_service_that_starts_under_load_loses_few_calls(shape):
     assert Service(*shape).run(0.7, 10)[1] < 0.03
 
 
+def test_calls_that_never_end_do_not_keep_the_limit_dipped():
+    service = Service(4, 0.04)
+    service.run(3, 2)
+    while service.gate.limit > 4:
+        service.run(3, 0.05)
+    service.handler_time, service.workers = 4e4, 4e6  # the same rate of arrivals
+    service.run(3, 1.5)
+    assert service.gate.limit >= 7
+
+
 def test_the_limit_stays_within_its_bounds():
     low, high = Service(50, 0.04, shed=Shed(max_limit=20)), Service(1, 0.04, shed=Shed(min_limit=5))
     for _ in range(30):
