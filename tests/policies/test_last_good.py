@@ -1,0 +1,42 @@
+from google.protobuf.wrappers_pb2 import StringValue
+
+from interceptors import Fallback
+from interceptors._policies.fallback import LastGood
+from interceptors.testing import ManualClock
+
+
+def cache(clock=None, **settings):
+    policy = Fallback(last_good=True, scope=lambda metadata: metadata.get("user"), **settings)
+    return LastGood(policy, clock or ManualClock())
+
+
+def kept(cache, requests):
+    return bytes(byte for byte in requests if cache.get(cache.key(bytes([byte]), {})) is not None)
+
+
+def test_an_answer_is_a_copy_for_the_same_request_and_scope_until_it_is_too_old():
+    clock, response = ManualClock(), StringValue(value="3 left")
+    answers = cache(clock)
+    key = answers.key(StringValue(value="shoes"), {"user": "a"})
+    answers.put(key, response)
+    response.value = "changed"
+    assert answers.get(answers.key(StringValue(value="shoes"), {"user": "b"})) is None
+    assert answers.get(answers.key(StringValue(value="socks"), {"user": "a"})) is None
+    clock.advance(60)
+    assert answers.get(key) == StringValue(value="3 left")
+    clock.advance(0.5)
+    assert answers.get(key) is None
+
+
+def test_the_oldest_answers_make_room():
+    answers = cache(max_entries=3, max_bytes=10)
+    for request, size, left in zip(
+        b"abcadefb",
+        (1, 1, 1, 1, 1, 9, 11, 10),
+        ["a", "ab", "abc", "abc", "acd", "de", "de", "b"],
+        strict=True,
+    ):
+        answers.put(answers.key(bytes([request]), {}), bytes(size))
+        assert kept(answers, b"abcdef") == left.encode()
+    answers.forget(answers.key(b"b", {}))
+    assert kept(answers, b"abcdef") == b""
