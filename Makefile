@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --editable ".[demo,redis,sql,http,outbox]" --group test --group lint
+	$(BIN)/python -m pip install --quiet --editable ".[demo,redis,sql,http,outbox]" --group test --group lint $(INSTALL)
 	touch $@
 
 $(VENV)/bench-ready: $(VENV)/ready
