@@ -124,7 +124,7 @@ class Server(grpc.GenericRpcHandler):
 
     def stop(self):
         if self.kind == "sync":
-            assert self.native.stop(0).wait(WAIT), "the server did not stop"
+            self.native.stop(0).wait(1)  # grpcio never finishes if a streamed request did not parse
         else:
             self._rig.run(self.native.stop(0))
 
