@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from opentelemetry import metrics, propagate, trace
 
+from .._config import checks
 from .log import harmless
 from .metrics import SCOPE, Attributes, Instruments, Readings, instruments_of, method_label
 
 _LOOK_EVERY = 1.0
 _BREAKER_STATES = {"closed": 0, "half-open": 1, "open": 2}
 
+_Provider = TypeVar("_Provider")
+
 
 def _is_real(provider: object) -> bool:
     """The API's own providers are proxies and no-ops."""
     return not type(provider).__module__.startswith(("opentelemetry.trace", "opentelemetry.metrics"))
+
+
+def _chosen(setting: str, provider: _Provider | None, member: str, kind: str) -> _Provider | None:
+    """None means the global one. So does the API's proxy, which stands in for it until an SDK is set."""
+    if provider is not None and not hasattr(provider, member):
+        raise checks.wrong(setting, provider, f"an OpenTelemetry {kind} or None")
+    is_off = isinstance(provider, trace.NoOpTracerProvider | metrics.NoOpMeterProvider)
+    return provider if is_off or _is_real(provider) else None
 
 
 class Telemetry:
@@ -31,8 +42,9 @@ class Telemetry:
     ) -> None:
         self.side = side
         self.labels: Attributes = {} if name is None else {"guard.name": name}
-        self._tracer_provider = tracer_provider
-        self._meter_provider = meter_provider
+        self.log_owner = object()  # for log topics, which must neither keep a guard alive nor share its id
+        self._tracer_provider = _chosen("tracer_provider", tracer_provider, "get_tracer", "TracerProvider")
+        self._meter_provider = _chosen("meter_provider", meter_provider, "get_meter", "MeterProvider")
         self._snapshot = snapshot
         self.tracer: trace.Tracer | None = None
         self.instruments: Instruments | None = None

@@ -19,6 +19,7 @@ _T = TypeVar("_T")
 
 
 def sparingly(topic: Hashable, level: int, message: str, *values: object, trace: bool = False) -> None:
+    """A topic outlives its owner, so it names one by a token such as `object()`: an `id` is used again."""
     if not LOGGER.isEnabledFor(level):
         return
     now = time.monotonic()

@@ -103,11 +103,16 @@ LATE_SDK = """
 from tests.support.components import eventually
 from tests.support.rig import Rig
 
+import sys
+from opentelemetry import metrics, trace
+
+proxies = {"tracer_provider": trace.get_tracer_provider(), "meter_provider": metrics.get_meter_provider()}
+providers = proxies if sys.argv[1] == "passed" else {}
+
 with Rig() as rig:
-    client = rig.client(rig.server())
+    client = rig.client(rig.server(**providers), **providers)
     client.call()
 
-    from opentelemetry import metrics, trace
     from tests.telemetry.observed import Sdk
 
     sdk = Sdk()
@@ -118,6 +123,7 @@ with Rig() as rig:
 """
 
 
-def test_global_providers_set_after_the_first_call_are_found():
-    run = subprocess.run([sys.executable, "-c", LATE_SDK], cwd=ROOT, capture_output=True, text=True)
+@pytest.mark.parametrize("proxies", ["left out", "passed"])
+def test_global_providers_set_after_the_first_call_are_found(proxies):
+    run = subprocess.run([sys.executable, "-c", LATE_SDK, proxies], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -10,7 +10,17 @@ from opentelemetry.propagators.textmap import TextMapPropagator
 from opentelemetry.sdk import trace as sdk_trace
 from opentelemetry.sdk.metrics import Counter, Histogram, Meter, MeterProvider
 
-from interceptors import Breaker, Bulkhead, ClientPolicy, Fallback, RateLimit, Retry, ServerPolicy
+from interceptors import (
+    Breaker,
+    Bulkhead,
+    ClientPolicy,
+    Fallback,
+    PolicyError,
+    RateLimit,
+    Retry,
+    ServerGuard,
+    ServerPolicy,
+)
 from interceptors._telemetry import log
 from tests.support.rig import SHAPES, Code, failing
 from tests.telemetry.observed import METHOD
@@ -160,3 +170,9 @@ def test_the_logs_memory_is_bounded():
     for topic in range(3 * log._MOST_TOPICS):
         log.sparingly(topic, logging.WARNING, "A line")
     assert 0 < len(log._topics) <= log._MOST_TOPICS
+
+
+def test_a_provider_of_the_wrong_kind_is_refused_at_once(sdk):
+    for setting, wrong in (("tracer_provider", sdk.tracer), ("meter_provider", sdk.tracers)):
+        with pytest.raises(PolicyError, match=f"{setting} must be an OpenTelemetry"):
+            ServerGuard(**{setting: wrong})
