@@ -26,8 +26,8 @@ class ManualClock:
     It drives the state of policies: breakers, budgets and rate limits. Deadlines and waits are real time.
     """
 
-    def __init__(self, start: float = 0.0) -> None:
-        self._now = checks.number("ManualClock: start", start, 0, 1e12)
+    def __init__(self) -> None:
+        self._now = 0.0
         self._lock = threading.Lock()
 
     def __call__(self) -> float:

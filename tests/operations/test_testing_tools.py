@@ -10,17 +10,16 @@ from tests.operations.serving import SERVERS, SERVICE, SHAPES, until
 
 
 def test_the_clock_moves_only_when_told():
-    clock = ManualClock(5)
+    clock = ManualClock()
     clock.advance(1.5)
     clock.advance(timedelta(seconds=2))
-    assert clock() == clock() == 8.5
+    assert clock() == clock() == 3.5
 
 
 @pytest.mark.parametrize(
     ("make", "setting"),
     [
         (lambda: ManualClock().advance(-1), "advance"),
-        (lambda: ManualClock("now"), "start"),
         (lambda: Faults(status="OK"), "Faults.status"),
         (lambda: Faults(share=50), "Faults.share"),
         (lambda: Faults(delay=-1), "Faults.delay"),
