@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -28,12 +29,13 @@ def _parser() -> argparse.ArgumentParser:
             "--import",
             dest="modules",
             action="append",
+            type=_imported,
             default=[],
             metavar="MODULE",
             help="a module that imports your protos, to check names against; may be repeated",
         )
     check.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
-    explain.add_argument("method", metavar="pkg.Service/Method")
+    explain.add_argument("method", type=_method, metavar="pkg.Service/Method")
     convert = commands.add_parser("convert", help="print a gRPC service config as a policy file")
     convert.add_argument("file", metavar="FILE", help="a service config, in JSON")
     check.set_defaults(run=_check)
@@ -42,13 +44,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _imported(module: str) -> str:
+    try:
+        importlib.import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{error}. Give a module's name, such as shop.orders_pb2") from error
+    return module
+
+
+def _method(written: str) -> str:
+    with contextlib.suppress(PolicyError):
+        if "/" in (method := checked_key(written)):
+            return method
+    raise argparse.ArgumentTypeError(f"{checks.shown(written)} must name a method, as shop.Stock/Get does")
+
+
 def _load(arguments: argparse.Namespace) -> Document:
-    for module in arguments.modules:
-        try:
-            importlib.import_module(module)
-        except (ImportError, TypeError, ValueError) as error:
-            fix = "Give a module's name, such as shop.orders_pb2"
-            raise PolicyError(f"--import {module}: {error}. {fix}") from error
     is_json = arguments.file.lower().endswith(".json")
     return service_config.load(arguments.file) if is_json else document.from_toml(arguments.file)
 
@@ -71,20 +82,16 @@ def _check(arguments: argparse.Namespace) -> int:
             doubts += advice.unknown_keys(side, table)
     _warn(loaded, doubts)
     counts = [_count(len(table.policies), f"{side} key") for side, table in loaded.tables.items()]
-    print(f"{arguments.file} is valid: {', '.join([*counts, _count(len(doubts), 'warning')])}")
+    fails = bool(doubts) and arguments.strict
+    verdict = "fails --strict" if fails else "is valid"
+    print(f"{arguments.file} {verdict}: {', '.join([*counts, _count(len(doubts), 'warning')])}")
     if not arguments.modules:
         print("To check the keys against your protos, add --import MODULE.")
-    return 1 if doubts and arguments.strict else 0
+    return 1 if fails else 0
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    try:
-        method = checked_key(arguments.method)
-    except PolicyError:
-        method = ""
-    if "/" not in method:
-        raise checks.wrong("the method", arguments.method, "written as pkg.Service/Method")
-    loaded = _load(arguments)
+    loaded, method = _load(arguments), arguments.method
     if arguments.modules and protos.find_method(method) is None:
         close = checks.nearest(method, [name for name in protos.imported_names() if "/" in name])
         fix = f". Did you mean {close}?" if close else ""

@@ -46,6 +46,9 @@ def _retry(values: dict[str, Any]) -> _Doubts:
         yield ("retry",), f"a call that failed with {' or '.join(hopeless)} will fail in the same way again"
     if retry.budget is not None and not retry.budget.ratio and not retry.budget.min_per_second:
         yield ("retry",), f"the budget never refills, so retries stop for good after {retry.budget.burst}"
+    if retry.budget is not None and (ratio := retry.budget.ratio) >= max(2, retry.max_attempts):
+        text = f"a budget ratio of {ratio:g} is {ratio:g} retries for each call, so it never runs out"
+        yield ("retry",), f"{text}. For {ratio:g}%, write {ratio / 100:g}"
     if timeout is None:
         return
     both, limit = ("retry", "timeout"), f"the timeout ({spell(timeout)})"

@@ -57,11 +57,16 @@ def _is_field(name: object) -> bool:
     return any(name in fields_of(kind) for kind in SIDES.values())
 
 
+def _is_capitalised(name: object) -> bool:
+    return isinstance(name, str) and name[:1].isupper() and not _is_field(name.lower())
+
+
 def _unquoted(name: object, content: object) -> list[str] | None:
     """TOML reads [server.shop.Orders] as tables within tables. Returns the rest of such a name."""
     parts = [name]
     while isinstance(content, Mapping) and len(parts) < _MOST_NAME_PARTS:
-        if not content or any(map(_is_field, content)):
+        ends_here = _is_capitalised(name) and not any(map(_is_capitalised, content))  # as a service's is
+        if not content or any(map(_is_field, content)) or ends_here:
             return [spelling.key(part).strip('"') for part in parts]
         name, content = next(iter(content.items()))
         parts.append(name)
@@ -94,7 +99,10 @@ class _Reader:
         if side not in SIDES:
             key = "*" if _is_field(side) else side if "." in spelling.key(side) else "pkg.Service"
             fix = "Policies go under " + " or ".join(f"[{spelling.place((each, key))}]" for each in SIDES)
-            close = checks.nearest(side, SIDES)
+            first, _, rest = str(side).partition(".")
+            if first in SIDES and rest:
+                fix = f"Put the quotes around the key alone: [{spelling.place((first, rest))}]"
+            close = None if first in SIDES else checks.nearest(side, SIDES)
             raise Mistake((side,), "unknown section", f"Did you mean {close}?" if close else fix)
         if not isinstance(section, Mapping):
             raise values.must_be((side,), f'a table such as [{side}."*"]', section)
@@ -150,7 +158,7 @@ class _Reader:
             return Mistake(
                 place, f"is a field of {other}s", f"Move it under [{spelling.place((other, key))}]"
             )
-        slip = value == {} and checks.nearest(name, fields_of(SIDES[side]))
+        slip = _is_field(str(name).lower()) or (value == {} and checks.nearest(name, fields_of(SIDES[side])))
         if not slip and key != "*" and (rest := _unquoted(name, value)):
             header = spelling.place((side, ".".join([key, *rest])))
             return Mistake(place, "a name with dots needs quotes", f"Write [{header}]")

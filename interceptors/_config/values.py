@@ -12,6 +12,7 @@ from .schema import Field, fields_of
 from .spelling import Place
 
 _PROBABLY_MILLISECONDS = 100
+_PROBABLY_NOT_MINUTES = re.compile(r"\s*([1-9][0-9]{2,})\s*[mM]\s*")  # in grpc-timeout, m is milliseconds
 _OTHER_NAMES = {
     "deadline": "timeout",
     "retries": "retry",
@@ -84,6 +85,9 @@ def convert(place: Place, field: Field, value: object, notes: list[tuple[Place, 
         seconds = duration(place, value, can_be_off=field.can_be_off)
         if isinstance(value, int) and _PROBABLY_MILLISECONDS <= value <= checks.LONGEST:
             notes.append((place, f'{value} means seconds. Write "{value}ms", or "{value}s" to confirm'))
+        elif isinstance(value, str) and (slip := _PROBABLY_NOT_MINUTES.fullmatch(value)):
+            text = f'"{slip[1]}m" means minutes. Write "{slip[1]}ms", or "{slip[1]}min" to confirm'
+            notes.append((place, text))
         return seconds
     if field.table is None or isinstance(value, field.table):
         return value
@@ -122,6 +126,8 @@ def make(place: Place, kind: type, settings: dict[str, Any], written: Mapping[An
         allowed = allowed.replace("seconds or a timedelta,", "a duration")
     if field is not None and field.can_be_off and settings.get(name) == 0 and not field.is_flag:
         fix = "Write false to switch it off"
+    if allowed.endswith(" to 1") and isinstance(value, int | float) and 1 < value <= 100:
+        fix = f"For {value:g}%, write {value / 100:g}"
     if field is not None and field.table is not None:
         raise Mistake((*place, name), f"must be {allowed}")
     raise must_be((*place, name), allowed.replace("True or False", "true or false"), value, fix)

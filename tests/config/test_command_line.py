@@ -64,8 +64,6 @@ def test_explain_shows_an_exemption_and_hides_a_password(run):
     [
         ('[client."*"]\ntimeot = 1', ["check"], "error: p.toml:2: "),
         ("[client", ["explain", "a.B/C"], "error: p.toml:1: not valid TOML"),
-        ("", ["explain", "a.B.C"], "pkg.Service/Method"),
-        ("", ["check", "--import", "no_such_module"], "No module named"),
         ("", ["convert"], "the file is empty"),
     ],
 )
@@ -73,6 +71,20 @@ def test_an_error_exits_with_1(run, text, arguments, message):
     status, output, errors = run(text, *arguments)
     assert (status, output) == (1, "")
     assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["explain", "a.B.C"], "'a.B.C' must name a method"),
+        (["explain", "a b/C"], "must name a method"),
+        (["check", "--import", "no_such_module"], "No module named"),
+    ],
+)
+def test_bad_usage_exits_with_2(run, capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        run(SAMPLE, *arguments)
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -91,6 +103,8 @@ def test_an_error_exits_with_1(run, text, arguments, message):
         ("bulkhead = { max_concurrent = 1, max_wait = 2 }", "max_wait (2s) is not under"),
         ("bulkhead = { max_concurrent = 1, max_queue = 0, max_wait = 0.1 }", "no call waits"),
         ("margin = 100", "100 means seconds"),
+        ('margin = "500m"', '"500m" means minutes. Write "500ms"'),
+        ("retry.budget.ratio = 20", "For 20%, write 0.2"),
     ],
 )
 def test_check_warns_once_where_a_conflict_arises(run, fields, warning):
@@ -99,7 +113,9 @@ def test_check_warns_once_where_a_conflict_arises(run, fields, warning):
     [line] = errors.splitlines()
     assert line.startswith('warning: p.toml:4: client."a.B".')
     assert warning in line
-    assert (status, run(text, "check", "--strict")[0]) == (0, 1)
+    strict, output, _ = run(text, "check", "--strict")
+    assert (status, strict) == (0, 1)
+    assert output.startswith("p.toml fails --strict")
 
 
 def test_check_warns_of_a_shed_that_cannot_adapt(run):

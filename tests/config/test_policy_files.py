@@ -254,3 +254,19 @@ def test_doubts_are_logged_by_the_side_they_concern(saved, caplog):
         'p.toml:2: client."*".timeout: 500 means seconds. Write "500ms", or "500s" to confirm',
         "p.toml: the file has no policies",
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        ("[server.shop.Orders]\nbulkhed = { max_concurrent = 8 }", 'Write [server."shop.Orders"]'),
+        ("[server.shop.v1.Orders]\ntimout = 1", 'Write [server."shop.v1.Orders"]'),
+        ("[server.Acme.Shop.Orders]\nTimeout = 1", 'Write [server."Acme.Shop.Orders"]'),
+        ('[client."shop.Stock"]\nRetry = { max_attempts = 2 }', "Did you mean retry?"),
+        ('["server.shop.Orders"]\ntimeout = 1', 'the key alone: [server."shop.Orders"]'),
+        ('[client."*"]\nbreaker = null', "Write false to switch it off"),
+        ('[client."*"]\nbreaker.failure_rate = 50', "For 50%, write 0.5"),
+    ],
+)
+def test_the_fix_that_is_offered_is_the_right_one(saved, text, fix):
+    assert fix in complaint(saved(text))
