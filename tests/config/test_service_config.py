@@ -4,7 +4,7 @@ import re
 import pytest
 
 from interceptors import ClientGuard, PolicyError, Retry
-from tests.operations.serving import SERVICE, Rig
+from tests.support.rig import Code, failing
 
 RETRY = {
     "maxAttempts": 4,
@@ -17,7 +17,7 @@ CONFIG = {
     "loadBalancingConfig": [{"round_robin": {}}],
     "methodConfig": [
         {"name": [{}], "timeout": "20s"},
-        {"name": [{"service": SERVICE}, {"service": "a.B", "method": ""}], "retryPolicy": RETRY},
+        {"name": [{"service": "rig.Service"}, {"service": "a.B", "method": ""}], "retryPolicy": RETRY},
         {"name": [{"service": "a.B", "method": "Put"}], "timeout": "0.5s"},
     ],
 }
@@ -44,11 +44,10 @@ def test_the_most_specific_entry_stands_alone_as_in_grpc(tmp_path, caplog):
     assert not caplog.messages
 
 
-def test_an_imported_policy_retries_real_calls():
-    with Rig() as rig:
-        call = rig.connect(rig.serve("sync"), ClientGuard.from_service_config(CONFIG))
-        assert call(b"ABORTED").code == "ABORTED"
-        assert len(rig.seen) == 4
+def test_an_imported_policy_retries_real_calls(rig):
+    server = rig.server(failing(Code.ABORTED))
+    assert rig.client(server, guard=ClientGuard.from_service_config(CONFIG)).call().code is Code.ABORTED
+    assert len(server.visits) == 4
 
 
 def test_what_does_not_carry_over_is_logged(caplog):

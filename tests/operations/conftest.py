@@ -1,10 +1,10 @@
 import pytest
 
-from tests.operations.serving import Rig
+from tests.operations.echo import Echo
+from tests.support.rig import Rig
 
 
 @pytest.fixture
 def ops():
-    rig = Rig()
-    yield rig
-    rig.close()
+    with Rig() as rig:
+        yield Echo(rig)

@@ -7,9 +7,11 @@ import pytest
 
 from interceptors import ClientGuard, ClientPolicy, Fallback, PolicyError, ServerGuard, ServerPolicy
 from interceptors.testing import ManualClock
-from tests.operations.serving import CLIENTS, SERVERS, SERVICE, SHAPES, until
+from tests.operations.echo import CLIENTS, SERVERS, SERVICE
+from tests.support.components import eventually
+from tests.support.rig import SHAPES
 
-UNARY = f"{SERVICE}/unary_unary"
+UNARY = f"{SERVICE}/UU"
 SIDES = [("server", kind) for kind in SERVERS] + [("client", kind) for kind in CLIENTS]
 
 
@@ -30,7 +32,7 @@ class Guarded:
     def bulkhead(self, slots, queue, **fields):
         self.set(bulkhead={"max_concurrent": slots, "max_queue": queue}, **fields)
 
-    def hold(self, count, shape="unary_unary"):
+    def hold(self, count, shape="UU"):
         return [self.ops.pool.submit(self.call, b"hold", shape) for _ in range(count)]
 
     def load(self):
@@ -38,7 +40,7 @@ class Guarded:
         return found.get("in_use"), found.get("waiting")
 
     def reach(self, in_use, waiting):
-        until(lambda: self.load() == (in_use, waiting))
+        eventually(lambda: self.load() == (in_use, waiting))
 
     def drain(self, held):
         self.ops.release.set()
@@ -57,7 +59,7 @@ def test_a_raised_limit_admits_waiting_calls_at_once(live, ops, shape):
     live.reach(1, 3)
     live.bulkhead(3, 3)
     assert live.load() == (3, 1)
-    until(lambda: len(ops.seen) == 3)
+    eventually(lambda: len(ops.seen) == 3)
     live.drain(held)
     live.reach(0, 0)
 
@@ -81,7 +83,7 @@ def test_a_removed_limit_frees_new_calls_and_waiting_ones(live, ops):
     live.guard.update({})
     assert live.call().code == "OK"
     assert live.guard.snapshot()["compartments"] == {}
-    until(lambda: len(ops.seen) == 4)
+    eventually(lambda: len(ops.seen) == 4)
     live.drain(held)
 
 
@@ -99,7 +101,7 @@ def test_going_back_to_observing_refuses_nothing_more(live):
 def test_enforcing_counts_the_calls_that_began_while_observing(live, ops):
     live.bulkhead(1, 0, enforce=False)
     held = live.hold(2)
-    until(lambda: len(ops.seen) == 2)
+    eventually(lambda: len(ops.seen) == 2)
     live.bulkhead(1, 0)
     assert live.call().code == "RESOURCE_EXHAUSTED"
     live.drain(held)
@@ -109,7 +111,7 @@ def test_enforcing_counts_the_calls_that_began_while_observing(live, ops):
 
 def test_a_new_timeout_leaves_running_calls_alone(live, ops):
     held = live.hold(1)
-    until(lambda: ops.seen)
+    eventually(lambda: ops.seen)
     live.set(timeout="1us")
     assert live.call().code == "DEADLINE_EXCEEDED"
     live.drain(held)
@@ -171,7 +173,7 @@ def test_an_update_that_fails_late_changes_nothing(ops):
     live.bulkhead(1, 1)
     live.call()
     with pytest.raises(PolicyError, match="Redis URL"):
-        live.bulkhead(5, 5, rate_limit={"per_second": 1, "redis": "redis://127.0.0.1:port"})
+        live.bulkhead(5, 5, rate_limit={"per_second": 1, "redis": "redis://127.0.0.1:1?socket_timeout=soon"})
     assert live.guard.snapshot()["compartments"][SERVICE]["limit"] == 1
 
 

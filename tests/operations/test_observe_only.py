@@ -10,19 +10,21 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from interceptors import ClientGuard, ServerGuard, deadline
 from interceptors.testing import ManualClock
-from tests.operations.serving import CLIENTS, PATIENCE, SERVERS, SERVICE, SHAPES, until
+from tests.operations.echo import CLIENTS, SERVERS, SERVICE
+from tests.support.components import eventually
+from tests.support.rig import SHAPES, WAIT
 
-UNARY = f"{SERVICE}/unary_unary"
+UNARY = f"{SERVICE}/UU"
 REQUESTS = (b"hi", b"UNAVAILABLE", b"hi", b"NOT_FOUND", b"INTERNAL", b"hi")
 LIMITS = {"rate_limit": {"per_second": 0.001, "burst": 1}, "bulkhead": {"max_concurrent": 1, "max_queue": 0}}
 
 
-def observing(kind, shape="unary_unary", meter_provider=None, **fields):
+def observing(kind, shape="UU", meter_provider=None, **fields):
     policies = {"*": {"enforce": False}, f"{SERVICE}/{shape}": fields}
     return kind.from_dict(policies, clock=ManualClock(), meter_provider=meter_provider)
 
 
-def counts(guard, shape="unary_unary"):
+def counts(guard, shape="UU"):
     return guard.snapshot()["methods"][f"{SERVICE}/{shape}"]
 
 
@@ -80,11 +82,11 @@ def watch(ops, request):
 def test_calls_over_a_bulkhead_run_at_once_and_are_counted(ops, watch):
     guard, call = watch(bulkhead={"max_concurrent": 2, "max_queue": 1})
     held = [ops.pool.submit(call, b"hold") for _ in range(5)]
-    until(lambda: len(ops.seen) == 5)
+    eventually(lambda: len(ops.seen) == 5)
     assert guard.snapshot()["compartments"][UNARY] == {"in_use": 2, "limit": 2, "waiting": 1}
     ops.release.set()
     assert [each.result().code for each in held] == ["OK"] * 5
-    until(lambda: guard.snapshot()["compartments"][UNARY] == {"in_use": 0, "limit": 2, "waiting": 0})
+    eventually(lambda: guard.snapshot()["compartments"][UNARY] == {"in_use": 0, "limit": 2, "waiting": 0})
     assert counts(guard)["would_refuse"] == {"bulkhead_full": 2}
 
 
@@ -107,7 +109,7 @@ def test_a_call_that_outlasts_the_timeout_is_answered_and_counted(ops, watch):
     guard, call = watch(timeout="100ms")
     ops.act = lambda context: time.sleep(0.11)
     assert call().code == "OK"
-    until(lambda: counts(guard)["would_refuse"])
+    eventually(lambda: counts(guard)["would_refuse"])
     assert counts(guard)["would_refuse"] == {"expired": 1}
 
 
@@ -154,7 +156,9 @@ def test_a_downstream_failure_leaves_a_handler_as_it_would_unguarded(ops, kind):
     guard = ClientGuard()
     guard.breaker(UNARY).open()
     target = ops.serve(kind)
-    below = guard.intercept(ops.enter_context(grpc.insecure_channel(target))).unary_unary(f"/{UNARY}")
+    below = guard.intercept(ops.rig.stack.enter_context(grpc.insecure_channel(target))).unary_unary(
+        f"/{UNARY}"
+    )
     ops.act = lambda context: below(b"hi")
     bare, observed = ops.connect(target)(), ops.connect(ops.serve(kind, observing(ServerGuard)))()
     assert (observed.code, observed.trailers) == (bare.code, bare.trailers)
@@ -172,15 +176,15 @@ def test_a_call_that_would_have_waited_is_sent_once(ops, kind, shape):
         before = len(arrived)
         arrived.append(context)
         if before == 1:
-            second_may_end.wait(PATIENCE)
+            second_may_end.wait(WAIT)
 
     ops.act = act
     first = ops.pool.submit(call, b"hold", shape)
-    until(lambda: len(arrived) == 1)
+    eventually(lambda: len(arrived) == 1)
     second = ops.pool.submit(call, b"hi", shape)
-    until(lambda: len(arrived) == 2)
+    eventually(lambda: len(arrived) == 2)
     ops.release.set()
     assert first.result().code == call(b"hi", shape).code == "OK"
     second_may_end.set()
-    assert second.result(PATIENCE).code == "OK"
+    assert second.result(WAIT).code == "OK"
     assert len(ops.seen) == 3

@@ -6,7 +6,9 @@ import pytest
 
 from interceptors import Breaker, Bulkhead, ClientGuard, ClientPolicy, PolicyError, ServerGuard, ServerPolicy
 from interceptors.testing import Faults, ManualClock
-from tests.operations.serving import SERVERS, SERVICE, SHAPES, until
+from tests.operations.echo import SERVERS, SERVICE
+from tests.support.components import eventually
+from tests.support.rig import SHAPES
 
 
 def test_the_clock_moves_only_when_told():
@@ -58,9 +60,9 @@ def test_a_delay_holds_a_slot_and_ends_with_the_call(ops, kind):
     def in_use():
         return guard.snapshot()["compartments"].get(SERVICE, {}).get("in_use")
 
-    until(lambda: in_use() == 1)
+    eventually(lambda: in_use() == 1)
     assert hung.result().code == "DEADLINE_EXCEEDED"
-    until(lambda: in_use() == 0)
+    eventually(lambda: in_use() == 0)
     assert not ops.seen
 
 
