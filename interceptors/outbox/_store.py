@@ -54,7 +54,7 @@ class Store:
         # A scalar subquery stays one index probe for each row. NOT EXISTS becomes a join, whose plan
         # hangs on statistics that a queue outruns. And PostgreSQL expects `!=` to pass most rows, but
         # `IS NULL` so few that it would spend 300 ms compiling each claim.
-        hold = sa.select(sa.literal_column("1")).where(
+        hold = sa.select(sa.literal_column("1", sa.Integer)).where(
             other.stream == c.stream,
             other.held_until.is_not(None),
             sa.or_(other.held_until > Now(), other.failures > sa.bindparam("most_failures")),
