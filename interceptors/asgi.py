@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any
 
 from . import _headers, deadline
 from ._config import checks
 from ._refusals import Failure
-from ._scope import entered
+from ._scope import CURRENT, EMPTY, entered
 
 __all__ = ["DeadlineMiddleware"]
+
+
+class _Request:
+    answered = False  # its response has begun, or the app has ended
+
+
+_REQUEST: ContextVar[_Request | None] = ContextVar("interceptors.asgi", default=None)
 
 
 class DeadlineMiddleware:
@@ -39,11 +47,20 @@ class DeadlineMiddleware:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        begun = False
+        # After a large body, uvicorn on asyncio starts a connection's next request in the last one's context.
+        earlier, request = _REQUEST.get(), _Request()
+        token = _REQUEST.set(request)
+        try:
+            with entered(EMPTY if earlier is not None and earlier.answered else CURRENT.get()):
+                await self._serve(request, scope, receive, send)
+        finally:
+            request.answered = True
+            with contextlib.suppress(ValueError):  # an abandoned coroutine is closed in another context
+                _REQUEST.reset(token)
 
+    async def _serve(self, request: _Request, scope: Any, receive: Any, send: Any) -> None:
         async def noting_send(message: Any) -> None:
-            nonlocal begun
-            begun = begun or message["type"] == "http.response.start"
+            request.answered = request.answered or message["type"] == "http.response.start"
             await send(message)
 
         headers = scope["headers"] if self._inherit else None
@@ -54,11 +71,11 @@ class DeadlineMiddleware:
                 deadline.check()
                 await self.app(scope, receive, noting_send)
         except Exception as error:
-            if begun or not _is_timeout(error):
+            if request.answered or not _is_timeout(error):
                 raise
             body = b"The deadline of this request has passed.\n"
             fields = [(b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body))]
-            await send({"type": "http.response.start", "status": 504, "headers": fields})
+            await noting_send({"type": "http.response.start", "status": 504, "headers": fields})
             await send({"type": "http.response.body", "body": body})
 
 

@@ -102,3 +102,25 @@ def test_only_the_deadlines_errors_become_504():
 def test_a_bad_setting():
     with pytest.raises(PolicyError, match=r"DeadlineMiddleware\.timeout must be seconds"):
         DeadlineMiddleware(None, timeout="1")
+
+
+def test_a_request_does_not_get_the_deadline_of_the_last_on_its_connection():
+    """asyncio goes on reading a large body, and all that follows, in the context of the app that asked."""
+
+    async def upload(request):
+        await request.body()
+        return JSONResponse(deadline.remaining())
+
+    app = DeadlineMiddleware(Starlette(routes=[Route("/", upload, methods=["POST"])]))
+    with serve_http(app) as url, httpx.Client() as client:
+        assert client.post(url, content=bytes(1_000_000), headers={"grpc-timeout": "100S"}).json() < 100
+        assert [client.post(url).json() for _ in range(2)] == [None, None]
+
+
+def test_an_inner_middleware_keeps_the_deadline_of_an_outer_one():
+    async def tell(request):
+        return JSONResponse(deadline.remaining())
+
+    app = DeadlineMiddleware(DeadlineMiddleware(Starlette(routes=[Route("/", tell)]), 500), 100)
+    with serve_http(app) as url:
+        assert httpx.get(url).json() < 100
