@@ -38,15 +38,15 @@ def _text(value: object) -> str:
     return (value.decode("latin-1") if isinstance(value, bytes | bytearray) else str(value)).strip()
 
 
-def write(headers: Any, values: dict[str, str]) -> None:
-    """New entries take the types of those present. An empty list is taken to be Kafka's."""
+def write(headers: Any, values: dict[str, str | None]) -> None:
+    """None removes an entry. New ones take the types of those present; an empty list is Kafka's."""
     is_list = isinstance(headers, MutableSequence) and not isinstance(headers, bytearray)
     if not is_list and not (hasattr(headers, "items") and hasattr(headers, "__setitem__")):
         raise TypeError(f"headers must be a mutable mapping or a list of pairs, not {type(headers).__name__}")
     pairs = list(headers if is_list else headers.items())
     raw_keys = any(isinstance(key, bytes) for key, _ in pairs)
     raw_values = raw_keys or (is_list and not any(isinstance(value, str) for _, value in pairs))
-    new = [(k.encode() if raw_keys else k, v.encode() if raw_values else v) for k, v in values.items()]
+    new = [(k.encode() if raw_keys else k, v.encode() if raw_values else v) for k, v in values.items() if v]
     if is_list:
         headers[:] = [pair for pair in pairs if _text(pair[0]).lower() not in values] + new
         return

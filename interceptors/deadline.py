@@ -11,7 +11,7 @@ from typing import ParamSpec, TypeVar
 
 from . import _headers, _wire
 from ._config import checks
-from ._scope import CURRENT, Scope, entered
+from ._scope import CURRENT, EMPTY, Scope, entered
 
 __all__ = ["Exceeded", "after", "bind", "check", "detached", "extract", "inject", "remaining"]
 
@@ -75,7 +75,9 @@ def inject(headers: _H) -> _H:
 
     `headers` is a mapping, or a list of pairs such as Kafka's. Earlier entries of ours are replaced.
     """
-    scope, values = CURRENT.get(), {}
+    scope = CURRENT.get()
+    # Work that has no deadline may pass on the headers it came with, and must not pass on theirs.
+    values: dict[str, str | None] = {} if scope is EMPTY else {_headers.TIMEOUT: None, _wire.DEADLINE: None}
     if scope.at is not None:
         left = scope.at - time.monotonic()
         values[_headers.TIMEOUT] = _headers.format_timeout(left)

@@ -103,3 +103,13 @@ def test_no_header_raises(pairs):
 def test_inject_needs_something_to_write_to(headers):
     with pytest.raises(TypeError, match="a mutable mapping or a list of pairs"):
         deadline.inject(headers)
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_headers_passed_on_by_detached_work_lose_their_deadline(carrier):
+    with deadline.after(5):
+        headers = deadline.inject(CARRIERS[carrier]())
+    assert left(deadline.inject(headers)) is not None  # a relay that has not looked at them
+    with deadline.extract(headers), deadline.detached():
+        deadline.inject(headers)
+    assert left(headers) is None
