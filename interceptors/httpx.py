@@ -120,6 +120,8 @@ class _Rules:
             stream=request.stream,
             extensions=dict(request.extensions),
         )
+        if isinstance(copy.stream, httpx.ByteStream):  # as httpx does, so that `content` is there
+            copy.read()
         if at is None:
             deadline.inject(copy.headers)  # the priority
             return copy, None

@@ -139,3 +139,12 @@ def test_a_shorter_timeout_of_the_callers_stays_its_own(fetch, silent):
 def test_bad_hosts(hosts):
     with pytest.raises(PolicyError, match=r"DeadlineTransport\.hosts must be"):
         DeadlineTransport(hosts=hosts)
+
+
+def test_the_wrapped_transport_can_read_the_content():
+    class Signing(httpx.BaseTransport):
+        def handle_request(self, request):
+            return httpx.Response(200, content=request.content)
+
+    with httpx.Client(transport=DeadlineTransport(Signing())) as client, deadline.after(100):
+        assert client.post("http://127.0.0.1/", content=b"signed").content == b"signed"
