@@ -33,6 +33,7 @@ _SHORTEST, _LONGEST = 10, 2**31 - 1  # ms; a shorter cap could cancel the COMMIT
 _UNITS = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
 _QUERY_CANCELED = "57014"
 _ENDS_WORK = re.compile(r"\s*(ROLLBACK|RELEASE|COMMIT)\b", re.IGNORECASE)
+_BEGINS_WORK = re.compile(r"\s*(BEGIN|START\s+TRANSACTION|SAVEPOINT)\b[^;]*(;\s*)?\Z", re.IGNORECASE)
 _SETS_TIMEOUT = re.compile(
     r"\s*(RE)?SET\s+((LOCAL\s+|SESSION\s+)?statement_timeout|ALL)\b|\s*SELECT\s+set_config\('statement_timeout'",
     re.IGNORECASE,
@@ -113,7 +114,8 @@ def _before(connection: Connection, cursor: object, statement: str, *_: object) 
         return
     if left is not None and left <= 0:
         raise deadline.Exceeded("the statement was not sent, as the deadline had passed")
-    if connection.dialect.name != "postgresql":
+    # In autocommit mode, a cap on BEGIN would be taken back inside the transaction, and return on ROLLBACK.
+    if connection.dialect.name != "postgresql" or _BEGINS_WORK.match(statement):
         return
     # SQLAlchemy 2.0 would neither wrap an error from here nor notice a lost connection. The statement itself
     # meets the same fault, where it does both.

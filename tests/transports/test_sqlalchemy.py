@@ -208,3 +208,17 @@ def test_on_sqlite_no_statement_starts_late(tmp_path):
 def test_a_url_is_not_an_engine():
     with pytest.raises(PolicyError, match="an Engine or an AsyncEngine"):
         obey_deadline("sqlite://")
+
+
+@pytest.mark.parametrize(
+    "script", ["BEGIN, SELECT 1, ROLLBACK", "START TRANSACTION;, SAVEPOINT a, ROLLBACK TO a, COMMIT"]
+)
+def test_a_rollback_by_hand_in_autocommit_mode_brings_no_cap_back(on_engine, script):
+    def steps(engine):
+        with engine.connect() as connection, deadline.after(100):
+            for statement in script.split(","):
+                connection.exec_driver_sql(statement)
+        with engine.connect() as connection:
+            assert timeout(connection) == 0
+
+    on_engine(steps, isolation_level="AUTOCOMMIT")
