@@ -80,9 +80,12 @@ class LastGood:
         self._entries: OrderedDict[Key, tuple[float, type[Any], bytes]] = OrderedDict()
         self._bytes = 0
 
-    def key(self, request: Message | bytes, metadata: Mapping[str, str | bytes]) -> Key:
+    def key(self, request: Message | bytes, metadata: Mapping[str, str | bytes]) -> Key | None:
+        """None for a caller that `scope` does not know, since all of those would share their answers."""
         assert self._policy.scope is not None
         scope = self._policy.scope(metadata)
+        if scope is None:
+            return None
         hash(scope)
         return scope, hashlib.sha256(_serialized(request)).digest()
 

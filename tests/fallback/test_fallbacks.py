@@ -140,12 +140,13 @@ def test_the_last_good_answer_is_for_the_same_request_and_scope(backend, connect
 @pytest.mark.parametrize("code", ["NOT_FOUND", "PERMISSION_DENIED"])
 def test_a_later_answer_withdraws_the_last_good_one(backend, connect, code):
     backend.script = [None, code, "UNAVAILABLE"]
-    ask = connect(fallback=Fallback(last_good=True, scope=by_user))
+    ask = connect(fallback=Fallback(last_good=True, scope=lambda metadata: "public"))
     assert [ask(), code_of(ask), code_of(ask)] == ["a 1", code, "UNAVAILABLE"]
 
 
-@pytest.mark.parametrize("scope", [lambda metadata: metadata["missing"], lambda metadata: []])
-def test_a_faulty_scope_keeps_nothing_and_fails_no_call(backend, connect, scope):
+@pytest.mark.parametrize("scope", [lambda metadata: metadata["missing"], lambda metadata: [], by_user])
+@pytest.mark.parametrize("way", ["call", "aio"])
+def test_a_faulty_scope_or_an_unknown_caller_keeps_nothing_and_fails_no_call(backend, connect, scope):
     backend.script = [None, "UNAVAILABLE"]
     ask = connect(fallback=Fallback(last_good=True, scope=scope))
     assert [ask(), code_of(ask)] == ["a 1", "UNAVAILABLE"]
@@ -176,7 +177,7 @@ def test_a_cancelled_call_and_a_stream_get_no_fallback(backend):
 
 
 def kept(clock=lambda: 0.0, **limits):
-    return LastGood(Fallback(last_good=True, scope=by_user, **limits), clock)
+    return LastGood(Fallback(last_good=True, scope=lambda metadata: "public", **limits), clock)
 
 
 def test_an_answer_grows_too_old():
