@@ -13,8 +13,9 @@ from typing import Any
 
 import grpc
 
-from ._call import STORE_THREADS, KeyedCall
+from ._call import KeyedCall
 from ._format import Outcome
+from ._leases import STORE_THREADS
 from ._run import AsyncContext, PlainContext, Run
 
 
@@ -40,7 +41,7 @@ def on_thread(call: KeyedCall) -> Callable[[Any, Any], Any]:
             ok = answer.code is grpc.StatusCode.OK
             return answer.message() if ok else context.abort(answer.code, answer.details)
         run = Run(call.claim.key)
-        with run.watching():
+        with call.renewing(), run.watching():
             run.response = call.behavior(request, PlainContext(context, run))
         call.write(call.to_keep(run))
         if run.aborted:
@@ -109,7 +110,7 @@ async def _ask(call: KeyedCall, turns: asyncio.Semaphore) -> Any:
 
 
 async def _run(call: KeyedCall, run: Run, request: Any, context: Any) -> None:
-    with run.watching():
+    with call.renewing(), run.watching():
         run.response = await call.behavior(request, AsyncContext(context, run))
     outcome = call.to_keep(run)
     if call.settings.store._blocks:

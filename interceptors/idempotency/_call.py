@@ -17,6 +17,7 @@ from .._scope import CURRENT
 from .._telemetry import log
 from . import _format
 from ._format import Outcome, Serialized
+from ._leases import STORE_THREADS, Doubts, Renewal
 from ._run import Run
 from ._store import VERSION, Claim, Store, StoreFull
 
@@ -29,8 +30,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 # With these codes, "do not retry" would tell a guarded caller of an outage further down.
 _NO_PUSHBACK = (_Code.OK, _Code.UNKNOWN, _Code.INTERNAL, _Code.RESOURCE_EXHAUSTED)
 
-STORE_THREADS = _threads.Workers("guard-idempotency", most=64)
-
 
 class Settings(NamedTuple):
     store: Store
@@ -38,6 +37,7 @@ class Settings(NamedTuple):
     ttl: float
     lease: float
     require_key: bool
+    doubts: Doubts
 
 
 class KeyedCall:
@@ -80,7 +80,7 @@ class KeyedCall:
         return None
 
     def identify(self, identity: object, request: Any, context: Any) -> Outcome | None:
-        if identity is None:
+        if _format.is_nobody(identity):
             return self.refuse("invalid", _Code.UNAUTHENTICATED, "an idempotency key needs a known caller")
         key = _format.stored_key(identity, self.method, self._key)
         fingerprint = _format.fingerprint(request, self.received)
@@ -106,6 +106,7 @@ class KeyedCall:
             self._log("claim", logging.ERROR, "The idempotency store failed, so %s is refused: %r", error)
             if isinstance(error, StoreFull):
                 return self.refuse("store_full", _Code.RESOURCE_EXHAUSTED, "the idempotency store is full")
+            self.settings.doubts.add(self.claim)
             return self.refuse("store_down", _Code.UNAVAILABLE, "the idempotency store is not available")
         left = 0.0 if self._caller_left() else self.at - monotonic()
         if record is None:
@@ -143,6 +144,9 @@ class KeyedCall:
         kept = [pair for pair in outcome.trailers if pair[0] not in (*ours, _wire.SERVER_TIME, _wire.REFUSED)]
         return outcome._replace(trailers=(*kept, *ours.items()))
 
+    def renewing(self) -> Renewal:
+        return Renewal(self.settings.store, self.claim, self.method)
+
     def to_keep(self, run: Run) -> bytes | None:
         """What to store for a run that has ended, or None to free its key."""
         outcome = run.outcome(self._serializer)
@@ -157,7 +161,7 @@ class KeyedCall:
             if outcome is None:
                 self.settings.store._release(self.claim)
             elif not self.settings.store._save(self.claim, outcome):
-                message = "A handler of %s outlived its lease of %g s, and may have run twice: raise lease"
+                message = "A handler of %s lost its lease of %g s, and may have run twice"
                 self._log("lease", logging.WARNING, message, self.claim.lease)
         except Exception as error:
             self._log(

@@ -16,6 +16,7 @@ from .._calls.server import ServerCall
 from .._config import checks, protos
 from ._adapters import on_loop, on_thread
 from ._call import KeyedCall, Settings
+from ._leases import Doubts
 from ._memory import MemoryStore
 from ._store import Store
 
@@ -27,7 +28,7 @@ class Deduplicator:
     """Runs the unary `methods` once for each `idempotency-key`, and replays the outcome for `ttl` seconds.
 
     `scope(context)` gives the caller's identity, so that no caller gets another's answer. Register the
-    interceptor after authentication. A handler that has not ended in `lease` seconds is taken to be dead.
+    interceptor after authentication. A process that is silent for `lease` seconds is taken to be dead.
     """
 
     def __init__(
@@ -49,12 +50,14 @@ class Deduplicator:
         if not callable(scope):
             allowed = "a function from the servicer context to the caller's identity"
             raise checks.wrong("Deduplicator.scope", scope, allowed)
+        store = store or MemoryStore()
         self._settings = Settings(
-            store or MemoryStore(),
+            store,
             scope,
             checks.seconds("Deduplicator.ttl", ttl),
             checks.seconds("Deduplicator.lease", lease),
             checks.flag("Deduplicator.require_key", require_key),
+            Doubts(store),
         )
 
     def interceptor(self) -> grpc.ServerInterceptor:

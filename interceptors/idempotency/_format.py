@@ -13,6 +13,13 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import Message
 
 
+def is_nobody(identity: object) -> bool:
+    """What a look-up gives for a caller that it does not know. All such callers would share their answers."""
+    if isinstance(identity, tuple | list):
+        return all(map(is_nobody, identity))
+    return identity is None or (isinstance(identity, str | bytes) and not identity)
+
+
 def _plain(identity: object) -> object:
     if isinstance(identity, str | int):
         return identity
@@ -28,6 +35,8 @@ def _plain(identity: object) -> object:
 
 def stored_key(identity: object, method: str, key: str) -> str:
     """A digest, so that a store holds no credential and no caller's text."""
+    if isinstance(identity, bool):
+        raise TypeError("Deduplicator.scope must return who the caller is, not a bool")
     return hashlib.sha256(json.dumps([_plain(identity), method, key]).encode()).hexdigest()
 
 

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from .._config import checks
-from ._store import VERSION, Claim, Record, Store
+from ._store import URL_HINT, VERSION, Claim, Record, Store
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
@@ -27,6 +27,14 @@ redis.call('HSET', KEYS[1], 'version', version, 'fingerprint', fingerprint, 'own
            'lease_until', string.format('%.0f', now + lease))
 redis.call('PEXPIRE', KEYS[1], keep)
 return {}
+"""
+_RENEW = """
+local held = redis.call('HMGET', KEYS[1], 'owner', 'outcome')
+if held[1] ~= ARGV[1] or held[2] then return 0 end
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+redis.call('HSET', KEYS[1], 'lease_until', string.format('%.0f', now + ARGV[2]))
+return redis.call('PEXPIRE', KEYS[1], ARGV[3])
 """
 _SAVE = """
 if redis.call('HGET', KEYS[1], 'owner') ~= ARGV[1] then return 0 end
@@ -61,25 +69,28 @@ class RedisStore(Store):
                     socket_connect_timeout=_TIMEOUT,
                     retry=Retry(NoBackoff(), 1),
                 )
-            except ValueError as error:  # the URL is not shown, as it may hold a password
-                raise checks.PolicyError(f"RedisStore.redis must be a valid Redis URL: {error}") from None
+            except ValueError:
+                allowed = "a valid Redis URL such as redis://host:6379/0"
+                raise checks.PolicyError(f"RedisStore.redis must be {allowed}{URL_HINT}") from None
         elif not isinstance(redis, Redis | RedisCluster):
             raise checks.wrong("RedisStore.redis", redis, "a URL or a sync client, on an aio server too")
         self._prefix = prefix
-        self._claim_script, self._save_script, self._release_script = map(
-            redis.register_script, (_CLAIM, _SAVE, _RELEASE)
+        self._claim_script, self._renew_script, self._save_script, self._release_script = map(
+            redis.register_script, (_CLAIM, _RENEW, _SAVE, _RELEASE)
         )
 
     def _claim(self, claim: Claim) -> Record | None:
-        times = _milliseconds(claim.lease), _milliseconds(claim.lease + claim.ttl)
         held = self._claim_script(
-            [self._prefix + claim.key], [VERSION, claim.fingerprint, claim.owner, *times]
+            [self._prefix + claim.key], [VERSION, claim.fingerprint, claim.owner, *_times(claim)]
         )
         if not held:
             return None
         # A client made with decode_responses=True gives text.
         fingerprint, outcome = (part.encode() if isinstance(part, str) else part for part in held[1:])
         return Record(held[0], fingerprint.decode(), outcome or None)
+
+    def _renew(self, claim: Claim) -> bool:
+        return bool(self._renew_script([self._prefix + claim.key], [claim.owner, *_times(claim)]))
 
     def _save(self, claim: Claim, outcome: bytes) -> bool:
         return bool(
@@ -88,6 +99,11 @@ class RedisStore(Store):
 
     def _release(self, claim: Claim) -> None:
         self._release_script([self._prefix + claim.key], [claim.owner])
+
+
+def _times(claim: Claim) -> tuple[int, int]:
+    """Of a running key: its lease, and its record's life."""
+    return _milliseconds(claim.lease), _milliseconds(claim.lease + claim.ttl)
 
 
 def _milliseconds(seconds: float) -> int:

@@ -55,6 +55,8 @@ class Run:
         _RUN.reset(token)
 
     def outcome(self, serialize: Callable[[Any], bytes] | None) -> Outcome:
+        if not all(isinstance(key, str) and isinstance(value, str | bytes) for key, value in self.trailers):
+            return Outcome(_Code.INTERNAL, "the handler's trailers could not be serialized")
         if self.code is not _Code.OK:
             return Outcome(self.code, self.details, self.trailers)
         if self.error is not None:
@@ -90,7 +92,8 @@ class _Noting:
         self._run.details = details.decode(errors="replace") if isinstance(details, bytes) else details or ""
 
     def set_trailing_metadata(self, metadata: _wire.Pairs | None) -> None:
-        self._run.trailers = tuple((key, value) for key, value in metadata or ())
+        pairs: Any = metadata or ()  # grpcio takes names as bytes too
+        self._run.trailers = tuple((k.decode() if isinstance(k, bytes) else k, v) for k, v in pairs)
         self._context.set_trailing_metadata(self._run.trailers)
 
     def _abort(self, code: Any, details: str, trailers: _wire.Pairs | None) -> NoReturn:

@@ -36,6 +36,9 @@ class SqlStore(Store):
     def _claim(self, claim: Claim) -> Record | None:
         return self._rows.claim(claim)
 
+    def _renew(self, claim: Claim) -> bool:
+        return self._rows.renew(claim)
+
     def _save(self, claim: Claim, outcome: bytes) -> bool:
         return self._rows.save(claim, outcome)
 

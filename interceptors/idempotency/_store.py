@@ -8,6 +8,9 @@ from typing import NamedTuple
 VERSION = 1
 """Of a record, its key, its fingerprint and its outcome. tests/idempotency/format_v1 freezes them."""
 
+# Neither a bad URL nor a parser's complaint is shown: in a malformed one, any part may be the password.
+URL_HINT = ", with any @, / or # in its password percent-encoded"
+
 
 class Claim(NamedTuple):
     key: str
@@ -37,6 +40,10 @@ class Store(ABC):
         A key is free if it has no record or an expired one. It is taken over if its record is of this
         version and fingerprint, has no outcome, and its lease has ended.
         """
+
+    @abstractmethod
+    def _renew(self, claim: Claim) -> bool:
+        """Starts the lease anew. False, with nothing changed, unless the key is the claim's and running."""
 
     @abstractmethod
     def _save(self, claim: Claim, outcome: bytes) -> bool:

@@ -12,7 +12,7 @@ from sqlalchemy.schema import CreateIndex, CreateTable
 from .. import deadline
 from .._config import checks
 from .._telemetry.log import harmless
-from ._store import VERSION, Claim, Record
+from ._store import URL_HINT, VERSION, Claim, Record
 
 # Seconds since the epoch, by the database's clock.
 _NOW = {
@@ -27,9 +27,9 @@ def _checked(engine: object) -> sa.Engine:
     if isinstance(engine, str):
         try:
             engine = sa.create_engine(engine, pool_pre_ping=True, pool_timeout=5, hide_parameters=True)
-        except (sa.exc.ArgumentError, TypeError):  # the latter: a pool of in-memory SQLite has no timeout
+        except (sa.exc.ArgumentError, ValueError, TypeError):  # the last: in-memory SQLite has no timeout
             allowed = "the SQLAlchemy URL of a PostgreSQL database or a SQLite file"
-            raise checks.wrong("SqlStore.engine", str(engine).rpartition("@")[2], allowed) from None
+            raise checks.PolicyError(f"SqlStore.engine must be {allowed}{URL_HINT}") from None
     if not isinstance(engine, sa.Engine) or engine.dialect.is_async:
         raise checks.wrong("SqlStore.engine", engine, "a URL or an Engine with a sync driver, on aio too")
     if engine.dialect.name not in _NOW:
@@ -96,9 +96,8 @@ class Rows:
             "version": VERSION,
             "fingerprint": claim.fingerprint,
             "owner": claim.owner,
-            "lease_until": self._now + claim.lease,
-            "expires_at": self._now + (claim.lease + claim.ttl),
             "outcome": None,
+            **self._lease(claim),
         }
         insert = (postgresql.insert if self._postgres else sqlite.insert)(self.table)
         return self._write(
@@ -107,8 +106,15 @@ class Rows:
             )
         )
 
+    def _lease(self, claim: Claim) -> dict[str, Any]:
+        return {"lease_until": self._now + claim.lease, "expires_at": self._now + (claim.lease + claim.ttl)}
+
     def _own(self, claim: Claim) -> sa.ColumnElement[bool]:
         return (self.table.c.key == claim.key) & (self.table.c.owner == claim.owner)
+
+    def renew(self, claim: Claim) -> bool:
+        update = self.table.update().where(self._own(claim), self.table.c.outcome.is_(None))
+        return self._write(update.values(self._lease(claim)))
 
     def save(self, claim: Claim, outcome: bytes) -> bool:
         update = self.table.update().where(self._own(claim))

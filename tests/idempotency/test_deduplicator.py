@@ -51,13 +51,21 @@ def test_bad_keys_are_refused(bank):
     assert server.pay(key="k" * 255) == server.pay(key="k" * 255, more=[("idempotency-key", "k" * 255)])
 
 
-@pytest.mark.parametrize("identity", [7, b"\xff", uuid.UUID(int=1), ("shop", 7, None), [b"name"], ""])
+@pytest.mark.parametrize("kind", ["sync"])
+@pytest.mark.parametrize("identity", [7, b"\xff", uuid.UUID(int=1), ("shop", 7, None), [b"name"], 0])
 def test_kinds_of_identity(bank, identity):
     server = bank(receipt, once(scope=lambda context: identity))
     assert server.pay() == server.pay()
 
 
-@pytest.mark.parametrize("scope", [lambda context: object(), lambda context: 1 / 0])
+@pytest.mark.parametrize("kind", ["sync"])
+@pytest.mark.parametrize("identity", ["", b"", [], (None, "")])
+def test_callers_with_an_empty_identity_share_no_answer(bank, identity):
+    server = bank(receipt, once(scope=lambda context: identity))
+    assert (server.start().code(), server.runs) == (StatusCode.UNAUTHENTICATED, 0)
+
+
+@pytest.mark.parametrize("scope", [lambda context: object(), lambda context: True, lambda context: 1 / 0])
 def test_a_faulty_scope_never_runs_the_handler(bank, scope):
     server = bank(receipt, once(scope=scope))
     assert (server.start().code(), server.runs) == (StatusCode.UNKNOWN, 0)

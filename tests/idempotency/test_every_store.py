@@ -15,6 +15,11 @@ from interceptors.idempotency._store import Claim
 from tests.idempotency.serving import PAY, SERVICE, as_kind, caller, done, serve, trailers, wait
 from tests.support.components import eventually
 
+# Each store from a thread and from the loop. A plain handler on aio drives a store as a sync server does.
+PAIRS = [("sync", "memory"), ("plain", "redis"), ("sync", "sqlite"), ("sync", "postgres")]
+PAIRS += [("aio", store) for _, store in PAIRS]
+SERVED = pytest.mark.parametrize(("kind", "store"), PAIRS, indirect=True)
+
 
 async def receipt(request, context):
     context.set_trailing_metadata([("note", "a"), ("note", "b"), ("proof-bin", b"\x00\xff")])
@@ -29,6 +34,7 @@ def held_until(event):
     return held
 
 
+@SERVED
 def test_a_repeat_gets_the_first_response_and_its_trailers(bank, store):
     server = bank(receipt, Deduplicator([PAY], store, scope=caller))
     first = server.start()
@@ -42,6 +48,7 @@ def test_a_repeat_gets_the_first_response_and_its_trailers(bank, store):
     )
 
 
+@SERVED
 def test_keys_callers_and_methods_are_apart(bank, store):
     server = bank(receipt, Deduplicator([SERVICE], store, scope=caller))
     calls = [{}, {"key": "K"}, {"user": "bob"}, {"user": "an", "key": "nk"}, {"method": f"/{SERVICE}/Refund"}]
@@ -50,6 +57,7 @@ def test_keys_callers_and_methods_are_apart(bank, store):
     assert [server.pay(**call) for call in calls] == answers
 
 
+@SERVED
 def test_duplicates_wait_for_the_running_call(bank, store):
     go = threading.Event()
     server = bank(held_until(go), Deduplicator([PAY], store, scope=caller))
@@ -62,6 +70,7 @@ def test_duplicates_wait_for_the_running_call(bank, store):
     assert "different request" in server.start("another request").details()
 
 
+@SERVED
 def test_the_result_is_kept_when_the_first_caller_has_left(bank, store):
     go = threading.Event()
     server = bank(held_until(go), Deduplicator([PAY], store, scope=caller))
@@ -78,6 +87,7 @@ def test_the_result_is_kept_when_the_first_caller_has_left(bank, store):
     )
 
 
+@SERVED
 def test_a_failure_is_replayed_unless_nothing_was_committed(bank, store):
     async def failing(request, context):
         if server.runs == 1:
@@ -90,6 +100,7 @@ def test_a_failure_is_replayed_unless_nothing_was_committed(bank, store):
 
 
 @pytest.mark.parametrize("late", ["succeeds", "frees the key"])
+@SERVED
 def test_a_stalled_worker_is_taken_over_and_cannot_overwrite(bank, store, late):
     resume = threading.Event()
 
@@ -155,6 +166,7 @@ def test_one_of_many_racing_claims_wins(store, abandoned):
         assert sorted(key for won in pool.map(race, "abcdef") for key in won) == keys
 
 
+@SERVED
 def test_any_serializer_will_do(kind, store):
     async def echo(request, context):
         return [request, uuid.uuid4().hex]

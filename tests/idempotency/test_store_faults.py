@@ -114,6 +114,23 @@ def test_a_full_memory_store_refuses_new_keys_and_forgets_none(bank, limit):
     assert (server.pay(), server.runs) == (first, 1)
 
 
+def test_a_full_memory_store_forgets_its_oldest_outcomes_but_no_recent_or_running_one(monkeypatch, caplog):
+    now = [0.0]
+    monkeypatch.setattr(_memory, "monotonic", lambda: now[0])
+    store = MemoryStore(max_entries=3)
+    store._claim(claim("a", key="running", ttl=86_400))
+    for now[0], key in (0, "oldest"), (1, "old"):
+        store._claim(held := claim("a", key=key, ttl=86_400))
+        store._save(held, b"done")
+    now[0] = 599
+    with pytest.raises(StoreFull):
+        store._claim(claim("a", key="new"))
+    now[0] = 700
+    assert store._claim(claim("a", key="new")) is None
+    assert (list(store._entries), store._bytes) == (["running", "old", "new"], 4)
+    assert "forgot an outcome after 700 s" in caplog.text
+
+
 def test_expired_records_make_room_in_memory(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(_memory, "monotonic", lambda: now[0])
@@ -162,7 +179,11 @@ def test_a_redis_client_of_the_users_that_decodes_and_repeats(redis_server):
     [
         (lambda: MemoryStore(max_entries=0), "MemoryStore.max_entries"),
         (lambda: RedisStore("user:secret@127.0.0.1"), "a valid Redis URL"),
-        (lambda: RedisStore(redis.asyncio.Redis()), "a sync client"),
+        (lambda: RedisStore("redis://user:secret/more@127.0.0.1"), "a valid Redis URL"),
+        (lambda: RedisStore(redis.asyncio.Redis(password="secret")), "a sync client"),
+        (lambda: SqlStore("host=127.0.0.1 password=secret"), "the SQLAlchemy URL"),
+        (lambda: SqlStore("postgresql+psycopg://user:a@b:secret@127.0.0.1/a"), "the SQLAlchemy URL"),
+        (lambda: SqlStore("postgresql+asyncpg://127.0.0.1/a?password=secret"), "a sync driver"),
         (lambda: SqlStore("user:secret@127.0.0.1"), "the SQLAlchemy URL"),
         (lambda: SqlStore("sqlite://"), "SQLite file"),
         (lambda: SqlStore(sa.create_engine("sqlite://")), "SQLite file"),
