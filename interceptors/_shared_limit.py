@@ -42,6 +42,7 @@ class SharedLimit:
         self._limiter = limits.strategies.MovingWindowRateLimiter(storage)
         self._item = limits.RateLimitItemPerSecond(*window(policy), namespace="grpc-guards")
         self._name = name
+        self._log_owner = object()
         self._clock = clock
         self._lock = threading.Lock()
         self._retry_at: float | None = None  # set while Redis is failing
@@ -70,7 +71,7 @@ class SharedLimit:
             recovered, self._retry_at = self._retry_at is not None, None
         if recovered:
             message = "Redis answers again: the rate limit of %s holds across processes"
-            log.sparingly((id(self), "up"), logging.INFO, message, self._name)
+            log.sparingly((self._log_owner, "up"), logging.INFO, message, self._name)
         return wait
 
     def failed(self, error: Exception) -> None:
@@ -78,4 +79,4 @@ class SharedLimit:
             first, self._retry_at = self._retry_at is None, self._clock() + _PAUSE
         if first:
             message = "Redis failed (%r): the rate limit of %s is local until it answers"
-            log.sparingly((id(self), "down"), logging.WARNING, message, error, self._name)
+            log.sparingly((self._log_owner, "down"), logging.WARNING, message, error, self._name)

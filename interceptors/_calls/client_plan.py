@@ -21,8 +21,14 @@ def skew_of(states: States) -> Skew:
     return states.get("skew", "", None, lambda: Skew(states.clock))
 
 
-def _circuit(name: str, policy: breaker.Breaker, states: States) -> breaker.Circuit:
-    owner, backend = id(states.telemetry), states.telemetry.labels.get("guard.name")
+def _circuit(name: str, policy: breaker.Breaker | None, states: States) -> breaker.Circuit | None:
+    if policy is None:
+        if (resting := states.keep("circuit", name)) is not None:  # for its listeners, should it come back
+            resting.configure(resting.policy)
+            if resting.current_state != breaker.CLOSED:
+                resting.close()
+        return None
+    owner, backend = states.telemetry.log_owner, states.telemetry.labels.get("guard.name")
     where = "" if backend is None else f" on {backend}"
 
     def on_change(state: str) -> None:
@@ -57,7 +63,7 @@ class ClientPlan(Plan):
             if (budget := self.retry.budget) is not None:
                 self.budget = states.get("budget", name, budget, lambda: Budget(budget, clock))
 
-        self.circuit = None if values["breaker"] is None else _circuit(name, values["breaker"], states)
+        self.circuit = _circuit(name, values["breaker"], states)
 
         self.throttler: Throttler | None = None
         if (throttle := values["throttle"]) is not None:

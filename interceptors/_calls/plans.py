@@ -44,6 +44,13 @@ class States:
         part: _T = found[1]
         return part
 
+    def keep(self, kind: str, name: str) -> Any:
+        """Carries over a part that is not in use now. Returns it, or None if there is none."""
+        if (found := self._before.get((kind, name))) is None:
+            return None
+        self.parts[kind, name] = found
+        return found[1]
+
     def forget_unused(self) -> None:
         self._before = {}
 
@@ -99,7 +106,7 @@ class Plan:
         if report is not None:
             report.refused(refused.reason)
         side, verb = self.telemetry.side, "refused" if self.enforce else "would have refused"
-        topic = (id(self.telemetry), self.compartment, refused.reason)
+        topic = (self.telemetry.log_owner, self.compartment, refused.reason)
         log.sparingly(topic, logging.INFO, "The %s %s %r (%s): %s", side, verb, self.name, *refused[:2])
 
     def snapshot(self) -> dict[str, Any]:
@@ -180,7 +187,8 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
         self._keys_reported = True
         if unknown := self.unknown_keys():
             message = "These policy keys match no method of any imported proto; check their spelling: %s"
-            log.sparingly((id(self), *unknown), logging.WARNING, message, ", ".join(unknown))
+            topic = (self.states.telemetry.log_owner, *unknown)
+            log.sparingly(topic, logging.WARNING, message, ", ".join(unknown))
 
     def snapshot(self) -> dict[str, Any]:
         return {

@@ -84,6 +84,7 @@ class _Shielded:
 
     def __init__(self, listener: object) -> None:
         self._listener = listener
+        self._log_owner = object()
 
     def __eq__(self, other: object) -> bool:
         return self._listener == other
@@ -98,7 +99,7 @@ class _Shielded:
                 found(*arguments)
             except Exception:
                 log.sparingly(
-                    (id(self), name), logging.ERROR, "A breaker listener's %s failed", name, trace=True
+                    (self._log_owner, name), logging.ERROR, "A breaker listener's %s failed", name, trace=True
                 )
 
         return shielded

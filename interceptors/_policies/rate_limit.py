@@ -6,12 +6,23 @@ import math
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 from .._config import checks
 from . import Clock
 
 MAX_KEYS = 60_000  # in each of the two tiers
 _ROUNDING = 1e-9
+
+
+_SCHEMES = ("redis://", "rediss://", "redis+unix://")
+
+
+def _is_redis_url(text: str) -> bool:
+    try:
+        return text.startswith(_SCHEMES) and urlsplit(text).port != 0
+    except ValueError:  # its message may quote a piece of the password
+        return False
 
 
 @dataclass(frozen=True, init=False)
@@ -33,9 +44,12 @@ class RateLimit:
         rate = checks.number("RateLimit.per_second", per_second, 1e-6)
         if per is not None:
             per = checks.metadata_key("RateLimit.per", per, '"peer" or a metadata key such as "x-client-id"')
-        if redis is not None and not str(redis).startswith(("redis://", "rediss://", "redis+unix://")):
+        if redis is not None and not _is_redis_url(str(redis)):
             shown = str(redis).rpartition("@")[2]
-            raise checks.wrong("RateLimit.redis", shown, "a redis://, rediss:// or redis+unix:// URL")
+            allowed = "a redis://, rediss:// or redis+unix:// URL"
+            if str(redis).startswith(_SCHEMES):
+                allowed = "a URL whose port is a number, and whose password is percent-encoded"
+            raise checks.wrong("RateLimit.redis", shown, allowed)
         checks.freeze(
             self,
             per_second=rate,

@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     lease: float
     require_key: bool
     doubts: Doubts
+    log_owner: object
 
 
 class KeyedCall:
@@ -172,7 +173,7 @@ class KeyedCall:
                 _threads.later(pause, lambda: STORE_THREADS.run(lambda: self.write(outcome, waited + pause)))
 
     def _log(self, topic: str, level: int, message: str, value: object) -> None:
-        log.sparingly((id(self.settings), topic), level, message, self.method, value)
+        log.sparingly((self.settings.log_owner, topic), level, message, self.method, value)
 
 
 @log.harmless

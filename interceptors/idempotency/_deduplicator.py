@@ -58,6 +58,7 @@ class Deduplicator:
             checks.seconds("Deduplicator.lease", lease),
             checks.flag("Deduplicator.require_key", require_key),
             Doubts(store),
+            log_owner=object(),
         )
 
     def interceptor(self) -> grpc.ServerInterceptor:

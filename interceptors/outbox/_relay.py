@@ -62,6 +62,7 @@ class Relay:
         ):
             raise _sql.not_a("Relay: database", database, "a URL or an engine with a sync driver")
         self._engine = database if isinstance(database, sa.Engine) else open_engine(database)
+        self._log_owner = object()
         self._owns_engine = self._engine is not database
         _sql.supported(self._engine.dialect.name)
         self._secrets = Secrets()
@@ -186,7 +187,7 @@ class Relay:
 
     def _report(self, what: str, problem: str) -> None:
         self._outage = what
-        sparingly((id(self), what), logging.WARNING, "Outbox events wait for %s: %s", what, problem)
+        sparingly((self._log_owner, what), logging.WARNING, "Outbox events wait for %s: %s", what, problem)
 
     def _back_off(self, what: str, problem: str) -> float:
         self._report(what, problem)
@@ -197,7 +198,9 @@ class Relay:
     def _recovered(self, what: str) -> None:
         if self._outage == what:
             self._outage, self._backoff = None, _FIRST_BACKOFF
-            sparingly((id(self), what, "back"), logging.INFO, "The outbox relay reaches %s again", what)
+            sparingly(
+                (self._log_owner, what, "back"), logging.INFO, "The outbox relay reaches %s again", what
+            )
 
     def _close(self) -> None:
         self._publisher.close()

@@ -134,3 +134,11 @@ def test_a_converted_service_config_gives_the_same_policies(run, tmp_path):
     _, output, _ = run(json.dumps(CONFIG), "convert", file="c.json")
     assert run(output, "check", "--strict")[0] == run(json.dumps(CONFIG), "check", file="c.json")[0] == 0
     assert policies(ClientGuard.from_toml("p.toml")) == policies(ClientGuard.from_service_config(CONFIG))
+
+
+@pytest.mark.parametrize("url", ["redis://cache:port", "redis://:hunter2/x@cache"])
+def test_check_fails_a_redis_url_that_a_guard_would_refuse(run, url):
+    status, _, errors = run(f'[server."*"]\nrate_limit = {{ per_second = 1, redis = "{url}" }}', "check")
+    assert status == 1
+    assert "port is a number" in errors
+    assert "hunter2" not in errors

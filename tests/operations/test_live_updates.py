@@ -3,6 +3,7 @@ import logging
 import random
 import threading
 
+import pybreaker
 import pytest
 
 from interceptors import ClientGuard, ClientPolicy, Fallback, PolicyError, ServerGuard, ServerPolicy
@@ -222,3 +223,22 @@ def test_a_key_that_matches_no_method_is_reported(live, caplog):
     live.call()
     assert json.loads(json.dumps(live.guard.snapshot()))["unknown_keys"] == ["ops.Ecko"]
     assert any(message.endswith("spelling: ops.Ecko") for message in caplog.messages)
+
+
+def test_a_breaker_that_is_switched_off_and_on_starts_closed_with_its_listeners(ops):
+    live, states = Guarded(ops, "client", "sync"), []
+
+    class Listener(pybreaker.CircuitBreakerListener):
+        def state_change(self, breaker, old, new):
+            states.append(new.name)
+
+    live.set(breaker={"consecutive_failures": 1})
+    live.guard.breaker(UNARY).add_listener(Listener())
+    live.call(b"UNAVAILABLE")
+    live.set(breaker=False)
+    live.set(breaker=False, timeout=30)
+    assert live.guard.snapshot()["methods"][UNARY]["breaker"] is None
+    live.set(breaker={"consecutive_failures": 1})
+    assert live.call().code == "OK"
+    live.call(b"UNAVAILABLE")
+    assert states == ["open", "closed", "open"]

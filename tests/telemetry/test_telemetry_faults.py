@@ -1,5 +1,6 @@
 """A fault in telemetry fails no call, and no fault floods the log."""
 
+import gc
 import logging
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from opentelemetry.sdk.metrics import Counter, Histogram, Meter, MeterProvider
 from interceptors import (
     Breaker,
     Bulkhead,
+    ClientGuard,
     ClientPolicy,
     Fallback,
     PolicyError,
@@ -176,3 +178,10 @@ def test_a_provider_of_the_wrong_kind_is_refused_at_once(sdk):
     for setting, wrong in (("tracer_provider", sdk.tracer), ("meter_provider", sdk.tracers)):
         with pytest.raises(PolicyError, match=f"{setting} must be an OpenTelemetry"):
             ServerGuard(**{setting: wrong})
+
+
+def test_a_new_guard_is_not_silenced_by_one_that_is_gone(caplog):
+    for _ in range(20):
+        ClientGuard().breaker(METHOD).open()
+        gc.collect(0)  # frees its address for the next
+    assert caplog.messages == [f"The breaker of {METHOD!r} is now open"] * 20
