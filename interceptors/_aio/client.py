@@ -15,7 +15,7 @@ from .._calls.client import REQUEST_STREAM, RESPONSE_STREAM, UNARY, ClientCall
 from .._calls.client_plan import ClientPlan
 from .._calls.plans import Plans
 from .._telemetry import log
-from .outcomes import Ended, refusing
+from .outcomes import Ended, last_error
 from .stream import Stream
 from .waiting import Signal
 
@@ -60,7 +60,7 @@ class _Interceptor:
         send, stream = partial(_attempt, call, continuation, details, request), None
         try:
             if (attempt := await send()) is None:
-                return Ended(call.give_up(refusing))
+                return Ended(last_error(call))
             stream = Stream(call, attempt, send, responds_once=responds_once)
             return stream
         finally:
@@ -90,7 +90,7 @@ class _UnaryUnary(_Interceptor, aio.UnaryUnaryClientInterceptor):
                 if delay is None:
                     break
                 await asyncio.sleep(delay)
-            last = call.give_up(refusing)
+            last = last_error(call)
             if call.degrader is not None and (response := await _degrade(call, last)) is not None:
                 return Ended(response=response, trailers=call.degraded())
             return Ended(last)

@@ -9,10 +9,26 @@ from typing import Any
 import grpc
 from grpc import aio
 
-from .._refusals import Refused
+from .._calls.client import ClientCall
+from .._refusals import Refused, refusal
 
 
-def refusing(refused: Refused, method: str) -> aio.AioRpcError:
+class AioRpcError(aio.AioRpcError):
+    """grpcio's own leaves out of a copy or a pickle what `refusal` knows about it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (*super().__reduce__()[:2], vars(self))
+
+
+def last_error(call: ClientCall) -> BaseException:
+    error = call.give_up(_refusing)
+    noted = refusal(error)
+    if type(error) is aio.AioRpcError and noted is not None and (noted.local or noted.may_have_run):
+        error.__class__ = AioRpcError
+    return error
+
+
+def _refusing(refused: Refused, method: str) -> aio.AioRpcError:
     details = refused.details(method)
     return aio.AioRpcError(
         refused.code, aio.Metadata(), aio.Metadata(*refused.trailers(method)), details, details

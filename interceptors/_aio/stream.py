@@ -9,9 +9,10 @@ from typing import Any
 import grpc
 from grpc import aio
 
+from .. import _threads
 from .._calls.client import ClientCall
 from .._telemetry.log import LOGGER
-from .outcomes import AnyShape, Ended, refusing
+from .outcomes import AnyShape, Ended, last_error
 
 _NONE = object()
 
@@ -48,7 +49,7 @@ class Stream(AnyShape):
                     if (attempt := await self._again()) is not None:
                         self._attempt = attempt
                         continue
-                self._outcome = Ended(call.give_up(refusing))
+                self._outcome = Ended(last_error(call))
                 break
         except Exception as fault:
             call.status, self._outcome = "UNKNOWN", Ended(fault)
@@ -78,13 +79,16 @@ class Stream(AnyShape):
         return None
 
     def _end(self, _: object = None) -> None:
+        self._call.finish()
+        self._tell_caller()
+
+    def _tell_caller(self) -> None:
         if self._ended.is_set():
             return
         if self._outcome is None:
             self._attempt.cancel()
             self._first = _NONE
             self._outcome = self._attempt if self._attempt.cancelled() else Ended()
-        self._call.finish()
         self._committed.set()
         self._ended.set()
         callbacks, self._callbacks = self._callbacks, []
@@ -146,8 +150,14 @@ class Stream(AnyShape):
     def cancel(self) -> bool:
         if self._ended.is_set():
             return False
+        # The collector cancels a dropped call, and may have interrupted a lock that `finish` takes.
+        try:
+            self._task.get_loop().call_soon_threadsafe(self._call.finish)
+        except RuntimeError:  # the loop has closed
+            _threads.later(0, self._call.finish)
+            return False
         self._task.cancel()
-        self._end()
+        self._tell_caller()
         return True
 
     def cancelled(self) -> bool:

@@ -45,6 +45,7 @@ class ClientCall:
     skew_repeats = 0
     limiting = False  # past the breaker, and on its way through the limits
     permit: Permit | None = None
+    turn: float | None = None  # under the rate limit, while it waits for it
     ticket: Ticket | None = None
     refused: Refused | None = None
     sent_wall: float | None = None  # set when an absolute deadline went out
@@ -199,6 +200,7 @@ class ClientCall:
     def _pass_limits(self, now: float, wake: Callable[[], object]) -> Refused | float | None:
         plan = self.plan
         left = math.inf if self.at is None else self.at - now
+        self.turn = None
         if not self.limiting:
             self.limiting, self._queued_at = True, now
             if plan.throttler is not None and not plan.throttler.admit(self.priority):
@@ -206,11 +208,12 @@ class ClientCall:
                 return Refused(
                     _wire.THROTTLED, f"the server is overloaded, so {share:.0%} of calls are held back"
                 )
-            if plan.buckets is not None:
-                taken, wait = plan.buckets.take(None, left if plan.enforce else min(left, 1.0))
-                if not taken and (plan.enforce or wait > left):
-                    return plan.over_rate(plan.buckets, wait)
+            if plan.pacer is not None:
+                turn, wait = plan.pacer.book(left if plan.enforce else min(left, 1.0))
+                if turn is None and (plan.enforce or wait > left):
+                    return plan.over_rate(plan.pacer.buckets, wait)
                 if wait and plan.enforce:
+                    self.turn = turn
                     return wait
         if (gate := plan.gate) is not None:
             if self.ticket is None:
@@ -229,10 +232,13 @@ class ClientCall:
 
     # After an attempt
 
-    def answered(self) -> None:
-        """The response, or a stream's first message, has come. That settles a probe."""
+    def answered(self, asked: float | None = None) -> None:
+        """The response, or a stream's first message, has come. That settles a probe.
+
+        `asked` is when a caller began to read. The message may have been there for any time before that.
+        """
         self.has_answered = True
-        plan, took = self.plan, monotonic() - self.sent
+        plan, took = self.plan, monotonic() - (self.sent if asked is None else asked)
         plan.latency.record(took)
         if self.permit is not None and (self.permit.probe or not self.shape):
             self._judge_good(took)
@@ -386,8 +392,10 @@ class ClientCall:
         return ((_wire.DEGRADED, self.degrader.source),)
 
     def _return_permits(self) -> None:
-        permit, ticket, plan = self.permit, self.ticket, self.plan
-        self.permit, self.ticket, self.limiting = None, None, False
+        permit, turn, ticket, plan = self.permit, self.turn, self.ticket, self.plan
+        self.permit, self.turn, self.ticket, self.limiting = None, None, None, False
+        if turn is not None and plan.pacer is not None:
+            plan.pacer.vacate(turn)
         if permit is not None and plan.circuit is not None:
             plan.circuit.release(permit)
         if ticket is not None and plan.gate is not None:
@@ -410,7 +418,7 @@ class ClientCall:
         self.finished = True
         if not self.plan.enforce:
             self._count_overrun()
-        if self.permit is not None or self.ticket is not None:
+        if self.permit is not None or self.limiting:
             self._return_permits()
         if (failure := self.failure) is not None:
             if failure.outage and failure.code == self.status and self.inbound is not None:

@@ -11,6 +11,7 @@ from .._config.table import Resolved
 from .._policies import breaker, retry
 from .._policies.budget import Budget
 from .._policies.fallback import Fallback, LastGood
+from .._policies.pacer import Pacer
 from .._policies.skew import Skew
 from .._policies.throttle import Throttler
 from .._telemetry import log
@@ -70,6 +71,11 @@ class ClientPlan(Plan):
             self.throttler = states.get(
                 "throttler", name, throttle, lambda: Throttler(throttle, clock, random.random)
             )
+
+        self.pacer: Pacer | None = None
+        if (buckets := self.buckets) is not None:
+            key = resolved.keys["rate_limit"]
+            self.pacer = states.get("pacer", key, buckets, lambda: Pacer(buckets, clock))
 
         fallback: Fallback | None = values["fallback"]
         self.fallback = fallback if self.enforce else None

@@ -12,6 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import pybreaker
@@ -82,9 +83,10 @@ class Permit:
 class _Shielded:
     """A user's listener, kept from aborting a change of state or failing a call."""
 
-    def __init__(self, listener: object) -> None:
+    def __init__(self, listener: object, news: deque[Callable[[], None]]) -> None:
         self._listener = listener
         self._log_owner = object()
+        self._news = news
 
     def __eq__(self, other: object) -> bool:
         return self._listener == other
@@ -102,10 +104,14 @@ class _Shielded:
                     (self._log_owner, name), logging.ERROR, "A breaker listener's %s failed", name, trace=True
                 )
 
+        if name == "state_change":  # pybreaker calls it under the lock, half way through the change
+            return lambda *arguments: self._news.append(partial(shielded, *arguments))
         return shielded
 
 
 class Circuit(pybreaker.CircuitBreaker):
+    """Listeners are called with the lock free, so that they may use this breaker, others and the guard."""
+
     def __init__(
         self, name: str, policy: Breaker, clock: Clock, random: Random, on_change: Callable[[str], None]
     ) -> None:
@@ -114,6 +120,8 @@ class Circuit(pybreaker.CircuitBreaker):
         self._random = random
         self._on_change = on_change
         self._watched = False
+        self._news: deque[Callable[[], None]] = deque()  # of changes of state, not yet told
+        self._telling = threading.Lock()
         self._probes: dict[Permit, float] = {}
         self._probes_passed = 0
         self._openings = 0
@@ -131,13 +139,13 @@ class Circuit(pybreaker.CircuitBreaker):
             self._forget()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._telling = threading.RLock(), threading.Lock()
         self._probes.clear()
 
     # pybreaker's own interface
 
     def add_listener(self, listener: pybreaker.CircuitBreakerListener) -> None:
-        super().add_listener(cast(pybreaker.CircuitBreakerListener, _Shielded(listener)))
+        super().add_listener(cast(pybreaker.CircuitBreakerListener, _Shielded(listener, self._news)))
         self._watched = True
 
     @property
@@ -146,21 +154,33 @@ class Circuit(pybreaker.CircuitBreaker):
 
     def open(self) -> bool:
         with self._lock:
-            growth = min(2**self._openings, _LONGEST_OPEN)
-            self._openings = min(self._openings + 1, _LONGEST_OPEN)
-            self._open_until = self._clock() + self.policy.open_for * growth * (1 - 0.2 * self._random())
-            self._enter(OPEN, super().open)
-            return True
+            self._openings = 0
+            self._open()
+        self._tell()
+        return True
 
     def half_open(self) -> None:
         with self._lock:
             self._enter(HALF_OPEN, super().half_open)
+        self._tell()
 
     def close(self) -> None:
         with self._lock:
-            self._openings = 0
-            self._forget()
-            self._enter(CLOSED, super().close)
+            self._close()
+        self._tell()
+
+    # Changes of state
+
+    def _open(self) -> None:
+        growth = min(2**self._openings, _LONGEST_OPEN)
+        self._openings = min(self._openings + 1, _LONGEST_OPEN)
+        self._open_until = self._clock() + self.policy.open_for * growth * (1 - 0.2 * self._random())
+        self._enter(OPEN, super().open)
+
+    def _close(self) -> None:
+        self._openings = 0
+        self._forget()
+        self._enter(CLOSED, super().close)
 
     def _enter(self, state: str, change: Callable[[], object]) -> None:
         self.closed_permit = Permit(probe=False) if state == CLOSED else None
@@ -169,12 +189,23 @@ class Circuit(pybreaker.CircuitBreaker):
         before = self.current_state
         change()
         if state != before:
-            self._on_change(state)
+            self._news.append(partial(self._on_change, state))
+
+    def _tell(self) -> None:
+        """One thread at a time, so that changes are heard in order. No thread waits for another."""
+        while self._news and self._telling.acquire(blocking=False):
+            try:
+                while self._news:
+                    self._news.popleft()()
+            finally:
+                self._telling.release()
 
     # Admission
 
     def admit(self) -> Permit | None:
-        permit = self.closed_permit or self._admit_probe()
+        if (permit := self.closed_permit) is None:
+            permit = self._admit_probe()
+            self._tell()
         if self._watched and permit is not None:
             for listener in self.listeners:
                 listener.before_call(self, self.admit)
@@ -184,7 +215,7 @@ class Circuit(pybreaker.CircuitBreaker):
         with self._lock:
             now = self._clock()
             if self.current_state == OPEN and now >= self._open_until:
-                self.half_open()
+                self._enter(HALF_OPEN, super().half_open)
             if self.current_state != HALF_OPEN:
                 return self.closed_permit
             self._probes = {probe: until for probe, until in self._probes.items() if until > now}
@@ -226,11 +257,13 @@ class Circuit(pybreaker.CircuitBreaker):
             else:
                 self._probes_passed += 1
                 if self._probes_passed >= self.policy.probes:
-                    self.close()
+                    self._close()
                     changed = CLOSED
-            if self._watched:
-                for listener in self.listeners:
-                    listener.success(self)
+        if changed is not None:
+            self._tell()
+        if self._watched:
+            for listener in self.listeners:
+                listener.success(self)
         return changed
 
     def failed(self, permit: Permit, error: BaseException, *, in_run: bool = True) -> str | None:
@@ -242,12 +275,12 @@ class Circuit(pybreaker.CircuitBreaker):
             self._calls += 1
             self._failures += 1
             self._run += in_run
-            for listener in self.listeners:
-                listener.failure(self, error)
-            if permit.probe or self._tripped():
-                self.open()
-                return OPEN
-        return None
+            if opens := permit.probe or self._tripped():
+                self._open()
+        for listener in self.listeners:
+            listener.failure(self, error)
+        self._tell()
+        return OPEN if opens else None
 
     def _tripped(self) -> bool:
         policy = self.policy

@@ -18,15 +18,9 @@ from .._calls.client import REQUEST_STREAM, RESPONSE_STREAM, UNARY, ClientCall
 from .._calls.client_plan import ClientPlan
 from .._calls.plans import Plans
 from .._telemetry import official
-from .driver import Driver, Send
+from .driver import Driver, keep
 from .handle import Handle
 from .outcomes import Ended
-
-
-def _drive(call: ClientCall, send: Send) -> Driver:
-    driver = Driver(call, send)
-    driver.start()
-    return driver
 
 
 def _wait_for_limits(call: ClientCall) -> None:
@@ -48,8 +42,11 @@ class _Method:
         self, make: Callable[..., Any], request: Any, timeout: float | None, metadata: Any, *options: Any
     ) -> Any:
         plan = self._plans[self._method]
-        call = ClientCall(plan, self._method, self._shape, request, timeout, metadata, self._spans_below)
-        return Handle(_drive(call, lambda timeout, headers: make(request, timeout, headers, *options)))
+        kept = keep(plan, self._shape, request)
+        call = ClientCall(plan, self._method, self._shape, kept, timeout, metadata, self._spans_below)
+        driver = Driver(call, lambda *varied: make(*varied, *options), kept)
+        driver.start(request)
+        return Handle(driver)
 
     def _block(
         self, with_call: bool, request: Any, timeout: float | None, metadata: Any, *options: Any
@@ -203,9 +200,12 @@ class ClientInterceptor(
     def _drive(self, shape: int, continuation: Callable[..., Any], details: Any, request: Any) -> Driver:
         method = details.method
         timeout, metadata, *options = [getattr(details, name, None) for name in _Fields._fields[1:]]
-        spans_below = official.wraps_sync_channels()
-        call = ClientCall(self._plans[method], method, shape, request, timeout, metadata, spans_below)
-        return _drive(call, lambda *varied: continuation(_Details(method, *varied, *options), request))
+        plan = self._plans[method]
+        kept = keep(plan, shape, request)
+        call = ClientCall(plan, method, shape, kept, timeout, metadata, official.wraps_sync_channels())
+        driver = Driver(call, lambda sent, *rest: continuation(_Details(method, *rest, *options), sent), kept)
+        driver.start(request)
+        return driver
 
     def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
         driver = self._drive(UNARY, continuation, client_call_details, request)

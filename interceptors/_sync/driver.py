@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import math
 import threading
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Any, TypeAlias
 
 import grpc
 from opentelemetry import context as otel
 
 from .. import _threads
-from .._calls.client import ClientCall
+from .._calls.client import REQUEST_STREAM, ClientCall
+from .._calls.client_plan import ClientPlan
 from .._telemetry.log import LOGGER
 from .outcomes import Cancelled, Ended, as_call
 
-Send: TypeAlias = Callable[[float | None, Any], Any]
-"""Makes one attempt, given its timeout and metadata."""
+Send: TypeAlias = Callable[[Any, float | None, Any], Any]
+"""Makes one attempt, given its request, timeout and metadata."""
+
+
+def keep(plan: ClientPlan, shape: int, request: Any) -> Any:
+    """The request for later attempts. grpcio serializes at once, so callers may change theirs afterwards."""
+    if shape == REQUEST_STREAM or not plan.enforce:
+        return request
+    try:
+        return copy.deepcopy(request)
+    except Exception:  # with a serializer of the caller's own, it may be any object
+        return request
 
 
 class _Pause:
@@ -46,8 +59,9 @@ class _Pause:
 
 
 class Driver:
-    def __init__(self, call: ClientCall, send: Send) -> None:
+    def __init__(self, call: ClientCall, send: Send, kept: Any) -> None:
         self.call = call
+        self._kept = kept
         self._send = send
         self._variables = contextvars.copy_context()
         if call.attempt_context is not None:
@@ -60,25 +74,29 @@ class Driver:
         self._reading = self._cancelling = False
         self._callbacks: list[Callable[[], object]] = []
 
-    def start(self) -> None:
+    def start(self, request: Any) -> None:
         """A fault in making the first attempt is raised, as it would be with no guard."""
         try:
-            self._advance()
+            self._advance(request)
         except BaseException:
             self.call.finish()
             raise
 
     def _resume(self) -> None:
         try:
-            self._advance()
-        except Exception as error:  # the channel was closed meanwhile, for one
+            self._advance(self._kept)
+        except Exception as fault:
+            closed = isinstance(fault, ValueError) and str(fault).startswith("Cannot invoke RPC")
+            error = (
+                Ended(grpc.StatusCode.CANCELLED, "Channel closed!") if closed else fault
+            )  # as if in flight
             with self.changed:
                 if self.outcome is None and self._failed is None:
                     self.call.failed(error, may_retry=False)
                 self._give_up()
             self._run_callbacks()
 
-    def _advance(self) -> None:
+    def _advance(self, request: Any) -> None:
         call = self.call
         with self.changed:
             if self.outcome is not None:
@@ -94,7 +112,7 @@ class Driver:
         if call.refused is not None:
             self._run_callbacks()
             return
-        attempt = self._variables.copy().run(lambda: as_call(self._send(call.timeout, call.headers)))
+        attempt = self._variables.copy().run(lambda: as_call(self._send(request, call.timeout, call.headers)))
         with self.changed:
             cancelled = self.outcome is not None
             self.attempt = None if cancelled else attempt
@@ -149,7 +167,7 @@ class Driver:
     def _end(self, outcome: Any) -> None:
         self.call.finish()
         self.outcome = outcome
-        self._failed = None
+        self._failed = self._kept = None
         self.changed.notify_all()
 
     def cancel(self) -> bool:
@@ -184,6 +202,7 @@ class Driver:
                 self._reading = not final
             if final:
                 return attempt, next(attempt)
+            asked = monotonic()
             try:
                 message = next(attempt)
             except BaseException as error:
@@ -195,7 +214,7 @@ class Driver:
             with self.changed:
                 self._reading = False
                 if self.outcome is None:
-                    self.call.answered()
+                    self.call.answered(asked)
             if attempt.done():
                 self.settle(attempt)
             return attempt, message
