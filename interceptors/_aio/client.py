@@ -11,8 +11,9 @@ from typing import Any
 
 from grpc import aio
 
-from .._calls.client import REQUEST_STREAM, RESPONSE_STREAM, UNARY, ClientCall
+from .._calls.client import ClientCall
 from .._calls.client_plan import ClientPlan
+from .._calls.outgoing import REQUEST_STREAM, RESPONSE_STREAM, UNARY
 from .._calls.plans import Plans
 from .._telemetry import log
 from .outcomes import Ended, last_error

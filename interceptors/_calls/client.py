@@ -2,146 +2,43 @@
 
 An adapter loops: `prepare` until it stops asking to wait; unless `refused`, send with `timeout` and
 `headers`; then `succeeded` or `failed`. It calls `finish` on every path.
+
+Its other parts are base classes, and not objects that it holds, so that they cost a call nothing.
 """
 
 from __future__ import annotations
 
 import math
-import random
-import uuid
 from collections.abc import Callable
 from time import monotonic, time
 from typing import Any
 
-from opentelemetry.context import Context, get_current
-
 from .. import _grpcio, _refusals, _wire
-from .._policies import retry
 from .._policies.breaker import HALF_OPEN, Permit
 from .._policies.line import Place, Ticket
 from .._policies.skew import LISTEN_EVERY
 from .._refusals import Failure, Refusal, Refused
-from .._scope import CURRENT, EMPTY
-from .._telemetry.reports import ClientReport, trace_headers
-from .._wire import DEADLINE, NORMAL
-from .client_plan import ClientPlan
-from .degrade import Degrader
+from .._wire import DEADLINE
+from .outgoing import REQUEST_STREAM
+from .retrying import Retrying
 
-UNARY, RESPONSE_STREAM, REQUEST_STREAM = range(3)  # the last is either shape with a stream of requests
-
-_NO_DEADLINE = 1e9  # what a sync server reports for none; sent on, it would fail the call at once
-_SKEW_REPEATS = 2
 _CROWDED = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH)
 _OVERLOAD = (*_CROWDED, _wire.RATE_LIMITED, _wire.THROTTLED)
 
 
-class ClientCall:
-    # Defaults live on the class, so that the common call sets few of them.
-    at: float | None = None
-    source = "call"
-    priority = NORMAL
-    metadata: Any = ()
-    attempts = 0
-    skew_repeats = 0
+class ClientCall(Retrying):
     limiting = False  # past the breaker, and on its way through the limits
     permit: Permit | None = None
     turn: float | None = None  # under the rate limit, while it waits for it
     ticket: Ticket | None = None
     refused: Refused | None = None
-    sent_wall: float | None = None  # set when an absolute deadline went out
     wants_trailers = False  # of a good answer: fetching them is a large part of our cost
-    cut_short = False  # by attempt_timeout
-    has_answered = False
     _first_answer = 0.0
     may_have_run = False
     error: BaseException | None = None
     failure: Failure | None = None
-    degrader: Degrader | None = None
-    report: ClientReport | None = None
-    attempt_context: Context | None = None  # to be current while sending, for spans made beneath us
     status = "CANCELLED"
     finished = False
-
-    def __init__(
-        self,
-        plan: ClientPlan,
-        method: str | bytes,
-        shape: int,
-        request: Any,
-        timeout: float | None,
-        metadata: Any,
-        spans_below: bool = False,
-    ) -> None:
-        self.began = now = monotonic()
-        self.plan = plan
-        self._method = method
-        self.shape = shape
-        self.timeout = timeout
-        scope = CURRENT.get()
-        self.inbound = scope.inbound
-
-        at = None if timeout is None or timeout > _NO_DEADLINE else now + timeout
-        cap = plan.stream_timeout if shape else plan.timeout
-        if cap is not None and (at is None or now + cap < at):
-            at, self.source = now + cap, "policy"
-        if scope.at is not None and (at is None or scope.at - plan.margin < at):
-            at, self.source = scope.at - plan.margin, "inherited"
-        self.at = at
-
-        if metadata or scope.priority is not None:
-            self._take_metadata(metadata or (), scope.priority)
-        if not shape and (plan.idempotency_key or plan.fallback is not None):
-            self._prepare_unary(request, now)
-        if plan.budget is not None and not plan.budget.full:
-            plan.budget.deposit()
-        telemetry = plan.telemetry
-        if now >= telemetry.look_at:
-            telemetry.look(now)
-        if telemetry.on or get_current():
-            self._trace(spans_below)
-
-    @property
-    def method(self) -> str:
-        return self._method if isinstance(self._method, str) else self._method.decode(errors="replace")
-
-    def _take_metadata(self, metadata: Any, priority: int | None) -> None:
-        """A handler may pass on all the metadata it got, including what described that other call."""
-        stale = [_wire.ATTEMPT] if self.plan.enforce else []
-        if (self.at is not None or CURRENT.get() is not EMPTY) and self.plan.enforce:
-            stale.append(DEADLINE)
-        pairs = [(key, value) for key, value in metadata if key not in stale]
-        if priority is not None:
-            pairs = [pair for pair in pairs if pair[0] != _wire.PRIORITY]
-            pairs.append((_wire.PRIORITY, _wire.PRIORITIES[priority]))
-        for key, value in pairs:
-            if key == _wire.PRIORITY and (rank := _wire.parse_priority(value)) is not None:
-                self.priority = rank
-        self.metadata = tuple(pairs)
-
-    def _prepare_unary(self, request: Any, now: float) -> None:
-        plan = self.plan
-        if plan.fallback is not None:
-            self.degrader = Degrader(plan.fallback, plan.last_good, request, self.metadata)
-            if self.at is not None and self.at > now:
-                self.at -= min(plan.fallback.reserve, (self.at - now) / 2)
-        if plan.idempotency_key and all(key != _wire.IDEMPOTENCY_KEY for key, _ in self.metadata):
-            self.metadata += ((_wire.IDEMPOTENCY_KEY, str(uuid.uuid4())),)
-
-    def _trace(self, spans_below: bool) -> None:
-        context = None
-        if self.plan.telemetry.on:
-            self.report = report = ClientReport(self.plan.telemetry, self.plan.name, self.plan.enforce)
-            report.begin(self.time_left(), self.source, self.priority, spans_below=spans_below)
-            if report.borrowed:
-                return
-            context = report.context
-            if spans_below:
-                self.attempt_context = context
-        if headers := trace_headers(context):
-            self.metadata = (*(pair for pair in self.metadata if pair[0] not in headers), *headers.items())
-
-    def time_left(self) -> float | None:
-        return None if self.at is None else self.at - monotonic()
 
     # Before an attempt
 
@@ -286,16 +183,7 @@ class ClientCall:
             return None
         if self.report is not None:
             self.report.attempted(self.attempts, failure.code, monotonic() - self.sent, failure.refused)
-        skewed = self._read_server_time(failure.trailers)
-        if not may_retry or not (failure.outage or failure.code in self.plan.safe_codes):
-            return None
-        if self.has_answered or self.shape == REQUEST_STREAM:
-            return self._withhold("stream")
-        timed_out = failure.refused in (_wire.EXPIRED, _wire.CANNOT_FINISH)
-        if skewed and timed_out and self.skew_repeats < _SKEW_REPEATS:
-            self.skew_repeats += 1
-            return 0.0
-        return self._retry_delay(failure)
+        return self._next_attempt(failure, may_retry=may_retry)
 
     def _judge(self, failure: Failure, error: BaseException) -> None:
         plan, permit, code = self.plan, self.permit, failure.code
@@ -318,45 +206,6 @@ class ClientCall:
         self.permit = None
         if changed := plan.circuit.failed(permit, error, in_run=code != "UNKNOWN"):
             self._report_breaker(changed)
-
-    def _retry_delay(self, failure: Failure) -> float | None:
-        plan, policy = self.plan, self.plan.retry
-        if policy is None:
-            return None
-        cut_short = self.cut_short and failure.code == "DEADLINE_EXCEEDED"
-        safe = failure.code in plan.safe_codes or (cut_short and "UNAVAILABLE" in plan.safe_codes)
-        left, attempts = self.time_left(), self.attempts - self.skew_repeats
-        if failure.pushback == _wire.NEVER:
-            return self._withhold("pushback")
-        if not safe and failure.refused is None:
-            return self._withhold("not_safe") if cut_short or failure.code == "UNAVAILABLE" else None
-        if attempts >= policy.max_attempts:
-            return self._withhold("attempts")
-        if left is None and (failure.pushback or 0) > policy.max_backoff:
-            return self._withhold("pushback")
-        delay = retry.delay(policy, attempts, failure.pushback, random.random)
-        if left is not None and delay + plan.latency.quantiles(monotonic())[0] >= left:
-            return self._withhold("deadline")
-        if plan.budget is not None and not plan.budget.withdraw():
-            return self._withhold("budget")
-        plan.counts["retries" if plan.enforce else "would_retry"] += 1
-        if self.report is not None:
-            self.report.retried()
-        return delay if plan.enforce else None
-
-    def _withhold(self, reason: str) -> float | None:
-        if self.report is not None:
-            self.report.withheld(reason)
-        return None
-
-    def _read_server_time(self, trailers: dict[str, Any]) -> bool:
-        """True if the server's clock proves that it saw too early a deadline."""
-        server = _wire.parse_time(trailers.get(_wire.SERVER_TIME))
-        if server is None or self.sent_wall is None:
-            return False
-        return self.plan.skew.observe(
-            self.sent_wall, server, self.sent_wall + monotonic() - self.sent, self.shift
-        )
 
     def _report_breaker(self, state: str) -> None:
         if self.report is not None:

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, Self
 import grpc
 from opentelemetry import context as otel
 
-from .._calls.client import REQUEST_STREAM, RESPONSE_STREAM, UNARY, ClientCall
+from .._calls.client import ClientCall
 from .._calls.client_plan import ClientPlan
+from .._calls.outgoing import REQUEST_STREAM, RESPONSE_STREAM, UNARY
 from .._calls.plans import Plans
 from .._telemetry import official
 from .driver import Driver, keep

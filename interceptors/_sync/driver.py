@@ -15,8 +15,9 @@ import grpc
 from opentelemetry import context as otel
 
 from .. import _threads
-from .._calls.client import REQUEST_STREAM, ClientCall
+from .._calls.client import ClientCall
 from .._calls.client_plan import ClientPlan
+from .._calls.outgoing import REQUEST_STREAM
 from .._telemetry.log import LOGGER
 from .outcomes import Cancelled, Ended, as_call
 
