@@ -166,13 +166,17 @@ class Gate:
         return over_share or self.waiting >= self.max_queue
 
     def _victim(self, ticket: Ticket, caller: Caller | None, has_pass: bool, now: float) -> Ticket | None:
-        if caller is not None and (not has_pass or caller.waiting >= self._share(self.max_queue)):
-            return caller.line.victim(ticket.priority, now, self._patience())
-        if self._parked:  # those who ask for more than their share make room first
-            victim = next(iter(self._parked)).line.victim(ticket.priority, now, -math.inf)
+        """Those who ask for more than their share make room first, and take it only from a lower priority."""
+        priority, patience = ticket.priority, self._patience()
+        if caller is not None:
+            own = caller.line.victim(priority, now, patience)
+            if own is not None or caller.waiting >= self._share(self.max_queue):
+                return own
+        if self._parked:
+            victim = next(iter(self._parked)).line.victim(priority, now, -math.inf if has_pass else math.inf)
             if victim is not None:
                 return victim
-        return self._line.victim(ticket.priority, now, self._patience())
+        return self._line.victim(priority, now, patience if has_pass else math.inf)
 
     def _withdraw(self, ticket: Ticket, now: float) -> None:
         line, caller = ticket.line, ticket.caller

@@ -115,9 +115,10 @@ def test_a_failed_check_is_deadline_exceeded(rig, shape):
 
 def test_a_cancelled_call_makes_no_more_calls(rig, shape):
     leaf = rig.server()
-    onward, outcomes, go = rig.client(leaf), [], rig.event()
+    onward, outcomes, entered, go = rig.client(leaf), [], rig.event(), rig.event()
 
     def handler(visit):
+        entered.set()
         go.wait(WAIT)
         # The guard may learn of the cancellation a moment after the handler.
         outcomes.append(eventually(lambda: (outcome := onward.call()).code is not Code.OK and outcome))
@@ -127,7 +128,7 @@ def test_a_cancelled_call_makes_no_more_calls(rig, shape):
 
     middle = rig.server(handler)
     pending = rig.client(middle).start(shape)
-    eventually(lambda: middle.visits and middle.visits[0].requests)
+    assert entered.wait(WAIT)
     pending.cancel()
     assert pending.result().code is Code.CANCELLED
     go.set()

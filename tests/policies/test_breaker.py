@@ -59,6 +59,33 @@ def test_successes_count_for_one_window_too():
     assert bench.play(".") == "closed" and bench.play("x") == "open"
 
 
+def test_the_window_moves_with_successes_alone():
+    bench = Bench(consecutive_failures=None, min_calls=4)
+    bench.play("xxx")
+    for _ in range(11):
+        bench.clock.advance(1)
+        bench.play(".")
+    assert bench.play("x" * 9) == "closed" and bench.play("xx") == "open"
+
+
+def test_overload_is_remembered_for_a_second():
+    bench = Bench()
+    assert not bench.circuit.overloaded()
+    bench.circuit.note_overload()
+    bench.clock.advance(0.75)
+    assert bench.circuit.overloaded()
+    bench.clock.advance(0.25)
+    assert not bench.circuit.overloaded()
+
+
+def test_a_probe_from_before_a_change_or_a_fork_holds_no_place():
+    circuit = Bench().circuit
+    for change in (circuit.half_open, circuit.half_open, circuit.after_fork):
+        change()
+        assert circuit.admit().probe and circuit.admit() is None
+    assert circuit.open() is True
+
+
 def test_the_open_time_grows_while_probes_fail_and_starts_afresh():
     bench = Bench(consecutive_failures=1, open_for=2)
     for seconds in (2, 4, 8, 16, 16, 16):

@@ -18,7 +18,7 @@ def drain(budget):
 def test_a_budget_starts_full_and_is_earned_by_calls_and_by_time():
     clock = ManualClock()
     budget = Budget(RetryBudget(ratio=0.1, min_per_second=2, burst=5), clock)
-    assert budget.full and drain(budget) == 5 and not budget.full
+    assert budget.full and budget.withdraw() and not budget.full and drain(budget) == 4
     for _ in range(9):
         budget.deposit()
     assert budget.tokens() == pytest.approx(0.9) and not budget.withdraw()
@@ -76,8 +76,8 @@ def test_latency_is_unknown_until_five_calls_and_then_follows_the_latest():
     assert latency.quantiles(0) == (0, 0)
     latency.record(1.0)
     assert latency.quantiles(0) == (1, 1)
-    for sample in range(1000):
-        latency.record(sample % 128)
+    for sample in [1000] * 200 + [*range(128)]:
+        latency.record(sample)
     assert latency.quantiles(0.04) == (1, 1)  # not sorted for every call
     assert latency.quantiles(0.05) == (64, 121)
 

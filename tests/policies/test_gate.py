@@ -99,6 +99,41 @@ def test_a_caller_keeps_to_its_share_of_slots_and_of_the_queue():
     assert bench.places() == ("bfH", "d", "ce")
 
 
+def test_a_caller_gets_its_share_back_when_its_calls_leave():
+    bench = Bench(Bulkhead(2, max_queue=4, per="id"))
+    bench.enter("X", key=2)
+    bench.enter("Y", key=3)
+    for _ in range(3):
+        bench.enter("abc", key=1)
+        assert bench.places() == ("XY", "ab", "c")
+        bench.leave("bac")
+    bench.enter("ab", key=1)
+    bench.gate.give_up(bench.tickets["a"])
+    bench.leave("X")
+    assert bench.places() == ("Yb", "", "a")
+
+
+def test_a_caller_over_its_share_pushes_out_only_lower_priorities():
+    bench = Bench(Bulkhead(2, max_queue=2, per="id"))
+    bench.enter("X", key=2)
+    bench.enter("Y", key=3)
+    bench.enter("a", LOW, key=1)
+    bench.enter("Z", LOW, key=2)
+    bench.enter("b", CRITICAL, key=3)
+    assert bench.places() == ("XY", "ab", "Z")
+    bench.leave("X")
+    assert bench.woken == ["Z", "a"]
+    bench.enter("c", LOW, key=4)
+    bench.enter("d", CRITICAL, key=1)
+    assert bench.places() == ("Ya", "bd", "Zc")
+    bench.clock.advance(60)
+    bench.leave("d")
+    bench.enter("e", key=5)
+    bench.clock.advance(60)
+    bench.enter("f", key=1)
+    assert bench.places() == ("Ya", "be", "Zcf")
+
+
 def test_callers_over_their_share_make_room_first():
     bench = Bench(Bulkhead(2, max_queue=2, per="id"))
     bench.enter("ab", key=1)
@@ -143,8 +178,36 @@ def test_lasting_streams_do_not_use_up_an_adaptive_limit():
     for name in "aaq":
         bench.gate.mark_lasting(bench.tickets[name])
     assert bench.places()[1] == "r" and bench.gate.limit == 5
+    assert bench.woken == ["q"] and bench.tickets["q"].crowd == 4
+    bench.gate.mark_lasting(bench.tickets["r"])  # still waiting
     bench.leave("aq")
     assert bench.places()[1] == "" and bench.gate.limit == 4
+
+
+def test_only_the_first_answer_of_a_holder_is_timed():
+    bench = Bench(shed=Shed(max_limit=2))
+    bench.takes(1)
+    bench.takes(2)
+    bench.enter("abc")
+    bench.gate.mark_lasting(bench.tickets["a"])
+    bench.clock.advance(5)
+    for name in "ac":
+        bench.gate.answered(bench.tickets[name], late=False)
+    assert bench.gate.max_wait(HIGH) == pytest.approx(11)
+
+
+def test_an_update_keeps_what_shed_has_learnt_unless_it_changed():
+    bench = Bench(shed=Shed())
+    bench.enter(range(1004))
+    bench.enter("x")
+    assert bench.tickets["x"].place is Place.REFUSED
+    bench.clock.advance(0.015)
+    bench.gate.give_up(bench.tickets[1000])
+    assert bench.woken == [4, 5, 6, 7]
+    bench.gate.configure(None, Shed())
+    assert bench.gate.limit == 8
+    bench.gate.configure(None, Shed(min_limit=2))
+    assert bench.gate.limit == 4
 
 
 def test_a_slow_handler_gets_more_slots_before_its_first_answer():

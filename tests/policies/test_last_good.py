@@ -4,6 +4,8 @@ from interceptors import Fallback
 from interceptors._policies.fallback import LastGood
 from interceptors.testing import ManualClock
 
+USER = {"user": "a"}
+
 
 def cache(clock=None, **settings):
     policy = Fallback(last_good=True, scope=lambda metadata: metadata.get("user"), **settings)
@@ -11,7 +13,7 @@ def cache(clock=None, **settings):
 
 
 def kept(cache, requests):
-    return bytes(byte for byte in requests if cache.get(cache.key(bytes([byte]), {})) is not None)
+    return bytes(byte for byte in requests if cache.get(cache.key(bytes([byte]), USER)) is not None)
 
 
 def test_an_answer_is_a_copy_for_the_same_request_and_scope_until_it_is_too_old():
@@ -36,7 +38,7 @@ def test_the_oldest_answers_make_room():
         ["a", "ab", "abc", "abc", "acd", "de", "de", "b"],
         strict=True,
     ):
-        answers.put(answers.key(bytes([request]), {}), bytes(size))
+        answers.put(answers.key(bytes([request]), USER), bytes(size))
         assert kept(answers, b"abcdef") == left.encode()
-    answers.forget(answers.key(b"b", {}))
+    answers.forget(answers.key(b"b", USER))
     assert kept(answers, b"abcdef") == b""

@@ -49,6 +49,8 @@ NUMBERS = [
 @pytest.mark.parametrize(("kind", "others", "field", "default", "good", "bad"), NUMBERS)
 def test_numbers_are_checked_when_a_policy_is_made(kind, others, field, default, good, bad):
     assert getattr(kind(**others), field) == default
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        setattr(kind(**others), field, default)
     assert [getattr(kind(**{**others, field: value}), field) for value in good] == good
     for value in [*bad, "1", True, math.nan, math.inf]:
         with pytest.raises(i.PolicyError) as raised:

@@ -27,6 +27,7 @@ def test_the_shift_rises_at_once():
 
 def test_the_shift_falls_slowly_and_no_further_than_is_proved():
     clock = ManualClock()
+    clock.advance(50)
     skew = Skew(clock)
     skew.observe(100, 101, 100, 0)
     for pause, shift in ((0, 1), (0.1, 0.995), (1000, 0.985)):
