@@ -5,7 +5,7 @@ import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 
 from interceptors import ClientGuard, ClientPolicy
-from tests.idempotency.serving import PAY, running_loop, serve, stub, trailers, unary
+from tests.idempotency.serving import PAY, connected, running_loop, serve, stub, trailers, unary
 
 WAYS = ["call", "with_call", "future", "interceptor", "interceptor future", "aio"]
 
@@ -65,7 +65,7 @@ def connect(backend, way):
 
 def _sync(stack, guard, address, way):
     bare = stack.enter_context(grpc.insecure_channel(address))
-    grpc.channel_ready_future(bare).result(30)
+    connected(bare)
     method = stub(
         grpc.intercept_channel(bare, guard.interceptor()) if "interceptor" in way else guard.intercept(bare)
     )

@@ -97,6 +97,12 @@ def stub(channel, method=PAY):
     return channel.unary_unary(method, StringValue.SerializeToString, StringValue.FromString)
 
 
+def connected(channel):
+    """`channel_ready_future` would make the channel take 0.2 s to close."""
+    probe = channel.unary_unary("/test.Nobody/Home").future(b"", 30, wait_for_ready=True)
+    assert probe.code() == grpc.StatusCode.UNIMPLEMENTED
+
+
 class Bank:
     """Calls a served handler. `runs` counts how often that was entered."""
 
@@ -110,7 +116,7 @@ class Bank:
         methods = {"Pay": unary(kind, counted), "Refund": unary(kind, counted)}
         self.address = stack.enter_context(serve(kind, methods, *layers))
         self.channel = stack.enter_context(grpc.insecure_channel(self.address))
-        grpc.channel_ready_future(self.channel).result(30)
+        connected(self.channel)
 
     def start(self, text="10", *, key="k", user="ann", timeout=30, method=PAY, more=()):
         metadata = [pair for pair in (("idempotency-key", key), ("user", user), *more) if pair[1] is not None]

@@ -160,6 +160,8 @@ class Between:
         self.responses = []
 
     def wrap(self, handler):
+        if handler is None:
+            return None
         inner = behavior_of(handler)
 
         async def steps(request, context):
