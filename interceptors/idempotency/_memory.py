@@ -41,6 +41,7 @@ class MemoryStore(Store):
         self._lock = threading.Lock()
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # the last written is last
         self._bytes = 0
+        self._ttls: set[float] = set()  # with only one, outcomes stand in the order of their expiry
         self._sweep_at = -math.inf
 
     def _claim(self, claim: Claim) -> Record | None:
@@ -78,6 +79,7 @@ class MemoryStore(Store):
             record, now = Record(VERSION, claim.fingerprint, outcome), monotonic()
             self._entries[claim.key] = _Entry(record, claim.owner, 0.0, now + claim.ttl, now)
             self._bytes += len(outcome)
+            self._ttls.add(claim.ttl)
             return True
 
     def _release(self, claim: Claim) -> None:
@@ -104,11 +106,15 @@ class MemoryStore(Store):
             self._drop(oldest)
         while self._full():
             key = next((key for key, entry in entries.items() if entry.record.outcome is not None), None)
-            if key is None or (age := now - entries[key].saved_at) < self._min_age:
+            if key is None:
                 break
+            if now < entries[key].expires_at:
+                if (age := now - entries[key].saved_at) < self._min_age:
+                    break
+                forgotten = age
             self._drop(key)
-            forgotten = age
-        if self._full() and now >= self._sweep_at:  # one that lives long may stand before expired ones
+        # One that lives long may stand before expired ones. To look at them all holds up an event loop.
+        if self._full() and len(self._ttls) > 1 and now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_EVERY
             for key in [key for key, entry in entries.items() if entry.expires_at <= now]:
                 self._drop(key)

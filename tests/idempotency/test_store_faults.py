@@ -131,6 +131,20 @@ def test_a_full_memory_store_forgets_its_oldest_outcomes_but_no_recent_or_runnin
     assert "forgot an outcome after 700 s" in caplog.text
 
 
+def test_a_full_memory_store_with_one_ttl_finds_room_without_a_sweep(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(_memory, "monotonic", lambda: now[0])
+    store = MemoryStore(max_entries=2)
+    store._claim(claim("a", key="running", ttl=1))
+    store._claim(held := claim("a", ttl=1))
+    store._save(held, b"done")
+    with pytest.raises(StoreFull):
+        store._claim(claim("a", key="new"))
+    now[0] = 1
+    assert store._claim(claim("a", key="new")) is None
+    assert (list(store._entries), store._sweep_at) == (["running", "new"], -float("inf"))
+
+
 def test_expired_records_make_room_in_memory(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(_memory, "monotonic", lambda: now[0])
