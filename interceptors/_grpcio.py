@@ -11,8 +11,8 @@ tests/integration/test_grpcio_facts.py pins each of them.
   every attribute that they lack on to grpcio's own call.
 - A sync server runs each call in a new `contextvars.Context`. If it stopped, a guarded call would still
   replace the deadline that the last one left on its thread.
-- A request that cannot be serialized fails with a fixed text (`is_serialization_failure`). If the text
-  changes, such failures count toward the breaker like any other INTERNAL.
+- A request that cannot be serialized, a request iterator that raises and invalid metadata each fail with a
+  fixed text (`is_callers_fault`). If one changes, such failures count toward the breaker like a server's.
 - A sync server uses only `submit` of a pool, and calls it on the thread that has just run the interceptors.
   If the thread changed, `guard.executor` would run every call on its own threads, and the cap still hold.
 - A sync context's experimental `code` and `trailing_metadata` give what the handler set, and its
@@ -28,6 +28,8 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+_CALLERS_FAULTS = ("Exception serializing request!", "Exception iterating requests!", "Invalid metadata")
+
 
 def direct(wrapper: Any, behavior: object, pool: ThreadPoolExecutor | None) -> None:
     """Has grpcio run `wrapper` as it would run `behavior`, but on `pool` if one is given."""
@@ -35,5 +37,5 @@ def direct(wrapper: Any, behavior: object, pool: ThreadPoolExecutor | None) -> N
     wrapper.experimental_non_blocking = getattr(behavior, "experimental_non_blocking", False)
 
 
-def is_serialization_failure(error: Any) -> bool:
-    return hasattr(error, "details") and bool(error.details() == "Exception serializing request!")
+def is_callers_fault(error: Any) -> bool:
+    return hasattr(error, "details") and error.details() in _CALLERS_FAULTS

@@ -195,7 +195,7 @@ class ClientCall(Retrying):
             plan.circuit.note_overload()
         if permit is None or plan.circuit is None or refusal is not None or code == "CANCELLED":
             return
-        if code == "INTERNAL" and _grpcio.is_serialization_failure(error):
+        if code in ("INTERNAL", "UNKNOWN") and _grpcio.is_callers_fault(error):
             return
         hurried = self.timeout is not None and self.timeout < plan.latency.quantiles(monotonic())[1]
         if code == "DEADLINE_EXCEEDED" and (self.has_answered or hurried or plan.circuit.overloaded()):

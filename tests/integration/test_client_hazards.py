@@ -1,6 +1,7 @@
 """What callers and listeners do to a guarded call while it waits, retries or is collected."""
 
 import asyncio
+import contextlib
 import copy
 import pickle
 import threading
@@ -178,6 +179,20 @@ def test_an_aio_stream_cancelled_inside_the_bulkheads_lock_does_not_deadlock(rig
     assert done.wait(WAIT)
     thread.join(WAIT)
     eventually(lambda: slots(guard)["in_use"] == 0)
+
+
+@pytest.mark.parametrize("kind", ["sync", "interceptor", "aio"])
+def test_a_callers_own_mistake_does_not_open_the_breaker(rig, kind):
+    def broken():
+        yield b"hello"
+        raise OSError("the file to upload is gone")
+
+    policy = ClientPolicy(breaker=Breaker(min_calls=1))
+    client = rig.client(rig.server(), {"*": policy}, kind=kind)
+    with contextlib.suppress(ValueError, grpc.aio.InternalError):  # how some versions of grpcio say it
+        assert client.call(metadata=[("x-user", "two\nlines")]).code is not Code.OK
+    assert client.start("SU", broken()).result().code is not Code.OK
+    assert [client.state(shape)["breaker"] for shape in ("UU", "SU")] == ["closed"] * 2
 
 
 COPIES = [copy.copy, copy.deepcopy, lambda error: pickle.loads(pickle.dumps(error))]

@@ -216,7 +216,7 @@ def unserializable(channel):
 
 def test_grpcio_names_a_request_that_cannot_be_serialized(rig):
     error = unserializable(serve(rig, unary(pushing)))
-    assert (error.code(), _grpcio.is_serialization_failure(error)) == (Code.INTERNAL, True)
+    assert (error.code(), _grpcio.is_callers_fault(error)) == (Code.INTERNAL, True)
 
 
 @pytest.mark.parametrize(("recognised", "state"), [(True, "closed"), (False, "open")])
@@ -224,7 +224,7 @@ def test_a_request_that_cannot_be_serialized_at_worst_counts_as_a_failure(
     rig, monkeypatch, recognised, state
 ):
     if not recognised:
-        monkeypatch.setattr(_grpcio, "is_serialization_failure", lambda error: False)
+        monkeypatch.setattr(_grpcio, "is_callers_fault", lambda error: False)
     guard = ClientGuard({"*": ClientPolicy(breaker=Breaker(consecutive_failures=1, open_for=600))})
     assert unserializable(guard.intercept(serve(rig, unary(pushing)))).code() is Code.INTERNAL
     assert guard.breaker("a.B/C").current_state == state
