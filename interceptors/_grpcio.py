@@ -13,6 +13,8 @@ tests/integration/test_grpcio_facts.py pins each of them.
   replace the deadline that the last one left on its thread.
 - A request that cannot be serialized, a request iterator that raises and invalid metadata each fail with a
   fixed text (`is_callers_fault`). If one changes, such failures count toward the breaker like a server's.
+- A write that fails on an aio call sets a status with a fixed text (`is_failed_write`), and done callbacks
+  run again for the server's own. If either changes, the caller sees that INTERNAL, as with no guard.
 - A sync server uses only `submit` of a pool, and calls it on the thread that has just run the interceptors.
   If the thread changed, `guard.executor` would run every call on its own threads, and the cap still hold.
 - A sync context's experimental `code` and `trailing_metadata` give what the handler set, and its
@@ -29,6 +31,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 _CALLERS_FAULTS = ("Exception serializing request!", "Exception iterating requests!", "Invalid metadata")
+_FAILED_WRITE = "Internal error from Core"
 
 
 def direct(wrapper: Any, behavior: object, pool: ThreadPoolExecutor | None) -> None:
@@ -38,4 +41,8 @@ def direct(wrapper: Any, behavior: object, pool: ThreadPoolExecutor | None) -> N
 
 
 def is_callers_fault(error: Any) -> bool:
-    return hasattr(error, "details") and error.details() in _CALLERS_FAULTS
+    return hasattr(error, "details") and error.details() in (*_CALLERS_FAULTS, _FAILED_WRITE)
+
+
+def is_failed_write(error: Any) -> bool:
+    return bool(error.details() == _FAILED_WRITE)

@@ -11,8 +11,10 @@ from grpc import aio
 
 from .. import _threads
 from .._calls.client import ClientCall
+from .._calls.outgoing import REQUEST_STREAM
 from .._telemetry.log import LOGGER
 from .outcomes import AnyShape, Ended, last_error
+from .status import ServerStatus
 
 _NONE = object()
 
@@ -25,7 +27,8 @@ class Stream(AnyShape):
     ) -> None:
         self._call = call
         self._attempt = attempt
-        self._again: Callable[[], Awaitable[Any]] | None = again
+        self._again = again
+        self._status = ServerStatus(attempt) if call.shape == REQUEST_STREAM else None
         self._responds_once = responds_once
         self._first: Any = _NONE
         self._rest: Any = None
@@ -44,7 +47,9 @@ class Stream(AnyShape):
         call = self._call
         try:
             while (error := await self._follow(self._attempt)) is not None:
-                if (delay := call.failed(error)) is not None and self._again is not None:
+                if self._status is not None:
+                    error = await self._status.behind(error)
+                if (delay := call.failed(error)) is not None:
                     await asyncio.sleep(delay)
                     if (attempt := await self._again()) is not None:
                         self._attempt = attempt
@@ -67,7 +72,6 @@ class Stream(AnyShape):
             return error
         if self._first is not _NONE:
             self._call.answered()
-            self._again = None  # it holds the caller's object, the dropping of which must cancel the call
             self._committed.set()
         code, trailers = await attempt.code(), await attempt.trailing_metadata()
         if code is grpc.StatusCode.OK:
@@ -123,7 +127,8 @@ class Stream(AnyShape):
                     yield message
             except aio.AioRpcError:
                 await self._wait(self._ended)  # so that it has been counted
-                raise
+                if not isinstance(self._outcome, Ended):
+                    raise
             await self._wait(self._ended)
         if isinstance(self._outcome, Ended):
             await self._outcome

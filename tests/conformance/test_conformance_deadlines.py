@@ -65,7 +65,8 @@ def test_a_call_with_no_time_left_is_not_sent(rig, shape):
 
 def test_an_expired_call_never_reaches_the_handler(rig, shape):
     server = rig.server()
-    outcome = rig.client(server, guard=None).call(shape, timeout=30, metadata=header(-1))
+    observing = rig.client(server, {"*": ClientPolicy(enforce=False)})  # so it sends the header as it is
+    outcome = observing.call(shape, timeout=30, metadata=header(-1))
     assert outcome.code is Code.DEADLINE_EXCEEDED and not server.visits
     assert outcome.trailers["x-refused"] == f"expired /rig.Service/{shape}"
     assert refusal(outcome.error) == Refusal("expired", local=False, may_have_run=False)

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from interceptors import Bulkhead, ClientGuard, ClientPolicy, ServerGuard, ServerPolicy
+from interceptors import Bulkhead, ClientGuard, ClientPolicy, RateLimit, ServerGuard, ServerPolicy, refusal
 from tests.support.components import eventually
 from tests.support.rig import WAIT, Abort, Code, Rig
 
@@ -203,6 +203,17 @@ def test_dropping_a_sync_stream_cancels_it(kind):
         assert next(rig.client(server).stub("US")(b"")) == b"first"
         assert server.visits[0].ended.wait(WAIT)
         server.reaches(0)
+
+
+@pytest.mark.parametrize("method", ["SU", "SS"])
+def test_a_refusal_in_the_middle_of_an_aio_write_is_still_a_refusal(rig, method):
+    server = rig.server(policies={"*": ServerPolicy(rate_limit=RateLimit(0.001, 1))})
+    client = rig.client(server, kind="aio")
+    client.call()
+    outcomes = [client.start(method, iter([b"x"] * 1000)).result() for _ in range(40)]
+    assert {(outcome.code, refusal(outcome.error).reason) for outcome in outcomes} == {
+        (Code.RESOURCE_EXHAUSTED, "rate_limited")
+    }
 
 
 def test_an_aio_stream_can_be_written_and_read():
