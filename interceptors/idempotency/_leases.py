@@ -38,7 +38,7 @@ class Renewal:
                 return
         except Exception as error:
             message = "The idempotency store did not renew a lease of %s: %r"
-            log.sparingly((id(self._store), "renew"), logging.ERROR, message, self._method, error)
+            log.sparingly((self._method, "renew"), logging.ERROR, message, self._method, error)
         self.__enter__()
 
 

@@ -56,7 +56,7 @@ class MemoryStore(Store):
             self._lease(claim, running, now)
         if forgotten is not None:
             message = "A full MemoryStore forgot an outcome after %.0f s, before its ttl: raise its limits"
-            log.sparingly((id(self), "forgot"), logging.WARNING, message, forgotten)
+            log.sparingly("forgot outcomes", logging.WARNING, message, forgotten)
         return None
 
     def _lease(self, claim: Claim, running: Record, now: float) -> None:
