@@ -58,13 +58,30 @@ def in_transaction(
         holder = holder()
 
     def run(sync: sa.Connection | Session) -> T:
-        return work(sync.connection({"clause": table.insert()}) if isinstance(sync, Session) else sync)
+        connection = sync.connection({"clause": table.insert()}) if isinstance(sync, Session) else sync
+        if _autocommits(connection):
+            raise PolicyError(
+                f"{setting} must hold a transaction, not be in AUTOCOMMIT, where a rollback undoes nothing"
+            )
+        return work(connection)
 
     if isinstance(holder, sa.Connection | Session):
         return run(holder)
     if isinstance(holder, AsyncConnection | AsyncSession):
         return holder.run_sync(run)
     raise not_a(setting, holder, "the SQLAlchemy connection or session that holds your transaction")
+
+
+def _autocommits(connection: sa.Connection) -> bool:
+    """Asks the driver: SQLAlchemy's `begin()` succeeds either way."""
+    if not connection.in_transaction():
+        connection.begin()  # as the next statement would. On SQLite, a listener may issue the BEGIN
+    if getattr(connection.connection.dbapi_connection, "autocommit", None) is True:
+        return True
+    driver: Any = connection.connection.driver_connection
+    return (
+        connection.dialect.name == "sqlite" and driver.isolation_level is None and not driver.in_transaction
+    )
 
 
 @contextmanager
