@@ -10,8 +10,15 @@ from .._config.checks import PolicyError
 from ._sql import supported
 
 _EXAMPLES = "postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
-# A relay must notice a server that has vanished, and must not run on a plan made for an empty table.
-_PSYCOPG = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
+# A relay must notice a server that has vanished. Keepalives probe only once all that was sent is
+# acknowledged. A query sent into the void needs tcp_user_timeout, or Linux resends it for 15 minutes.
+_PSYCOPG = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+}
 
 
 def open_engine(text: str | sa.URL) -> sa.Engine:
@@ -24,7 +31,7 @@ def open_engine(text: str | sa.URL) -> sa.Engine:
             raise PolicyError(f"the SQLite file {os.path.abspath(url.database or ':memory:')} does not exist")
     elif url.drivername == "postgresql+psycopg":
         options = {name: value for name, value in _PSYCOPG.items() if name not in url.query}
-        options["prepare_threshold"] = None
+        options["prepare_threshold"] = None  # or it would run on a plan made for an empty table
     try:
         if url.get_dialect().is_async:
             raise PolicyError(

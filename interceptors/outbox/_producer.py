@@ -23,6 +23,7 @@ _DEFAULTS = {
 }
 # With no timeout, the producer never drops one record and goes on to the next.
 _FIXED = {"enable.idempotence": True, "acks": "all", "message.timeout.ms": 0}
+_SCHEMES = ("plaintext", "ssl", "sasl_plaintext", "sasl_ssl")
 _ACKS = "only records that every replica has may be marked"
 _RETRIES = "the relay retries by itself (see its timeout)"
 _REPORTS = "the relay needs every delivery report"
@@ -61,6 +62,9 @@ class Producers:
                 "kafka must give bootstrap.servers as HOST:PORT[,HOST:PORT...]; "
                 "credentials go into sasl.username and sasl.password"
             )
+        for scheme in re.findall(r"([^\s,]*)://", servers):
+            if scheme.lower() not in _SCHEMES:  # librdkafka would only log it, and run with no broker
+                raise PolicyError(f"kafka must give bootstrap.servers as HOST:PORT, without {scheme}://")
         for name, value in settings.items():
             if not re.fullmatch(r"[\w.-]+", name):
                 raise PolicyError("a Kafka setting's name must be letters, digits, '.', '_' and '-'")

@@ -1,6 +1,7 @@
 import json
 import logging
 import signal
+import socket
 import threading
 import traceback
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,6 +13,7 @@ from interceptors import PolicyError
 from interceptors.outbox import Relay
 from interceptors.outbox._arguments import parse
 from interceptors.outbox._cli import _kafka_settings, main
+from interceptors.outbox._database import open_engine
 from tests.outbox.tools import add, drained, first_seen, nobody, on_postgres, on_sqlite, sql
 from tests.support.components import eventually
 from tests.support.kafka import PASSWORD, USER
@@ -56,6 +58,18 @@ def test_urls_as_hosting_providers_write_them(outbox, url, run, scheme):
     assert run("status", "--database", url.replace("postgresql+psycopg", scheme))[0] == 0
 
 
+@on_postgres
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has it")
+@pytest.mark.parametrize(("query", "millis"), [("", 25_000), ("?tcp_user_timeout=9000", 9000)])
+def test_a_query_to_a_vanished_server_is_given_up(url, query, millis):
+    engine = open_engine(url + query)
+    with engine.connect() as connection:
+        number = connection.connection.dbapi_connection.fileno()
+        with socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as own:
+            assert own.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == millis
+    engine.dispose()
+
+
 def test_a_mistyped_sqlite_file_is_not_created(tmp_path, run):
     code, text = run("status", "--database", f"sqlite:///{tmp_path}/typo.db")
     assert code == 2 and "typo.db does not exist" in text and not list(tmp_path.iterdir())
@@ -93,6 +107,7 @@ def test_a_wrong_url_is_explained_without_its_password(run, database, message):
         ([f"sasl.password={SECRET}"], "unrecognized arguments"),
         (["--password", SECRET], "unrecognized arguments: --password"),
         (["--kafka", f"u:{SECRET}@127.0.0.1"], "credentials go into sasl.username"),
+        (["--kafka", "127.0.0.1:1,kafka+ssl://127.0.0.1:1"], "HOST:PORT, without kafka+ssl://"),
         (["--poll", f"sasl.password={SECRET}"], "invalid float value"),
         (["-X", "acks=1"], "acks cannot be '1'"),
         (["-X", "enable.idempotence=false"], "order depends on it"),
