@@ -13,6 +13,6 @@ from ._outbox import Outbox
 from ._record import EventTooLarge
 from ._relay import Relay
 from ._schema import SchemaError
-from ._status import Failure, Status
+from ._status import FailedEvent, OutboxStatus
 
-__all__ = ["EventTooLarge", "Failure", "Inbox", "Outbox", "Relay", "SchemaError", "Status"]
+__all__ = ["EventTooLarge", "FailedEvent", "Inbox", "Outbox", "OutboxStatus", "Relay", "SchemaError"]

@@ -24,7 +24,7 @@ from ._outbox import Outbox
 from ._relay import Relay
 from ._schema import SchemaError
 from ._secrets import Secrets
-from ._status import Status
+from ._status import OutboxStatus
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -118,7 +118,7 @@ def _key_text(key: bytes) -> str:
     return key.decode(errors="backslashreplace")
 
 
-def _table(status: Status) -> str:
+def _table(status: OutboxStatus) -> str:
     lines = [
         f"backlog       {status.backlog}",
         f"age           {status.age:.1f} s",

@@ -10,7 +10,7 @@ from opentelemetry import metrics
 
 from .._telemetry.log import harmless
 from .._telemetry.metrics import SCOPE
-from ._status import Status
+from ._status import OutboxStatus
 from ._store import Batch
 
 _GAUGES = {
@@ -43,12 +43,12 @@ class RelayMetrics:
     """Reports while it is entered."""
 
     def __init__(
-        self, provider: metrics.MeterProvider | None, table: str, read: Callable[[], Status | None]
+        self, provider: metrics.MeterProvider | None, table: str, read: Callable[[], OutboxStatus | None]
     ) -> None:
         self._instruments = _instruments_of(provider or metrics.get_meter_provider())
         self.labels = {"guard.outbox.table": table}
         self._read = read
-        self._status: Status | None = None
+        self._status: OutboxStatus | None = None
         self._stale_at = 0.0
 
     def __enter__(self) -> None:
@@ -57,7 +57,7 @@ class RelayMetrics:
     def __exit__(self, *error: object) -> None:
         self._instruments.relays.discard(self)
 
-    def status(self) -> Status | None:
+    def status(self) -> OutboxStatus | None:
         if time.monotonic() >= self._stale_at:  # one query serves the three gauges
             self._status = self._read()
             self._stale_at = time.monotonic() + 0.5

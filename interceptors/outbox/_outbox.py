@@ -84,7 +84,7 @@ class Outbox:
 
         return _sql.in_transaction("add: connection", connection, self._table, insert)
 
-    def status(self, database: _sql.Database, *, limit: int = 20) -> _status.Status:
+    def status(self, database: _sql.Database, *, limit: int = 20) -> _status.OutboxStatus:
         """The backlog and the dead letters, with up to `limit` of the oldest failures of each kind."""
         checks.whole("status: limit", limit, 0)
         with _sql.connected(database) as connection:

@@ -22,7 +22,7 @@ from ._producer import Producers
 from ._publisher import Publisher
 from ._schema import SchemaError
 from ._secrets import Secrets
-from ._status import Status
+from ._status import OutboxStatus
 from ._store import Batch, Store
 
 _HOLD = 1.5  # times the timeout: the rest is for reading and marking the batch
@@ -162,7 +162,8 @@ class Relay:
         if batch.failed:
             # Retries get at most half of the time, or a heap of them would starve the events behind.
             self._retry_at = time.monotonic() + (time.monotonic() - began)
-            self._report("Kafka", next(iter(batch.failed.values())))
+            event = next(event for event in batch.events if event.position in batch.failed)
+            self._report("Kafka", f"topic {event.topic}: {batch.failed[event.position]}")
         elif batch.delivered:
             self._recovered("Kafka")
         return 0.0
@@ -179,7 +180,7 @@ class Relay:
             if self._store.clean(self._keep, most) < most:
                 self._tidy_at = time.monotonic() + _TIDY_EVERY
 
-    def _status(self) -> Status | None:
+    def _status(self) -> OutboxStatus | None:
         try:
             return self._outbox.status(self._engine, limit=0)
         except (sa.exc.SQLAlchemyError, SchemaError):  # the loop reports it

@@ -11,7 +11,7 @@ from ._sql import MICROS, Now
 
 
 @dataclass(frozen=True, kw_only=True)
-class Failure:
+class FailedEvent:
     """An event that could not be sent. `age` is seconds since it was added."""
 
     id: str
@@ -22,28 +22,28 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Status:
+class OutboxStatus:
     """`backlog` events wait, the first for `age` seconds. `retrying` and `dead` list the oldest failures."""
 
     backlog: int
     age: float
     dead_letters: int
-    retrying: tuple[Failure, ...]
-    dead: tuple[Failure, ...]
+    retrying: tuple[FailedEvent, ...]
+    dead: tuple[FailedEvent, ...]
 
 
-def read(connection: sa.Connection, table: sa.Table, limit: int) -> Status:
+def read(connection: sa.Connection, table: sa.Table, limit: int) -> OutboxStatus:
     c = table.c
     dead = c.dead_at.is_not(None)
 
     def count(condition: sa.ColumnElement[bool]) -> sa.ScalarSelect[int]:
         return sa.select(sa.func.count()).select_from(table).where(condition).scalar_subquery()
 
-    def failures(*conditions: sa.ColumnElement[bool]) -> tuple[Failure, ...]:
+    def failures(*conditions: sa.ColumnElement[bool]) -> tuple[FailedEvent, ...]:
         query = sa.select(c.id, c.topic, c.key, Now() - c.created_at, c.reason).where(*conditions)
         rows = connection.execute(query.order_by(c.created_at, c.position).limit(limit)) if limit else ()
         return tuple(
-            Failure(id=event_id, topic=topic, key=key, age=age / MICROS, reason=reason)
+            FailedEvent(id=event_id, topic=topic, key=key, age=age / MICROS, reason=reason)
             for event_id, topic, key, age, reason in rows
         )
 
@@ -51,7 +51,7 @@ def read(connection: sa.Connection, table: sa.Table, limit: int) -> Status:
     backlog, age, dead_letters = connection.execute(
         sa.select(count(waiting(table)), Now() - first, count(dead))
     ).one()
-    return Status(
+    return OutboxStatus(
         backlog=backlog,
         age=max(age or 0, 0) / MICROS,
         dead_letters=dead_letters,

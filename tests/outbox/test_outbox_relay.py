@@ -1,9 +1,14 @@
 """The relay against a real broker."""
 
+import contextlib
+import os
+import re
 import signal
 import threading
 
 import pytest
+import sqlalchemy as sa
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -26,7 +31,7 @@ from tests.outbox.tools import (
     sql,
     status_when,
 )
-from tests.support.components import eventually
+from tests.support.components import ROOT, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -57,6 +62,32 @@ def test_a_record_carries_the_event_and_its_trace_to_the_consumer(outbox, engine
     handler, process = spans.get_finished_spans()
     assert new and inside == process.context and process.attributes["guard.inbox.outcome"] == "new"
     assert (process.parent.span_id, inside.trace_id) == (handler.context.span_id, handler.context.trace_id)
+
+
+@on_sqlite
+def test_the_manuals_consumer_reads_past_an_empty_event(outbox, engine, kafka):
+    """A protobuf message with only defaults is empty, and a record with an empty value is falsy."""
+    topic, keys = kafka.new_topic(partitions=1), []
+    for key, value in ("a", "x"), ("b", ""), ("c", "x"):
+        add(outbox, engine, topic, key, value)
+    with Relay(engine, kafka.address):
+        drained(outbox, engine)
+    sql(engine, "CREATE TABLE invoices (id TEXT)")
+
+    class UntilTheLast(Consumer):
+        def commit(self, message, asynchronous):
+            keys.append(message.key())
+            if len(keys) == 3:
+                raise EOFError
+
+    page = (ROOT / "docs/outbox.md").read_text()
+    names = {"engine": engine, "sa": sa, "Inbox": Inbox}
+    exec(re.search(r"## Consuming\s+```python\n(.*?)```", page, re.DOTALL)[1], names)
+    consumer = UntilTheLast({"bootstrap.servers": kafka.address, "group.id": topic})
+    consumer.assign([TopicPartition(topic, 0, OFFSET_BEGINNING)])
+    with contextlib.closing(consumer), pytest.raises(EOFError):
+        names["consume"](consumer)
+    assert sql(engine, "SELECT id FROM invoices") == [(b"a",), (b"b",), (b"c",)]
 
 
 @on_sqlite
@@ -185,6 +216,7 @@ def test_a_broker_that_hangs_in_the_middle_of_a_key(outbox, engine, kafka, monke
     def hang_after_the_first(flight, event, error, *record):
         if not error and not hung.is_set():
             kafka.process.send_signal(signal.SIGSTOP)
+            os.waitpid(kafka.process.pid, os.WUNTRACED)  # its threads run on until the signal arrives
             hung.set()
         report(flight, event, error, *record)
 
@@ -202,7 +234,7 @@ def test_a_broker_that_hangs_in_the_middle_of_a_key(outbox, engine, kafka, monke
 
 
 @on_postgres
-def test_events_for_a_missing_topic_wait_for_it_and_starve_nothing(outbox, engine, kafka):
+def test_events_for_a_missing_topic_wait_for_it_and_starve_nothing(outbox, engine, kafka, caplog):
     topic = kafka.new_topic()
     for key in range(60):
         add(outbox, engine, "made-later", str(key), 0, 1)
@@ -210,6 +242,7 @@ def test_events_for_a_missing_topic_wait_for_it_and_starve_nothing(outbox, engin
     with Relay(engine, kafka.address, batch_size=10):
         status = status_when(outbox, engine, lambda status: status.backlog == 120)
         assert "UNKNOWN_TOPIC" in status.retrying[0].reason
+        eventually(lambda: "wait for Kafka: topic made-later: " in caplog.text)
         kafka.new_topic(name="made-later")
         assert drained(outbox, engine).dead_letters == 0
     assert first_seen(kafka.read("made-later")) == {str(key): [0, 1] for key in range(60)}
