@@ -125,8 +125,7 @@ class AsyncCall(AioCall):
 
     async def _each_within_cap(self, responses: AsyncIterator[Any]) -> AsyncIterator[Any]:
         while (response := await self._within_cap(anext(responses, _END))) is not _END:
-            if self.at is not None and monotonic() > self.at:
-                raise Exceeded
+            self.check_cap()
             yield response
 
     def _leave(self, _: object = None) -> None:

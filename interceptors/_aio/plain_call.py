@@ -5,19 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
-import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from time import monotonic, thread_time
+from time import thread_time
 from typing import Any
 
 import grpc
 
 from .. import _threads
 from .._calls.intake import Breather
-from ..deadline import Exceeded
 from .contexts import PlainContext
 from .server_call import AioCall
 
@@ -68,7 +66,7 @@ class PlainCall(AioCall):
                 return context.abort(*self._refusal())
             try:
                 response = self._variables.run(self.behavior, request, context)
-                self._check_cap()
+                self.check_cap()
             except Exception as error:
                 if status := self.raised(context, error):
                     return context.abort(*status)
@@ -90,7 +88,7 @@ class PlainCall(AioCall):
                 return
             responses = run(lambda: iter(self.behavior(request, context)))
             while not self.left and (response := run(next, responses, _END)) is not _END:
-                self._check_cap()
+                self.check_cap()
                 if not self.has_answered:
                     self.answered()
                 self._parked.put(responses)
@@ -140,10 +138,6 @@ class PlainCall(AioCall):
         assert self.refused is not None
         self.finish(self.refused.code.name)
         return self.refused.code, self.refused.details(self.method)
-
-    def _check_cap(self) -> None:
-        if self.capped and monotonic() > (self.at or math.inf):
-            raise Exceeded
 
     def _leave(self) -> None:
         self.finish("CANCELLED")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 import grpc
@@ -48,10 +47,7 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         call.behavior = behavior_of(handler)
         call.streams = handler.request_streaming or handler.response_streaming
         call.watch()
-        at = call.likely_deadline()
-        if at is None or at > monotonic():  # an expired call uses no token
-            call.check_rate()
-        await call.wait_for_slot(at)
+        await call.wait_for_slot(call.check_rate_early())
         if call.refused is not None and call.plan.enforce:
             return with_behavior(handler, call.refuser)
         if call.ticket is None or not call.plan.enforce:

@@ -142,10 +142,7 @@ class ServerInterceptor(grpc.ServerInterceptor):
         return with_behavior(handler, guarded)
 
     def _route(self, call: SyncServerCall) -> _Route | None:
-        plan = call.plan
-        at = call.likely_deadline()
-        if at is None or at > time.monotonic():  # an expired call uses no token
-            call.check_rate()
+        plan, at = call.plan, call.check_rate_early()
         if not plan.enforce:
             call.enter(at, call.release)
             return None

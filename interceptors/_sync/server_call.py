@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Generator, Iterator
-from time import monotonic
 from typing import Any
 
 import grpc
@@ -15,7 +14,6 @@ from .. import _threads
 from .._calls.server import ServerCall
 from .._scope import CURRENT
 from .._telemetry import log
-from ..deadline import Exceeded
 
 _OK = grpc.StatusCode.OK
 
@@ -55,7 +53,7 @@ class SyncServerCall(ServerCall):
             if not self.responds_once:
                 return self._stream(response)
             if self.source == "server_policy":
-                self._check_cap()
+                self.check_cap()
         except BaseException as error:
             self._fail(error)
             raise
@@ -86,16 +84,12 @@ class SyncServerCall(ServerCall):
             self.stop_waiting()
             self.after_waiting()
 
-    def _check_cap(self) -> None:
-        if self.capped and self.at is not None and monotonic() > self.at:
-            raise Exceeded
-
     def _stream(self, responses: Iterator[Any]) -> Iterator[Any]:
         end = object()
         try:
             while (response := next(responses, end)) is not end and response is not None:
                 if self.source == "server_policy":
-                    self._check_cap()
+                    self.check_cap()
                 if not self.has_answered:
                     self.answered()
                 yield response
