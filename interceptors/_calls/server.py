@@ -47,7 +47,7 @@ class ServerCall(Admission):
             return None
         refusal = failure.refused or failure.downstream
         self.blame_downstream(refusal)
-        topic, name = (self.plan.telemetry.log_owner, self.plan.name, "escaped"), self.plan.name
+        topic, name = (self.plan.telemetry.log_owner, self.plan.name, failure.code), self.plan.name
         details = getattr(error, "details", str)()
         log.sparingly(topic, logging.WARNING, "A call by %r failed with %s: %r", name, failure.code, details)
         if failure.code == "DEADLINE_EXCEEDED":
