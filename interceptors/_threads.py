@@ -15,12 +15,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeAlias
 
 Job: TypeAlias = Callable[[], object]
 
 _IDLE_LIFE = 60.0
+_STUCK = 0.1  # seconds in which no waiting job got a thread
+_RELIEF = 32  # threads added at a time
 _ALL_WORKERS: weakref.WeakSet[Workers] = weakref.WeakSet()
 
 
@@ -32,11 +35,15 @@ def _run(job: Job) -> None:
 
 
 class Workers:
-    """Runs jobs on up to `most` threads; further jobs wait their turn."""
+    """Runs jobs on up to `most` threads; further jobs wait their turn.
 
-    def __init__(self, name: str, most: int = 1_000_000) -> None:
+    While those threads are all stuck, it adds more, up to `if_stuck` in all. A mere burst adds none.
+    """
+
+    def __init__(self, name: str, most: int = 1_000_000, *, if_stuck: int = 0) -> None:
         self._name = name
         self._most = most
+        self._if_stuck = if_stuck
         self.reset()
         _ALL_WORKERS.add(self)
 
@@ -45,6 +52,7 @@ class Workers:
         self._idle: list[SimpleQueue[Job]] = []
         self._backlog: deque[Job] = deque()
         self._threads = 0
+        self._watching = False
 
     def run(self, job: Job) -> None:
         with self._lock:
@@ -53,8 +61,28 @@ class Workers:
                 return
             if self._threads >= self._most:
                 self._backlog.append(job)
+                if not self._watching:
+                    self._watch()
                 return
             self._threads += 1
+        self._start(job)
+
+    def _watch(self) -> None:
+        self._watching = bool(self._if_stuck and self._backlog)
+        if self._watching:
+            later(_STUCK, partial(self._relieve, self._backlog[0]))
+
+    def _relieve(self, first: Job) -> None:
+        with self._lock:
+            stuck = self._backlog and self._backlog[0] is first
+            more = min(_RELIEF, len(self._backlog), self._if_stuck - self._threads) if stuck else 0
+            jobs = [self._backlog.popleft() for _ in range(more)]
+            self._threads += len(jobs)
+            self._watch()
+        for job in jobs:
+            self._start(job)
+
+    def _start(self, job: Job) -> None:
         inbox: SimpleQueue[Job] = SimpleQueue()
         inbox.put(job)
         try:

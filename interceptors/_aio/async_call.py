@@ -8,10 +8,9 @@ from time import monotonic, thread_time
 from typing import Any
 
 from .. import _shared_limit, _threads
-from .._calls.intake import Breather
 from ..deadline import Exceeded
 from .contexts import AsyncContext, WritingContext
-from .server_call import AioCall
+from .server_call import AioCall, breathe
 from .waiting import Signal
 
 _REDIS = _threads.Workers("guard-redis", most=16)
@@ -136,7 +135,6 @@ class AsyncCall(AioCall):
             self.finish("CANCELLED")
         if self.burn_from is not None and self.started is not None:
             burnt = thread_time() - self.burn_from  # by all tasks: it tells whether the loop ever rested
-            if burnt > max(Breather.WORTH_IT, 0.7 * (monotonic() - self.started)):
-                self.breathe_and_release(asyncio.get_running_loop(), burnt)
-                return
+            if burnt > 0.7 * (monotonic() - self.started) and (breather := self.breather(burnt)) is not None:
+                breathe(breather)
         self.release()

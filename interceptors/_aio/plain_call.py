@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from time import thread_time
@@ -15,9 +16,8 @@ from typing import Any
 import grpc
 
 from .. import _threads
-from .._calls.intake import Breather
 from .contexts import PlainContext
-from .server_call import AioCall
+from .server_call import AioCall, breathe
 
 _END = object()
 _LOOP_PATIENCE = 60.0  # a loop that has been stopped must not keep a thread for ever
@@ -56,6 +56,10 @@ class PlainCall(AioCall):
                 self._variables.run(responses.close)
         finally:
             self._leave()
+
+    def parse(self, deserializer: Callable[[bytes], Any] | None, data: bytes) -> Any:
+        self.got_request()
+        return data if deserializer is None else deserializer(data)
 
     def unary(self, request: Any, native: Any) -> Any:
         context = PlainContext(native, self)
@@ -142,7 +146,8 @@ class PlainCall(AioCall):
     def _leave(self) -> None:
         self.finish("CANCELLED")
         burnt = 0.0 if self.burn_from is None else thread_time() - self.burn_from
-        if self.plan.sheds and burnt > Breather.WORTH_IT and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self.breathe_and_release, self._loop, burnt)
-        else:
-            self.release()
+        breather = self.breather(burnt)
+        self.release()
+        if breather is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(breathe, breather)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -52,4 +53,8 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
             return with_behavior(handler, call.refuser)
         if call.ticket is None or not call.plan.enforce:
             self._intake.pooled = call.pooled = self._intake.pooled + 1
-        return with_behavior(handler, call.generator if handler.response_streaming else call.unary)
+        guarded = with_behavior(handler, call.generator if handler.response_streaming else call.unary)
+        if not handler.request_streaming and call.expect_request():
+            # Not the handler's start, which also waits for a thread.
+            return guarded._replace(request_deserializer=partial(call.parse, handler.request_deserializer))
+        return guarded

@@ -58,11 +58,12 @@ class AioCall(ServerCall):
         self.finish(status[0].name if status else "UNKNOWN" if unset else str(context.status))
         return status
 
-    def breathe_and_release(self, loop: asyncio.AbstractEventLoop, burnt: float) -> None:
-        def tick(breather: Breather) -> None:
-            if not breather.caught_up():
-                loop.call_later(Breather.TICK, tick, breather)
 
-        if (breather := self.breather(burnt)) is not None:
-            loop.call_later(Breather.TICK, tick, breather)
-        self.release()
+def breathe(breather: Breather) -> None:
+    """Sees a breather to its end, on the running loop."""
+    asyncio.get_running_loop().call_later(Breather.TICK, _tick, breather)
+
+
+def _tick(breather: Breather) -> None:
+    if not breather.caught_up():
+        breathe(breather)

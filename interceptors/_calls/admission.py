@@ -16,6 +16,7 @@ from .intake import Breather
 
 ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
 _SETTLED_STREAM = 1.0
+_STALLED_REQUEST = 0.5
 
 
 class Admission(Inbound):
@@ -84,6 +85,7 @@ class Admission(Inbound):
         if place is not Place.WAITING or not plan.enforce:
             return None
         self._hopeless_at = math.inf
+        self._discount_stalled(gate)
         if at is not None:
             self._hopeless_at = at - max(ANSWER_TIME, plan.latency.needed(now, at - self.arrived))
         return max(0.0, min(gate.max_wait(rank), self._hopeless_at - now))
@@ -91,6 +93,7 @@ class Admission(Inbound):
     def stop_waiting(self) -> bool:
         """The wait has run out. True if this ended it; otherwise `wake` has been or is being called."""
         assert self.gate is not None and self.ticket is not None
+        self._discount_stalled(self.gate)
         if not self.gate.give_up(self.ticket):
             return False
         if monotonic() >= self._hopeless_at - 0.001:
@@ -102,6 +105,24 @@ class Admission(Inbound):
     def after_waiting(self) -> None:
         if self.refused is None and self.gate and self.ticket and self.ticket.place is Place.REFUSED:
             self.refused = self.plan.full(self.gate)
+
+    def expect_request(self) -> bool:
+        """For an adapter that admits a call before its request has come. If true, `got_request` is due."""
+        if self.plan.sheds and self.ticket is not None and self.ticket.place is Place.HOLDING:
+            self.plan.unread[self.ticket] = monotonic()
+            return True
+        return False
+
+    def got_request(self) -> None:
+        if self.ticket is not None:
+            self.plan.unread.pop(self.ticket, None)
+
+    def _discount_stalled(self, gate: Gate) -> None:
+        """An adaptive limit moves only on answers, so a few silent callers would fill it for good."""
+        for ticket, since in self.plan.unread.copy().items():
+            if monotonic() - since > _STALLED_REQUEST:
+                self.plan.unread.pop(ticket, None)
+                gate.mark_lasting(ticket)
 
     def start(self) -> Refused | None:
         """The last look before the handler. Returns the refusal to answer with, if any."""
@@ -151,6 +172,7 @@ class Admission(Inbound):
     def release(self) -> None:
         """Returns the slot or the place in line. Safe to call twice."""
         if self.gate is not None and self.ticket is not None:
+            self.plan.unread.pop(self.ticket, None)
             self.gate.leave(self.ticket)
 
 

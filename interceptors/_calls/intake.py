@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from time import monotonic
 
+from .. import _threads
 from .._policies.gate import Gate
 
 
@@ -27,6 +28,7 @@ class Breather:
     TICK = 0.001
     WORTH_IT = 0.002  # seconds of CPU in one call
     _LAG = 0.002
+    _done = False
 
     def __init__(self, intake: Intake, gate: Gate, burnt: float) -> None:
         gate.pause()
@@ -41,6 +43,12 @@ class Breather:
         now, arrived = monotonic(), self._intake.arrived
         calm = arrived == self._seen and now - self._ticked < self.TICK + self._LAG
         self._seen, self._ticked = arrived, now
-        if done := calm or now >= self._until:
+        self._done = calm or now >= self._until
+        if self._done:
             self._gate.resume()
-        return done
+        return self._done
+
+    def __del__(self) -> None:
+        """A loop that closes drops its timers, and the guard may go on to serve on another."""
+        if not self._done:
+            _threads.later(0, self._gate.resume)

@@ -12,6 +12,7 @@ from .._config import protos
 from .._config.checks import PolicyError
 from .._config.policy import given
 from .._config.table import Resolved, Table
+from .._policies.line import Ticket
 from .._policies.rate_limit import RateLimit
 from .._policies.shed import Ceiling, Shed
 from .._refusals import Refused
@@ -76,6 +77,8 @@ class ServerPlan(Plan):
 
         shed: Shed | None = values["shed"]
         self.sheds = shed is not None
+        # The holders of a Shed's slots whose request has yet to come, and since when.
+        self.unread: dict[Ticket, float] = states.get("unread", self.compartment, None, dict)
         self.ceilings: Ceilings | None = None
         if shed is not None and (shed.max_cpu or shed.max_memory):
             self.ceilings = states.get("ceilings", self.compartment, shed, lambda: Ceilings(shed))

@@ -25,9 +25,9 @@ from .._calls.server_plan import ServerPlan
 from .._config.table import HEALTH_CHECK
 from .server_call import SyncServerCall
 
-# A refusal takes microseconds, unless its caller is slow to send the request that grpcio waits for.
-_REFUSERS = _threads.Workers("guard-refusals", most=32)
-_HEALTH = _threads.Workers("guard-health", most=2)
+# These calls take microseconds, unless a caller is slow to send the request that grpcio waits for.
+_REFUSERS = _threads.Workers("guard-refusals", most=32, if_stuck=1000)
+_HEALTH = _threads.Workers("guard-health", most=2, if_stuck=1000)
 
 
 class _Route(ThreadPoolExecutor):
@@ -63,6 +63,7 @@ class _Route(ThreadPoolExecutor):
     def _dispatch(self) -> None:
         call = self._call
         call.after_waiting()
+        call.expect_request()
         (_REFUSERS if call.refused else self._workers).run(self._run)
 
     def _run(self) -> None:

@@ -61,6 +61,7 @@ class SyncServerCall(ServerCall):
         return response
 
     def _admit(self, context: Any) -> None:
+        self.got_request()
         self.check_rate(context)
         if self.ticket is None and self.plan.gate is not None and self.refused is None:
             self._wait_on_this_thread()

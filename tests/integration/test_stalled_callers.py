@@ -1,0 +1,100 @@
+"""Callers that open a unary call and hold back its request, and loops that end before their guard."""
+
+import asyncio
+import time
+
+import grpc
+import pytest
+
+from interceptors import Bulkhead, ServerGuard, ServerPolicy, Shed
+from tests.support.components import eventually
+from tests.support.rig import WAIT, Code, Rig
+
+CHECK = "/grpc.health.v1.Health/Check"
+
+
+@pytest.fixture
+def rig():
+    with Rig() as rig:
+        yield rig
+
+
+def stall(rig, client, method, count):
+    """On the wire a unary call is a stream of one message, and these never send theirs."""
+    never = rig.event()
+
+    def requests():
+        never.wait(3 * WAIT)
+        yield b"late"
+
+    return [client.channel.stream_unary(method).future(requests()) for _ in range(count)]
+
+
+def test_refusals_do_not_wait_for_stalled_callers(rig):
+    handler, _ = rig.holding()
+    server = rig.server(handler, {"*": ServerPolicy(bulkhead=Bulkhead(1, max_queue=0))})
+    client = rig.client(server, guard=None)
+    client.start()
+    server.visited(1)
+    stalled = stall(rig, client, "/rig.Service/UU", 40)
+    assert client.call(timeout=WAIT).code is Code.RESOURCE_EXHAUSTED
+    assert not any(call.done() for call in stalled)
+
+
+def test_health_checks_do_not_wait_for_stalled_callers(rig):
+    server = rig.server()
+    check = grpc.unary_unary_rpc_method_handler(lambda request, context: b"serving")
+    health = grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": check})
+    server.native.add_generic_rpc_handlers([health])
+    client = rig.client(server, guard=None)
+    stalled = stall(rig, client, CHECK, 6)
+    assert client.channel.unary_unary(CHECK)(b"", timeout=WAIT) == b"serving"
+    assert not any(call.done() for call in stalled)
+
+
+@pytest.mark.parametrize("kind", ["sync", "plain"])
+def test_stalled_callers_do_not_shut_a_shedding_service(rig, kind):
+    server = rig.server(policies={"*": ServerPolicy(shed=Shed())}, kind=kind)
+    client = rig.client(server, guard=None)
+    for _ in range(5):  # until it has measured an answer, the limit grows by itself
+        assert client.call().code is Code.OK
+    server.reaches(0)
+    limit = server.compartment()["limit"]
+    stalled = stall(rig, client, "/rig.Service/UU", limit)
+    server.reaches(limit)
+    eventually(lambda: client.call(timeout=WAIT).code is Code.OK)
+    assert not any(call.done() for call in stalled)
+
+
+def burn(request, context):
+    until = time.thread_time() + 0.03
+    while time.thread_time() < until:
+        pass
+    return b"ok"
+
+
+async def burn_on_the_loop(request, context):
+    return burn(request, context)
+
+
+@pytest.mark.parametrize("handler", [burn, burn_on_the_loop])
+def test_a_guard_serves_on_after_its_loop_closed_during_a_pause(handler, monkeypatch):
+    guard = ServerGuard({"*": ServerPolicy(shed=Shed())})
+
+    async def serve_one_call():
+        methods = {"UU": grpc.unary_unary_rpc_method_handler(handler)}
+        service = grpc.method_handlers_generic_handler("rig.Service", methods)
+        server = grpc.aio.server(handlers=[service], interceptors=[guard.aio_interceptor()])
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        try:
+            async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+                return await channel.unary_unary("/rig.Service/UU")(b"", timeout=WAIT)
+        finally:
+            await server.stop(0)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("interceptors._calls.intake.Breather.TICK", 3 * WAIT)  # the pause outlasts the loop
+        patch.setattr("interceptors._aio.async_call.monotonic", lambda: 0.0)  # and the loop never rested
+        assert asyncio.run(serve_one_call()) == b"ok"
+    assert asyncio.run(serve_one_call()) == b"ok"
