@@ -23,6 +23,7 @@ _START = 4
 _SILENCE = 0.01  # until the first answer, the limit may double this often
 _IDLE, _BUSY = 0.4, 0.75  # of one core
 _CLIMB = 3.0
+_STALL = 0.25
 _HEADROOM = 2.0
 _DIP = 0.4  # of the limit, so 0.8 of the knee
 _SAMPLES = 20
@@ -72,7 +73,7 @@ class AdaptiveLimit:
         self._climbing = True  # no sign of the knee since the limit began to bind
         self._pressed: tuple[float, float] | None = None  # since when, on both clocks
         self._next_dip = -math.inf
-        self._admitted_from = self._dip_ends = now
+        self._admitted_from = self._dip_ends = self._heard = now
         self._open_window(now)
 
     def pressed(self, now: float, wanted: int) -> None:
@@ -83,6 +84,10 @@ class AdaptiveLimit:
             self._open_window(now)
         elif not self._base and not self._count:
             self._grow_in_silence(now, wanted)
+        elif not self._dipping and now - self._heard > max(_STALL, 10 * self._base):
+            # Long calls hold every slot. One more lets quick ones show whether there is room.
+            self._heard, self._aim = now, self._bounded(self._aim + 1)
+            self.limit = round(self._aim)
 
     def _grow_in_silence(self, now: float, wanted: int) -> None:
         """With no answer yet and an idle CPU, the handler is slow and needs more slots."""
@@ -95,6 +100,7 @@ class AdaptiveLimit:
 
     def observe(self, now: float, latency: float, crowd: int, *, waited: bool, late: bool) -> None:
         """Takes one answer: how long it took, and how many calls were running when it began."""
+        self._heard = now
         if now - latency < self._admitted_from:
             return  # it ran in the crowd that the dip is to be free of
         self._count += 1

@@ -18,6 +18,7 @@ def kept(cache, requests):
 
 def test_an_answer_is_a_copy_for_the_same_request_and_scope_until_it_is_too_old():
     clock, response = ManualClock(), StringValue(value="3 left")
+    clock.advance(100)
     answers = cache(clock)
     key = answers.key(StringValue(value="shoes"), {"user": "a"})
     answers.put(key, response)

@@ -90,6 +90,25 @@ def test_a_low_limit_returns_to_its_start_when_the_load_has_gone():
     assert [bench.turn(0.02, crowd=1, waited=False) for _ in range(3)] == [3, 4, 4]
 
 
+def test_when_long_calls_hold_every_slot_it_adds_one_now_and_then():
+    bench = Bench().settled()
+    for after, limit in ((0.9, 12), (1.1, 13), (2, 13), (2.2, 14)):
+        bench.adaptive.pressed(bench.now + after, 100)
+        assert bench.adaptive.limit == limit
+
+
+def test_a_faster_handler_lowers_the_base_at_once():
+    bench = Bench().settled()
+    assert [bench.turn(0.04, crowd=crowd) for crowd in (3, 3)] == [11, 10]
+
+
+def test_cpu_used_before_a_window_does_not_count():
+    bench = Bench()
+    bench.cpu.advance(1000)
+    bench.turn(0.1, crowd=2, waited=False)
+    assert bench.turn(0.1) == 12
+
+
 def test_a_dip_with_no_answers_ends():
     bench = Bench()
     assert [bench.turn(latency) for latency in (0.1, 0.2)] == [12, 5]

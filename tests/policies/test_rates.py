@@ -1,3 +1,4 @@
+import math
 import random
 import tracemalloc
 
@@ -60,6 +61,22 @@ def test_a_flood_of_new_keys_does_not_reset_a_busy_one(monkeypatch, burst, used)
     assert buckets.keys() == 51
 
 
+@pytest.mark.parametrize(
+    ("burst", "used", "kept"), [(10, 5, False), (10, 6, True), (2, 1, False), (2, 2, True)]
+)
+def test_a_key_is_busy_past_half_its_burst_and_the_least_recent_key_goes_first(
+    monkeypatch, burst, used, kept
+):
+    monkeypatch.setattr(rate_limit, "MAX_KEYS", 2)
+    clock = ManualClock()
+    buckets = Buckets(RateLimit(4, burst), clock)
+    clock.advance(64)
+    for key in ["early"] * used + ["a", "b", "c"]:
+        buckets.take(key)
+    assert sum(buckets.take("c")[0] for _ in range(20)) == burst - 1
+    assert sum(buckets.take("early")[0] for _ in range(20)) == burst - used * kept
+
+
 @pytest.mark.slow
 def test_a_million_keys_take_under_50_mb():
     buckets = Buckets(RateLimit(1, 2), ManualClock())
@@ -116,3 +133,11 @@ def test_a_few_refusals_throttle_nothing():
     throttler = Throttler(Throttle(min_calls=3), ManualClock(), lambda: 0.0)
     shares = [throttler.record(0, accepted=False) or throttler.share(0) for _ in range(4)]
     assert shares == [0, 0, 0, 1 / 5]
+
+
+def test_counts_fade_over_the_window():
+    clock = ManualClock()
+    throttler = Throttler(Throttle(window=4, min_calls=0), clock, lambda: 0.0)
+    throttler.record(0, accepted=False)
+    clock.advance(4)
+    assert throttler.share(0) == pytest.approx(1 / (1 + math.e))

@@ -61,6 +61,6 @@ def test_a_ceiling_refuses_low_first_and_critical_never():
             ceiling.observe(reading)
         return [priority for priority in range(4) if ceiling.refuses(priority)]
 
-    assert after(0.8, 50) == after(0.9, 2) == []
+    assert after(0, 0) == after(0.8, 50) == after(0.9, 2) == []
     assert (after(0.9, 1), after(0.9, 4), after(0.9, 100)) == ([3], [2, 3], [1, 2, 3])
     assert (after(0.5, 3), after(0.5, 1), after(0.5, 16)) == ([1, 2, 3], [2, 3], [])
