@@ -11,25 +11,25 @@ if TYPE_CHECKING:
 
 
 class SqlStore(Store):
-    """`engine` is a URL, or a sync engine. An aio server calls it on threads.
+    """`database` is a URL, or a sync engine. An aio server calls it on threads.
 
-    Make the table with `create_table()`, or pass your `metadata` and let your migrations make it.
+    Make the table with `create_tables()`, or pass your `metadata` and let your migrations make it.
     """
 
     def __init__(
-        self, engine: str | Engine, *, table: str = "idempotency_records", metadata: MetaData | None = None
+        self, database: str | Engine, *, table: str = "guard_idempotency", metadata: MetaData | None = None
     ) -> None:
         try:
             from ._table import Rows
         except ImportError as error:
             raise ImportError("SqlStore needs the sql extra: install grpc-guards[sql]") from error
-        self._rows = Rows(engine, table, metadata)
+        self._rows = Rows(database, table, metadata)
 
     @property
     def table(self) -> Table:
         return self._rows.table
 
-    def create_table(self) -> None:
+    def create_tables(self) -> None:
         """Makes the table if it is missing. Several processes may do so at once."""
         self._rows.create()
 

@@ -29,14 +29,14 @@ def _checked(engine: object) -> sa.Engine:
             engine = sa.create_engine(engine, pool_pre_ping=True, pool_timeout=5, hide_parameters=True)
         except (sa.exc.ArgumentError, ValueError, TypeError):  # the last: in-memory SQLite has no timeout
             allowed = "the SQLAlchemy URL of a PostgreSQL database or a SQLite file"
-            raise checks.PolicyError(f"SqlStore.engine must be {allowed}{URL_HINT}") from None
+            raise checks.PolicyError(f"SqlStore.database must be {allowed}{URL_HINT}") from None
     if not isinstance(engine, sa.Engine) or engine.dialect.is_async:
-        raise checks.wrong("SqlStore.engine", engine, "a URL or an Engine with a sync driver, on aio too")
+        raise checks.wrong("SqlStore.database", engine, "a URL or an Engine with a sync driver, on aio too")
     if engine.dialect.name not in _NOW:
-        raise checks.wrong("SqlStore.engine", engine, "for PostgreSQL or SQLite")
+        raise checks.wrong("SqlStore.database", engine, "for PostgreSQL or SQLite")
     if engine.dialect.name == "sqlite" and engine.url.database in (None, "", ":memory:"):
         raise checks.wrong(
-            "SqlStore.engine", engine, "a SQLite file, which all threads see; or use MemoryStore"
+            "SqlStore.database", engine, "a SQLite file, which all threads see; or use MemoryStore"
         )
     return engine
 

@@ -60,6 +60,6 @@ def store(request, tmp_path):
 
         store.end_leases = end_leases
         store.table.drop(engine, checkfirst=True)
-        store.create_table()
+        store.create_tables()
         yield store
         engine.dispose()

@@ -57,7 +57,7 @@ if store_url.startswith("redis"):
     store = RedisStore(store_url)
 else:
     store = SqlStore(store_url)
-    store.create_table()
+    store.create_tables()
 layers = ServerGuard(), AioLossy() if kind == "aio" else Lossy(), Deduplicator([PAY], store, scope=caller)
 with serve(kind, {"Pay": unary(kind, transfer)}, *layers) as address:
     print(address, flush=True)

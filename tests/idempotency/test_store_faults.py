@@ -45,7 +45,7 @@ def test_while_the_table_is_missing_calls_are_refused(bank, lasting_database, ki
     store = SqlStore(lasting_database, table=f"Keys of {kind}")
     server = bank(receipt, Deduplicator([PAY], store, scope=caller))
     assert (server.start().code(), server.runs) == (StatusCode.UNAVAILABLE, 0)
-    store.create_table()
+    store.create_tables()
     assert server.pay() == server.pay()
 
 
@@ -93,7 +93,7 @@ def test_an_engine_that_obeys_deadlines_still_takes_a_late_outcome(bank, lasting
     engine, late = sa.create_engine(lasting_database), threading.Event()
     obey_deadline(engine)
     store = SqlStore(engine, table=f"late_{kind}")
-    store.create_table()
+    store.create_tables()
 
     async def slow(request, context):
         threading.Timer(deadline.remaining() + 0.02, late.set).start()
@@ -174,8 +174,8 @@ def test_several_processes_may_make_the_table_and_migrations_see_it(postgres_url
     engine, metadata = sa.create_engine(postgres_url, isolation_level="SERIALIZABLE"), sa.MetaData()
     stores = [SqlStore(engine, metadata=metadata) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(SqlStore.create_table, stores))
-    assert sa.inspect(engine).get_table_names() == list(metadata.tables) == ["idempotency_records"]
+        list(pool.map(SqlStore.create_tables, stores))
+    assert sa.inspect(engine).get_table_names() == list(metadata.tables) == ["guard_idempotency"]
     engine.dispose()
 
 
