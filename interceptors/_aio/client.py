@@ -31,7 +31,9 @@ async def _attempt(call: ClientCall, continuation: Callable[..., Any], details: 
     if call.refused is not None:
         return None
     if call.headers or call.timeout != details.timeout or details.metadata:
-        metadata = aio.Metadata(*call.headers)
+        # An older grpcio passes a caller's pairs on as they are, and Metadata would sort them by key.
+        as_given = details.metadata and not isinstance(details.metadata, aio.Metadata)
+        metadata = call.headers if as_given else aio.Metadata(*call.headers)
         details = aio.ClientCallDetails(
             details.method, call.timeout, metadata, details.credentials, details.wait_for_ready
         )

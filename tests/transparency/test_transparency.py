@@ -6,6 +6,7 @@ TRANSPARENCY_SEEDS=200 plays more of them.
 import logging
 import os
 
+import grpc
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import TracerProvider
@@ -18,6 +19,8 @@ from .theatre import Loop, Theatre
 
 SEEDS = range(int(os.environ.get("TRANSPARENCY_SEEDS", "20")))
 DOCUMENTED_KEYS = ("x-request-deadline", "x-server-time")
+# In an older grpcio, closing an aio channel can leave a bare call running, and so nothing to compare with.
+CLOSE_CANCELS = tuple(map(int, grpc.__version__.split(".")[:2])) >= (1, 86)
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +80,8 @@ def view(play, keys):
 def test_guards_change_only_what_is_documented(theatres, server, client, shape):
     for seed in SEEDS:
         script = scripts.make(seed, server, client, shape)
+        if script.ending == "close" and client == "aio" and not CLOSE_CANCELS:
+            continue
         expected = view(theatres["bare"].play(script), ())
         for name in ("both", ("roomy", "server only", "roomy", "client only")[seed % 4]):
             keys = (*DOCUMENTED_KEYS, "traceparent") if name == "roomy" else DOCUMENTED_KEYS
