@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from time import monotonic
 from typing import Any
 
 from opentelemetry import context as otel
@@ -12,6 +13,8 @@ from .._calls.server import ServerCall
 from .._scope import CURRENT, Scope
 from .contexts import AsyncContext, PlainContext
 from .waiting import Signal
+
+_TURNS = 8  # more than a call takes from gRPC to the interceptors
 
 
 class AioCall(ServerCall):
@@ -60,10 +63,16 @@ class AioCall(ServerCall):
 
 
 def breathe(breather: Breather) -> None:
-    """Sees a breather to its end, on the running loop."""
-    asyncio.get_running_loop().call_later(Breather.TICK, _tick, breather)
+    """Sees a breather to its end, on the running loop.
+
+    It counts turns of the loop. A timer is no shorter than a millisecond on an idle loop, and on a busy one
+    is due before a call has had the turns that it needs to come in.
+    """
+    _turn(breather, _TURNS, monotonic() + Breather.TICK)
 
 
-def _tick(breather: Breather) -> None:
-    if not breather.caught_up():
+def _turn(breather: Breather, turns: int, until: float) -> None:
+    if turns > 0 or monotonic() < until:
+        asyncio.get_running_loop().call_soon(_turn, breather, turns - 1, until)
+    elif not breather.caught_up():
         breathe(breather)

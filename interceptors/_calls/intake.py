@@ -25,7 +25,7 @@ class Breather:
     call arrived during it.
     """
 
-    TICK = 0.001
+    TICK = 0.0003  # about what one call takes to come in; the server idles this long after each pause
     WORTH_IT = 0.002  # seconds of CPU in one call
     _LAG = 0.002
     _done = False
