@@ -12,13 +12,14 @@ def find_service(name: str) -> descriptor.ServiceDescriptor | None:
         service: descriptor.ServiceDescriptor = descriptor_pool.Default().FindServiceByName(name)
     except (KeyError, TypeError, ValueError):  # the name may be any text that a caller sent
         return None
-    return service
+    return service if service.full_name == name else None  # an older protobuf stops reading at a null
 
 
 def find_method(method: str) -> descriptor.MethodDescriptor | None:
     service_name, _, name = method.removeprefix("/").partition("/")
     service = find_service(service_name)
-    return None if service is None else service.methods_by_name.get(name)
+    found = None if service is None else service.methods_by_name.get(name)
+    return found if found is not None and found.name == name else None
 
 
 def declared_idempotent(method: str) -> bool:

@@ -161,6 +161,32 @@ def test_listeners_work_as_pybreakers_users_know_them():
     assert heard == [("before", "m"), ("success", "m"), ("before", "m"), (ERROR, "m")]
 
 
+def test_listeners_hear_of_each_change_at_once_and_a_broken_one_is_logged(caplog):
+    heard = []
+
+    class Listener(pybreaker.CircuitBreakerListener):
+        def state_change(self, cb, old_state, new_state):
+            heard.append(new_state.name)
+            raise ERROR
+
+    bench = Bench(consecutive_failures=1)
+    circuit = bench.circuit
+    circuit.add_listener(Listener())
+    probes = []
+    steps = [
+        circuit.open,
+        circuit.half_open,
+        circuit.close,
+        lambda: bench.play("x"),
+        lambda: bench.clock.advance(5) or probes.append(circuit.admit()),
+        lambda: circuit.succeeded(probes[0]),
+    ]
+    for number, step in enumerate(steps, 1):
+        step()
+        assert heard == (["open", "half-open", "closed"] * 2)[:number]
+    assert [record.exc_info[1] for record in caplog.records] == [ERROR]
+
+
 @given(st.lists(st.tuples(st.sampled_from("aasfrt"), st.integers(0, 5)), max_size=80))
 def test_only_calls_since_the_last_change_can_make_the_next(steps):
     bench = Bench(consecutive_failures=2, probes=2, open_for=1)

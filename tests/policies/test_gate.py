@@ -134,6 +134,16 @@ def test_a_caller_over_its_share_pushes_out_only_lower_priorities():
     assert bench.places() == ("Ya", "be", "Zcf")
 
 
+def test_a_caller_that_fills_its_share_of_the_queue_cannot_push_out_others():
+    bench = Bench(Bulkhead(2, max_queue=4, per="id"))
+    bench.enter("abc", HIGH, key=1)
+    bench.enter("XY", LOW, key=2)
+    bench.enter("d", HIGH, key=1)
+    assert bench.places() == ("aX", "bcY", "d")
+    bench.leave("bcY")
+    assert not bench.gate._parked
+
+
 def test_callers_over_their_share_make_room_first():
     bench = Bench(Bulkhead(2, max_queue=2, per="id"))
     bench.enter("ab", key=1)
@@ -253,6 +263,10 @@ def test_no_limit_is_passed_and_no_slot_is_lost_or_idle(steps, slots, queue, sha
         waiting = [ticket.key for ticket in tickets.values() if ticket.place is Place.WAITING]
         assert gate.running == holding.total() <= slots and gate.waiting == len(waiting) <= queue
         assert max(holding.values(), default=0) <= share
+        if shared:
+            assert max(Counter(waiting).values(), default=0) <= max(1, queue // 2)
+            assert all(caller.waiting == waiting.count(key) for key, caller in gate._callers.items())
+            assert set(gate._parked) == {caller for caller in gate._callers.values() if caller.line.size}
         assert gate.running == slots or all(holding[key] == share for key in waiting)
     bench.leave(tickets)
     assert len(bench.woken) == len(set(bench.woken))
