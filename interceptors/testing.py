@@ -44,16 +44,19 @@ class _Fault(NamedTuple):
     delay: float
     status: grpc.StatusCode | None
 
-    def inject(self, context: Any) -> None:
+    def inject(self, context: Any) -> bool:
+        """Whether the handler may run. On an aio server, an older grpcio's `abort` does not raise."""
+        status = self.status
         if self.delay:
             ended, left = threading.Event(), context.time_remaining()
             if context.add_callback(ended.set) is False:
                 ended.set()
             expires = left is not None and left < self.delay
             if ended.wait(left if expires else self.delay) or expires:
-                context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, _DETAILS)
-        if self.status is not None:
-            context.abort(self.status, _DETAILS)
+                status = grpc.StatusCode.DEADLINE_EXCEEDED
+        if status is not None:
+            context.abort(status, _DETAILS)
+        return status is None
 
     async def inject_async(self, context: Any) -> None:
         if self.delay:
@@ -143,8 +146,8 @@ class _AioInterceptor(grpc.aio.ServerInterceptor):
                 yield response
 
         def generator(request: Any, context: Any) -> Iterator[Any]:
-            fault.inject(context)
-            yield from behavior(request, context)
+            if fault.inject(context):
+                yield from behavior(request, context)
 
         if inspect.iscoroutinefunction(behavior):
             return with_behavior(handler, coroutine)
@@ -155,8 +158,7 @@ class _AioInterceptor(grpc.aio.ServerInterceptor):
 
 def _plain(fault: _Fault, behavior: Callable[..., Any]) -> Callable[..., Any]:
     def faulty(request: Any, context: Any, *rest: Any) -> Any:
-        fault.inject(context)
-        return behavior(request, context, *rest)
+        return behavior(request, context, *rest) if fault.inject(context) else None
 
     _grpcio.direct(faulty, behavior, None)
     return faulty
