@@ -210,6 +210,7 @@ class Driver:
                 self._reading = False
                 if not attempt.done() or not isinstance(error, Exception):
                     raise
+                error.__traceback__ = None  # we keep the error, and its frames would keep the caller's handle
                 self.settle(attempt)
                 continue
             with self.changed:

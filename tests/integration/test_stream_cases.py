@@ -197,12 +197,22 @@ def test_streams_that_nobody_reads_hold_nothing(rig):
 
 
 @pytest.mark.parametrize("kind", ["sync", "interceptor"])
-def test_dropping_a_sync_stream_cancels_it(kind):
+@pytest.mark.parametrize("retried", [False, True])
+def test_dropping_a_sync_stream_cancels_it(kind, retried):
+    def handler(visit):
+        if retried and visit.number == 1:
+            visit.ended.wait(0.1)  # so that it is the reader who meets the error
+            raise Abort(Code.UNAVAILABLE)
+        yield b"first"
+        never.wait(3 * WAIT)
+
     with Rig(kind) as rig:
-        server = rig.server(endless, LIMITED)
-        assert next(rig.client(server).stub("US")(b"")) == b"first"
-        assert server.visits[0].ended.wait(WAIT)
-        server.reaches(0)
+        never = rig.event()
+        server = rig.server(handler, LIMITED)
+        assert next(rig.client(server).stub("rig.Reads/US")(b"")) == b"first"
+        assert server.visits[-1].ended.wait(WAIT)
+        never.set()
+        eventually(lambda: server.compartment("rig.Reads")["in_use"] == 0)
 
 
 @pytest.mark.parametrize("method", ["SU", "SS"])
