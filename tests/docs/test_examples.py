@@ -4,7 +4,9 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import confluent_kafka
 import pytest
 
 from tests.support.components import ROOT
@@ -40,6 +42,8 @@ def test_examples_run(page, tmp_path, request):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_examples_pass_strict_mypy(tmp_path):
+    if not (Path(confluent_kafka.__file__).parent / "py.typed").exists():
+        pytest.skip("the oldest supported libraries have missing or wrong types")
     files = [tmp_path / f"page_{page.stem.replace('-', '_')}.py" for page in PAGES]
     for page, file in zip(PAGES, files, strict=True):
         file.write_text(program(page))
