@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from interceptors import _scope
 from interceptors._telemetry import log
 from tests.support.components import Postgres, Redis
 from tests.support.rig import Rig
@@ -37,3 +38,10 @@ def rig(request):
 def every_topic_may_log():
     """What one test logged must not silence the next."""
     log._topics.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_inherited_call():
+    """gRPC gives each call a context of its own, but a test that calls a guarded handler itself does not."""
+    yield
+    _scope.CURRENT.set(_scope.EMPTY)
