@@ -237,3 +237,24 @@ def test_an_aio_stream_can_be_written_and_read():
     with Rig("aio", "aio") as rig:
         stub = rig.client(rig.server(lambda visit: visit.requests)).stub("SS")
         assert rig.run(asyncio.wait_for(talk(stub), WAIT)) == ([b"a", b"b", grpc.aio.EOF], Code.OK)
+
+
+def test_grpcio_loses_a_cancellation_that_comes_as_an_interceptor_returns():
+    """No guard is involved. It is why the docs say to cancel an aio stream in a `finally`."""
+
+    class CancelsTheReader(grpc.aio.UnaryStreamClientInterceptor):
+        async def intercept_unary_stream(self, continuation, details, request):
+            await asyncio.sleep(0)  # lets the reader begin
+            asyncio.current_task().get_loop().call_soon(self.reader.cancel)
+            return await continuation(details, request)
+
+    async def read(target):
+        interceptor = CancelsTheReader()
+        async with grpc.aio.insecure_channel(target, interceptors=[interceptor]) as channel:
+            call = channel.unary_stream("/rig.Service/US")(b"")
+            interceptor.reader = asyncio.ensure_future(call.read())
+            await asyncio.wait([interceptor.reader])
+            return interceptor.reader.cancelled(), call.cancel()
+
+    with Rig("aio", "aio") as rig:
+        assert rig.run(read(rig.server(endless, guard=None).target)) == (True, True)

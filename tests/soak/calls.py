@@ -76,6 +76,8 @@ class Call:
                     raise
                 # grpcio itself cancels a call that ends just as it sends the last request.
                 raise grpc.aio.AioRpcError(grpc.StatusCode.CANCELLED, None, None) from None
+            finally:
+                call.cancel()  # grpcio can lose the cancellation of a reader
         reader = asyncio.create_task(responses() if self.reads_first else asyncio.sleep(0))
         try:
             await asyncio.sleep(self.leaves_after)
