@@ -124,13 +124,13 @@ def _table(status: OutboxStatus) -> str:
         f"age           {status.age:.1f} s",
         f"dead letters  {status.dead_letters}",
     ]
-    for title, failures in ("Being retried", status.retrying), ("Dead letters", status.dead):
+    for title, failures in ("Being retried", status.oldest_retrying), ("Dead letters", status.oldest_dead):
         if failures:
             lines += ["", f"{title}, oldest first:"]
         for failure in failures:
             key = "no key" if failure.key is None else f"key {_key_text(failure.key)!r}"
             lines.append(f"  {failure.id}  {failure.topic}  {key}  {failure.age:.0f} s  {failure.reason}")
-    if status.dead and (more := status.dead_letters - len(status.dead)) > 0:
+    if status.oldest_dead and (more := status.dead_letters - len(status.oldest_dead)) > 0:
         lines.append(f"  and {more} more (see --limit)")
     return "\n".join(lines)
 

@@ -23,13 +23,13 @@ class FailedEvent:
 
 @dataclass(frozen=True, kw_only=True)
 class OutboxStatus:
-    """`backlog` events wait, the first for `age` seconds. `retrying` and `dead` list the oldest failures."""
+    """`backlog` events wait, the first for `age` seconds. The two tuples list some of the failures."""
 
     backlog: int
     age: float
     dead_letters: int
-    retrying: tuple[FailedEvent, ...]
-    dead: tuple[FailedEvent, ...]
+    oldest_retrying: tuple[FailedEvent, ...]
+    oldest_dead: tuple[FailedEvent, ...]
 
 
 def read(connection: sa.Connection, table: sa.Table, limit: int) -> OutboxStatus:
@@ -55,6 +55,6 @@ def read(connection: sa.Connection, table: sa.Table, limit: int) -> OutboxStatus
         backlog=backlog,
         age=max(age or 0, 0) / MICROS,
         dead_letters=dead_letters,
-        retrying=failures(c.held_until.is_not(None), c.failures > 0),
-        dead=failures(dead),
+        oldest_retrying=failures(c.held_until.is_not(None), c.failures > 0),
+        oldest_dead=failures(dead),
     )

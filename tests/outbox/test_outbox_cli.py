@@ -43,7 +43,7 @@ def test_status_requeue_and_discard(outbox, engine, url, run, monkeypatch):
     assert f"{ids[0]}  orders" in text and "too large" in text and "and 1 more" in text and "\x1b" not in text
     status = json.loads(run("status", "--json")[1])
     assert (status["backlog"], status["dead_letters"]) == (1, 3)
-    assert [failure["id"] for failure in status["dead"]] == ids[:3]
+    assert [failure["id"] for failure in status["oldest_dead"]] == ids[:3]
 
     assert run("discard") == (2, "error: discard takes either event ids or --all\n")
     assert run("requeue", ids[0].upper()) == (0, "requeued 1\n")
@@ -207,7 +207,9 @@ def test_tls_and_sasl_with_no_secret_on_the_command_line(outbox, engine, url, ka
         return commands.start("relay", "--kafka-config", file, "--timeout", 2, **secrets)
 
     wrong = start(SECRET)
-    eventually(lambda: any("Authentication failed" in f.reason for f in outbox.status(engine).retrying), 60)
+    eventually(
+        lambda: any("Authentication failed" in f.reason for f in outbox.status(engine).oldest_retrying), 60
+    )
     wrong.terminate()
     assert wrong.wait(60) == 0
 

@@ -162,7 +162,7 @@ def test_case_26_a_refused_record_is_kept_and_its_neighbours_go_in_order(outbox,
     ids = add(outbox, engine, topic, "k", *[str(n).zfill(3000 if n == refused else 1) for n in range(3)])
     status = relay_all(outbox, engine, kafka)
 
-    (dead,) = status.dead
+    (dead,) = status.oldest_dead
     assert (dead.id, dead.topic, dead.key) == (ids.pop(refused), topic, b"k")
     assert dead.reason.startswith("MSG_SIZE_TOO_LARGE")
     assert list(dict.fromkeys(map(id_of, kafka.read(topic)))) == ids
@@ -187,7 +187,7 @@ def test_a_record_that_the_topic_finds_invalid_is_a_dead_letter(outbox, engine, 
     add(outbox, engine, topic, "a", 1)
     (keyless,) = add(outbox, engine, topic, None, 2)
     add(outbox, engine, topic, "a", 3)
-    (dead,) = relay_all(outbox, engine, kafka).dead
+    (dead,) = relay_all(outbox, engine, kafka).oldest_dead
     assert dead.id == keyless and dead.reason.startswith("INVALID_RECORD")
     assert first_seen(kafka.read(topic)) == {"a": [1, 3]}
 
@@ -224,11 +224,13 @@ def test_a_broker_that_hangs_in_the_middle_of_a_key(outbox, engine, kafka, monke
     ids = add(outbox, engine, topic, "k", *range(50))
     with Relay(engine, kafka.address, batch_size=20, timeout=1):
         try:
-            status = status_when(outbox, engine, lambda status: status.backlog < 50 and status.retrying)
+            status = status_when(
+                outbox, engine, lambda status: status.backlog < 50 and status.oldest_retrying
+            )
         finally:
             kafka.process.send_signal(signal.SIGCONT)
-        assert (status.backlog, status.retrying[0].id) == (49, ids[1])
-        assert status.retrying[0].reason.startswith("Kafka did not answer in time")
+        assert (status.backlog, status.oldest_retrying[0].id) == (49, ids[1])
+        assert status.oldest_retrying[0].reason.startswith("Kafka did not answer in time")
         assert drained(outbox, engine).dead_letters == 0
     assert first_seen(kafka.read(topic)) == {"k": list(range(50))}
 
@@ -241,7 +243,7 @@ def test_events_for_a_missing_topic_wait_for_it_and_starve_nothing(outbox, engin
     add(outbox, engine, topic, "k", 0, 1)
     with Relay(engine, kafka.address, batch_size=10):
         status = status_when(outbox, engine, lambda status: status.backlog == 120)
-        assert "UNKNOWN_TOPIC" in status.retrying[0].reason
+        assert "UNKNOWN_TOPIC" in status.oldest_retrying[0].reason
         eventually(lambda: "wait for Kafka: topic made-later: " in caplog.text)
         kafka.new_topic(name="made-later")
         assert drained(outbox, engine).dead_letters == 0
@@ -254,7 +256,7 @@ def test_an_expired_event_is_a_dead_letter_until_requeued(outbox, engine, kafka)
     (expired,) = add(outbox, engine, topic, "k", 1, ttl=1e-6)
     add(outbox, engine, topic, "k", 2)
     with Relay(engine, kafka.address):
-        assert [(d.id, d.reason) for d in drained(outbox, engine).dead] == [
+        assert [(d.id, d.reason) for d in drained(outbox, engine).oldest_dead] == [
             (expired, "expired before it was sent")
         ]
         assert outbox.requeue(engine) == 1

@@ -41,7 +41,7 @@ def test_version_1_opens_whole(stored_v1, engine):
 
     status = outbox.status(engine)
     assert (status.backlog, status.dead_letters) == (4, 1)
-    assert [(f.id, f.key, f.reason[:18]) for f in status.retrying + status.dead] == [
+    assert [(f.id, f.key, f.reason[:18]) for f in status.oldest_retrying + status.oldest_dead] == [
         (stored_id(2), b"o-1", "Kafka did not answ"),
         (stored_id(6), b"o-3", "MSG_SIZE_TOO_LARGE"),
     ]
