@@ -90,10 +90,12 @@ tests:
 
   - interval: 1m
     input_series:
-      - series: guard_client_breaker_state{job="bad", rpc_method="shop.Stock/Get"}
+      - series: guard_client_breaker_state{job="bad", rpc_method="shop.Stock/Get", guard_enforced="true"}
         values: 2+0x18 1 2
-      - series: guard_client_breaker_state{job="good", rpc_method="shop.Stock/Get"}
+      - series: guard_client_breaker_state{job="good", rpc_method="shop.Stock/Get", guard_enforced="true"}
         values: 0+0x18 2 2
+      - series: guard_client_breaker_state{job="observing", rpc_method="shop.Stock/Get", guard_enforced="false"}
+        values: 2+0x20
     alert_rule_test:
       - {eval_time: 1m, alertname: GuardBreakerOpen}
       - eval_time: 20m

@@ -44,7 +44,7 @@ groups:
 
       # Half-open counts too: a breaker whose probes keep failing passes through it.
       - alert: GuardBreakerOpen
-        expr: max by (job, guard_name, rpc_method) (guard_client_breaker_state) > 0
+        expr: max by (job, guard_name, rpc_method) (guard_client_breaker_state{guard_enforced="true"}) > 0
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -111,10 +111,11 @@ class Plan:
 
     def snapshot(self) -> dict[str, Any]:
         counts = [(key, count) for key, count in dict(self.counts).items() if isinstance(key, tuple)]
-        return {
+        by_reason = {
             kind: {reason: count for (found, reason), count in counts if found == kind}
             for kind in ("refusals", "would_refuse")
         }
+        return {"enforce": self.enforce, **by_reason}
 
 
 _P = TypeVar("_P", bound=Plan)

@@ -88,7 +88,8 @@ class Telemetry:
         for name, method in snapshot["methods"].items():
             labels = {**self.labels, "rpc.method": method_label(name)}
             if method.get("breaker") is not None:
-                yield "guard.client.breaker.state", _BREAKER_STATES[method["breaker"]], labels
+                state = _BREAKER_STATES[method["breaker"]]
+                yield "guard.client.breaker.state", state, {**labels, "guard.enforced": method["enforce"]}
             if method.get("retry_budget") is not None:
                 yield "guard.client.retry_budget", method["retry_budget"], labels
         if "clock_skew" in snapshot:

@@ -133,13 +133,15 @@ def test_retries_and_their_budget(rig, sdk):
     assert sdk.point("rpc.client.call.duration").count == 1
 
 
-def test_breaker_state(rig, sdk):
-    client = rig.client(rig.server(), **sdk.providers)
+@pytest.mark.parametrize("enforce", [True, False])
+def test_breaker_state(rig, sdk, enforce):
+    client = rig.client(rig.server(), {"*": ClientPolicy(enforce=enforce)}, **sdk.providers)
     client.call()
     breaker = client.guard.breaker(METHOD)
     for change, value in ((breaker.open, 2), (breaker.half_open, 1), (breaker.close, 0)):
         change()
-        assert sdk.point("guard.client.breaker.state", rpc_method=METHOD).value == value
+        point = sdk.point("guard.client.breaker.state", rpc_method=METHOD, guard_enforced=enforce)
+        assert point.value == value
 
 
 def test_clock_skew(rig, sdk):
