@@ -144,6 +144,15 @@ def test_a_caller_that_fills_its_share_of_the_queue_cannot_push_out_others():
     assert not bench.gate._parked
 
 
+def test_a_full_queue_costs_a_caller_its_own_lower_call_before_another_callers():
+    bench = Bench(Bulkhead(2, max_queue=4, per="id"))
+    bench.enter("XYZ", LOW, key=2)
+    bench.enter("ab", LOW, key=1)
+    bench.enter("3", LOW, key=3)
+    bench.enter("c", HIGH, key=1)
+    assert bench.places() == ("Xa", "YZ3c", "b")
+
+
 def test_callers_over_their_share_make_room_first():
     bench = Bench(Bulkhead(2, max_queue=2, per="id"))
     bench.enter("ab", key=1)

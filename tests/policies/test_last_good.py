@@ -1,3 +1,5 @@
+import pytest
+from google.protobuf.struct_pb2 import Struct
 from google.protobuf.wrappers_pb2 import StringValue
 
 from interceptors import Fallback
@@ -43,3 +45,16 @@ def test_the_oldest_answers_make_room():
         assert kept(answers, b"abcdef") == left.encode()
     answers.forget(answers.key(b"b", USER))
     assert kept(answers, b"abcdef") == b""
+
+
+def test_the_order_of_a_map_does_not_make_another_request():
+    answers, forward, backward = cache(), Struct(), Struct()
+    names = [f"field {number}" for number in range(200)]
+    forward.update(dict.fromkeys(names, 1))
+    backward.update(dict.fromkeys(reversed(names), 1))
+    assert answers.key(forward, USER) == answers.key(backward, USER)
+
+
+def test_a_scope_that_cannot_be_a_key_fails_before_anything_is_kept():
+    with pytest.raises(TypeError, match="unhashable"):
+        cache().key(b"", {"user": ["a"]})
