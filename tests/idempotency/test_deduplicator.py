@@ -1,6 +1,7 @@
 """What does not depend on the store: keys, outcomes, settings and life beside other interceptors."""
 
 import asyncio
+import inspect
 import re
 import threading
 import uuid
@@ -168,7 +169,7 @@ class Between:
             self.responses.append(response := await done(inner(request, context)))
             return response
 
-        return with_behavior(handler, as_kind("aio" if asyncio.iscoroutinefunction(inner) else "", steps))
+        return with_behavior(handler, as_kind("aio" if inspect.iscoroutinefunction(inner) else "", steps))
 
     def intercept_service(self, continuation, details):
         async def later(handler):

@@ -23,6 +23,7 @@ from interceptors import (
     _grpcio,
     deadline,
 )
+from interceptors._aio.status import ServerStatus
 from interceptors._calls.handlers import with_behavior
 from tests.support.components import eventually
 from tests.support.rig import WAIT, Code, Rig
@@ -36,19 +37,23 @@ def rig():
         yield rig
 
 
-def serve(rig, handler, interceptors=(), pool=None, *, aio=False):
-    """A server with one method, `/a.B/C`. Returns a bare channel to it, and its address."""
+def start(rig, handler, interceptors=(), pool=None, *, aio=False):
+    """A server with one method, `/a.B/C`. Returns its address."""
     pool = pool or ThreadPoolExecutor(4)
     services = [grpc.method_handlers_generic_handler("a.B", {"C": handler})]
 
-    async def start():
+    async def listen():
         server = (grpc.aio.server if aio else grpc.server)(pool, services, interceptors)
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start() if aio else server.start()
         rig.stack.callback(lambda: rig.run(server.stop(0)) if aio else server.stop(0).wait(WAIT))
         return f"127.0.0.1:{port}"
 
-    return rig.stack.enter_context(grpc.insecure_channel(rig.run(start())))
+    return rig.run(listen())
+
+
+def serve(rig, *arguments, **options):
+    return rig.stack.enter_context(grpc.insecure_channel(start(rig, *arguments, **options)))
 
 
 def call(channel, **options):
@@ -228,6 +233,43 @@ def test_a_request_that_cannot_be_serialized_at_worst_counts_as_a_failure(
     guard = ClientGuard({"*": ClientPolicy(breaker=Breaker(consecutive_failures=1, open_for=600))})
     assert unserializable(guard.intercept(serve(rig, unary(pushing)))).code() is Code.INTERNAL
     assert guard.breaker("a.B/C").current_state == state
+
+
+def failed_write(rig):
+    """Has a server end calls during a write, until one write fails. Returns its error and ServerStatus's."""
+
+    def behavior(requests, context):
+        context.send_initial_metadata(())
+        context.abort(Code.NOT_FOUND, "the server's own")
+
+    async def write(target):
+        async with grpc.aio.insecure_channel(target) as channel:
+            for _ in range(200):
+                stream = channel.stream_unary("/a.B/C")()
+                status = ServerStatus(stream)
+                try:
+                    while True:
+                        await stream.write(bytes(4_000_000))
+                except grpc.aio.AioRpcError as error:
+                    if error.code() is Code.INTERNAL:
+                        return error, await status.behind(error)
+                except asyncio.InvalidStateError:  # the status came between two writes
+                    pass
+        pytest.fail("no write failed")
+
+    return rig.run(write(start(rig, grpc.stream_unary_rpc_method_handler(behavior))))
+
+
+def test_grpcio_names_a_failed_write_and_tells_done_callbacks_the_servers_status(rig):
+    error, found = failed_write(rig)
+    assert _grpcio.is_failed_write(error)
+    assert (found.code(), found.details()) == (Code.NOT_FOUND, "the server's own")
+
+
+def test_a_failed_write_that_is_not_recognised_stays_grpcios_error(rig, monkeypatch):
+    monkeypatch.setattr(_grpcio, "is_failed_write", lambda error: False)
+    error, found = failed_write(rig)
+    assert found is error
 
 
 # What a handler runs in
