@@ -17,18 +17,23 @@ tests/integration/test_grpcio_facts.py pins each of them.
   run again for the server's own. If either changes, the caller sees that INTERNAL, as with no guard.
 - A sync server uses only `submit` of a pool, and calls it on the thread that has just run the interceptors.
   If the thread changed, `guard.executor` would run every call on its own threads, and the cap still hold.
-- A sync context's experimental `code` and `trailing_metadata` give what the handler set, and its
-  `time_remaining` is over 1e9 with no deadline.
-- A method handler is any object with the eight documented fields.
+- A sync context's experimental `code` and `trailing_metadata` give what the handler set (`status_set`). If
+  they go, a handler's status and trailers are left as they are, and telemetry knows only whether it raised.
+- A sync context's `time_remaining` is over `NO_DEADLINE` with none. The documented None means the same.
 - A sync server lets go of a handler that it never calls. If it did not, such a call would go unreported.
 - An aio server runs the interceptors and the handler in one task, which ends with the call. It then frees
-  the call, so `peer` is asked only on the loop and before that.
+  the call, so `peer` is asked only on the loop and before that. If the interceptors get a task of their own
+  (`handed_on`), the handler still runs under its cap, and a limit for each peer counts all peers as one.
 """
 
 from __future__ import annotations
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+NO_DEADLINE = 1e9  # a sync server reports none as about 9e18 seconds
+UNKNOWN: Any = object()
 
 _CALLERS_FAULTS = ("Exception serializing request!", "Exception iterating requests!", "Invalid metadata")
 _FAILED_WRITE = "Internal error from Core"
@@ -38,6 +43,19 @@ def direct(wrapper: Any, behavior: object, pool: ThreadPoolExecutor | None) -> N
     """Has grpcio run `wrapper` as it would run `behavior`, but on `pool` if one is given."""
     wrapper.experimental_thread_pool = pool or getattr(behavior, "experimental_thread_pool", None)
     wrapper.experimental_non_blocking = getattr(behavior, "experimental_non_blocking", False)
+
+
+def status_set(context: Any) -> tuple[Any, Any]:
+    """The code and the trailers that a sync handler has set. The trailers may be UNKNOWN."""
+    try:
+        return context.code(), context.trailing_metadata()
+    except (AttributeError, NotImplementedError):
+        return None, UNKNOWN
+
+
+def handed_on(task: asyncio.Task[Any]) -> bool:
+    """Whether the ended task that ran an aio server's interceptor left its handler for another to run."""
+    return not task.cancelled() and task.exception() is None and task.result() is not None
 
 
 def is_callers_fault(error: Any) -> bool:

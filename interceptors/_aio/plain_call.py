@@ -15,7 +15,7 @@ from typing import Any
 
 import grpc
 
-from .. import _threads
+from .. import _grpcio, _threads
 from .contexts import PlainContext
 from .server_call import AioCall, breathe
 
@@ -35,14 +35,21 @@ class PlainCall(AioCall):
         if task is not None:
             task.add_done_callback(self._task_done)
 
-    def _task_done(self, _: object) -> None:
-        self.left, self._task = not self.finished, None
+    def _task_done(self, task: asyncio.Task[Any]) -> None:
+        self._task = None
+        if _grpcio.handed_on(task):
+            return
+        self.left = not self.finished
         if self._owner.acquire(blocking=False):
-            self.dropped()
-            self.release()
+            self.drop()
         elif (responses := self._unpark()) is not None:
             # Once a caller has left, grpcio's thread may wait for ever to hand over a response.
             _threads.BACKGROUND.run(lambda: self._abandon(responses))
+
+    def __del__(self) -> None:
+        """The only sign of the end of a call that was handed on and never run."""
+        if not self.finished:
+            _threads.later(0, self.drop)
 
     def _unpark(self) -> Iterator[Any] | None:
         try:

@@ -9,6 +9,7 @@ from opentelemetry import context as otel
 
 from .. import _wire
 from .._config.checks import LONGEST
+from .._grpcio import NO_DEADLINE
 from .._policies.skew import disagree
 from .._refusals import Refused
 from .._scope import Scope
@@ -17,8 +18,6 @@ from .._wire import DEADLINE, NORMAL, PRIORITY, parse_time
 from ..deadline import Exceeded
 from .intake import Intake
 from .server_plan import ServerPlan
-
-_NO_DEADLINE = 1e9  # a sync server reports none as about 9e18 seconds
 
 
 class Inbound:
@@ -75,7 +74,7 @@ class Inbound:
     def read_deadline(self, relative: float | None) -> Scope:
         """Settles the deadline, given gRPC's own time left, and refuses the call if that has passed."""
         plan, now = self.plan, monotonic()
-        if relative is not None and relative > _NO_DEADLINE:
+        if relative is not None and relative > NO_DEADLINE:
             relative = None
         left, ignored = relative, False
         if self.header is not None and plan.absolute and relative != 0:

@@ -114,3 +114,7 @@ class ServerCall(Admission):
             if self.refused is not None:
                 self.plan.count(self.refused, self.report)
             self.finish("DEADLINE_EXCEEDED" if late else "CANCELLED")
+
+    def drop(self) -> None:
+        self.dropped()
+        self.release()

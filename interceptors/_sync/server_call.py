@@ -12,6 +12,7 @@ from opentelemetry import context as otel
 
 from .. import _threads
 from .._calls.server import ServerCall
+from .._grpcio import UNKNOWN, status_set
 from .._scope import CURRENT
 from .._telemetry import log
 
@@ -39,7 +40,8 @@ class SyncServerCall(ServerCall):
             self._admit(context)
         refused = self.start()
         if refused is not None:
-            context.set_trailing_metadata(self.trailers(context.trailing_metadata(), failed=True))
+            own = status_set(context)[1]
+            self._seal(context, None if own is UNKNOWN else own, failed=True)
             self._end(refused.code.name)
             context.abort(refused.code, refused.details(self.method))
         # Each call has a contextvars.Context of its own, so nothing set here needs undoing.
@@ -112,27 +114,31 @@ class SyncServerCall(ServerCall):
 
         def guarded_send(response: Any) -> None:
             if response is None:
-                context.set_trailing_metadata(self.trailers(context.trailing_metadata(), failed=False))
+                self._seal(context, status_set(context)[1], failed=False)
             send(response)
 
         self.behavior(request, context, guarded_send)
         self._return()
 
+    def _seal(self, context: Any, own: Any, *, failed: bool) -> None:
+        if own is not UNKNOWN:
+            context.set_trailing_metadata(self.trailers(own, failed=failed))
+
     def _return(self) -> None:
         context = self.context
-        code, own = context.code(), context.trailing_metadata()
+        code, own = status_set(context)
         good = code is None or code is _OK
         if own or self.server_time is not None or not good:
-            context.set_trailing_metadata(self.trailers(own, failed=not good))
+            self._seal(context, own, failed=not good)
         if good and not self.has_answered:
             self.answered()
         self._end("OK" if good else getattr(code, "name", "UNKNOWN"))
 
     def _fail(self, error: BaseException) -> None:
         context = self.context
-        code = context.code()
+        code, own = status_set(context)
         status = self.translate(error) if code is None or code is _OK else None
-        context.set_trailing_metadata(self.trailers(context.trailing_metadata(), failed=True))
+        self._seal(context, own, failed=True)
         self._end(getattr(code if status is None else status[0], "name", "UNKNOWN"))
         if status is not None:
             context.abort(*status)
@@ -147,8 +153,4 @@ class SyncServerCall(ServerCall):
     def __del__(self) -> None:
         """grpcio gives no other sign when it drops a call that waited for the server's own pool."""
         if not self.finished:
-            _threads.later(0, self._drop)
-
-    def _drop(self) -> None:
-        self.dropped()
-        self.release()
+            _threads.later(0, self.drop)

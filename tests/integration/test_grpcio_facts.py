@@ -22,6 +22,7 @@ from interceptors import (
     ServerPolicy,
     _grpcio,
     deadline,
+    refusal,
 )
 from interceptors._aio.status import ServerStatus
 from interceptors._calls.handlers import with_behavior
@@ -308,6 +309,29 @@ def test_grpcio_tells_a_sync_handler_its_status_and_a_huge_time_for_no_deadline(
     assert seen == [(None, None, True), (Code.OK, (("a", "b"),))]
 
 
+def test_a_context_that_cannot_tell_its_status_changes_no_call(rig):
+    class Mute:
+        def __init__(self, context):
+            self._context = context
+
+        def __getattr__(self, name):
+            if name in ("code", "trailing_metadata"):
+                raise AttributeError(name)
+            return getattr(self._context, name)
+
+    def behavior(request, context):
+        context.set_trailing_metadata((("a", "b"),))
+        return context.abort(Code.NOT_FOUND, "none") if request else b"ok"
+
+    mute = Intercept(lambda found: unary(lambda request, context: found.unary_unary(request, Mute(context))))
+    guard = ServerGuard({"*": ServerPolicy(rate_limit=RateLimit(0.001, 2))})
+    stub = serve(rig, unary(behavior), [mute, guard.interceptor()]).unary_unary("/a.B/C")
+    calls = [(each := stub.future(request), each.code())[0] for request in (b"", b"fail", b"")]
+    assert [each.code() for each in calls] == [Code.OK, Code.NOT_FOUND, Code.RESOURCE_EXHAUSTED]
+    assert [each.trailing_metadata() for each in calls[:2]] == [(("a", "b"),)] * 2
+    assert refusal(calls[2]).reason == "rate_limited"
+
+
 @pytest.mark.parametrize("aio", [False, True])
 def test_grpcio_takes_any_object_with_a_handlers_fields(rig, aio):
     fields = SimpleNamespace(**unary(None)._asdict())
@@ -322,6 +346,29 @@ def test_grpcio_runs_an_aio_interceptor_and_its_handler_in_one_task(rig):
     note = AioIntercept(lambda handler: tasks.append(asyncio.current_task()) or handler)
     assert call(serve(rig, unary(behavior), [note], aio=True)) == b"same"
     eventually(tasks[0].done)
+    assert not _grpcio.handed_on(tasks[0])
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_plain_handler_runs_under_its_cap_if_the_interceptors_have_their_own_task(rig, streams):
+    class OwnTask(grpc.aio.ServerInterceptor):
+        async def intercept_service(self, continuation, details):
+            return await asyncio.ensure_future(continuation(details))
+
+    def in_use():
+        return guard.snapshot()["compartments"]["a.B"]["in_use"]
+
+    def behavior(request, context):
+        return iter([b"%d" % in_use()]) if streams else b"%d" % in_use()
+
+    guard = ServerGuard({"*": ServerPolicy(bulkhead=Bulkhead(1), rate_limit=RateLimit(1000, per="peer"))})
+    make = grpc.unary_stream_rpc_method_handler if streams else unary
+    handler = make(behavior, request_deserializer=int)
+    channel = serve(rig, handler, [OwnTask(), guard.aio_interceptor()], aio=True)
+    stub = channel.unary_stream("/a.B/C")
+    assert list(stub(b"7", timeout=WAIT)) == [b"1"]
+    assert stub(b"no number", timeout=WAIT).code() is Code.UNKNOWN
+    eventually(lambda: gc.collect() >= 0 and in_use() == 0)
 
 
 def test_grpcio_lets_go_of_a_handler_that_it_never_calls(rig):
