@@ -22,6 +22,7 @@ class AsyncCall(AioCall):
     """Each call has a task of its own, so the context variables set here need no undoing."""
 
     _responses: AsyncGenerator[Any, None] | None = None  # whoever takes it from here closes it
+    _held_loop = True
 
     async def unary(self, request: Any, native: Any, kind: type[AsyncContext] = AsyncContext) -> Any:
         context = kind(native, self)
@@ -95,6 +96,10 @@ class AsyncCall(AioCall):
         await self.wait_for_slot(self.at)
         if self.plan.sheds:
             self.burn_from = thread_time()
+            asyncio.get_running_loop().call_soon(self._loop_turned)
+
+    def _loop_turned(self) -> None:
+        self._held_loop = False
 
     async def _ask_redis(self) -> None:
         patience = 2 * _shared_limit.TIMEOUT
@@ -134,7 +139,9 @@ class AsyncCall(AioCall):
                 self.dropped()
             self.finish("CANCELLED")
         if self.burn_from is not None and self.started is not None:
-            burnt = thread_time() - self.burn_from  # by all tasks: it tells whether the loop ever rested
-            if burnt > 0.7 * (monotonic() - self.started) and (breather := self.breather(burnt)) is not None:
+            took = monotonic() - self.started
+            # The CPU time is of all tasks, so it tells whether the loop ever rested.
+            burnt = took if self._held_loop else thread_time() - self.burn_from
+            if burnt > 0.7 * took and (breather := self.breather(burnt)) is not None:
                 breathe(breather)
         self.release()

@@ -164,7 +164,7 @@ class Admission(Inbound):
         self.gate.mark_lasting(self.ticket)
 
     def breather(self, burnt: float) -> Breather | None:
-        """Given the CPU time that the handler took. The adapter must see a breather to its end."""
+        """Given how long the handler held the CPU or loop. The adapter must see a breather to its end."""
         if burnt > Breather.WORTH_IT and self.gate is not None and self.plan.sheds and self.plan.enforce:
             return Breather(self.intake, self.gate, burnt)
         return None

@@ -95,6 +95,5 @@ def test_a_guard_serves_on_after_its_loop_closed_during_a_pause(handler, monkeyp
 
     with monkeypatch.context() as patch:
         patch.setattr("interceptors._calls.intake.Breather.TICK", 3 * WAIT)  # the pause outlasts the loop
-        patch.setattr("interceptors._aio.async_call.monotonic", lambda: 0.0)  # and the loop never rested
         assert asyncio.run(serve_one_call()) == b"ok"
     assert asyncio.run(serve_one_call()) == b"ok"
