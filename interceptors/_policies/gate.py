@@ -60,8 +60,8 @@ class Gate:
         if self._adaptive is None:
             return math.inf
         if self._line.stands(priority, self._clock(), self._patience()):
-            return max(0.05, 3 * self._hold)
-        return max(1.0, 10 * self._hold)
+            return max(0.05, 3 * self._turn())
+        return max(1.0, 10 * self._turn())
 
     def enter(self, ticket: Ticket) -> Place:
         """Returns HOLDING, WAITING or REFUSED. After WAITING, `ticket.place` may change at any moment."""
@@ -142,7 +142,10 @@ class Gate:
                 held = now - ticket.since
                 self._hold += 0.1 * (held - self._hold) if self._hold else held
                 if self._adaptive is not None:
-                    self._adaptive.observe(now, held, ticket.crowd, waited=ticket.waited, late=late)
+                    urgent = self._line.holds_below(ticket.priority)
+                    self._adaptive.observe(
+                        now, held, ticket.crowd, waited=ticket.waited, late=late, urgent=urgent
+                    )
 
     def mark_lasting(self, ticket: Ticket) -> None:
         """The holder is a stream that may stay for hours. It stops counting against the adaptive limit."""
@@ -154,8 +157,12 @@ class Gate:
             admitted = self._admit(self._clock())
         _wake(admitted)
 
+    def _turn(self) -> float:
+        """The unit of waiting. Chance alone makes long queues at a single adaptive slot, so it gets more."""
+        return 3 * self._hold if self._adaptive is not None and self._adaptive.limit == 1 else self._hold
+
     def _patience(self) -> float:
-        return max(0.1, 10 * self._hold)
+        return max(0.1, 10 * self._turn())
 
     def _share(self, whole: int) -> int:
         share = self.bulkhead and self.bulkhead.max_share

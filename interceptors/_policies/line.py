@@ -75,6 +75,9 @@ class Line:
     def stands(self, priority: int, now: float, patience: float) -> bool:
         return bool(self._ranks[priority]) and now - self._busy_since[priority] > patience
 
+    def holds_below(self, priority: int) -> bool:
+        return any(self._ranks[priority + 1 :])
+
     def pop(self, now: float, patience: float) -> Ticket:
         priority = next(priority for priority, rank in enumerate(self._ranks) if rank)
         rank = self._ranks[priority]

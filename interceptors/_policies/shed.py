@@ -7,6 +7,10 @@ costs no throughput, and latency stays under twice its base.
 A handler that got slower and a pool that got smaller look alike from above the knee. So while the limit
 binds, it dips below the knee now and then to measure the base afresh.
 
+Where one call keeps the interpreter busy, a second adds only a point or two of throughput, and doubles the
+time for which an urgent call is held up. So while priorities compete there, the dip to one slot is the rule,
+and the limit of two a brief trial.
+
 It starts low, since a base that was first measured in a crowd takes seconds to correct, and climbs fast.
 """
 
@@ -29,6 +33,8 @@ _DIP = 0.4  # of the limit, so 0.8 of the knee
 _SAMPLES = 20
 _SHORTEST_WINDOW, _LONG_WINDOW = 0.1, 0.5
 _DIP_EVERY, _LONGEST_DIP = 3.0, 1.0
+_ABOUT_ONE = 1.25
+_TRIAL_EVERY = 5.0
 
 
 @dataclass(frozen=True, init=False)
@@ -69,10 +75,11 @@ class AdaptiveLimit:
         self.limit = round(self._aim)
         self._base = 0.0
         self._throughput = 0.0  # before the dip
+        self._crowd_rate = math.inf  # answers a second before the dip, if they took no more than one core
         self._dipping = False
         self._climbing = True  # no sign of the knee since the limit began to bind
         self._pressed: tuple[float, float] | None = None  # since when, on both clocks
-        self._next_dip = -math.inf
+        self._next_dip = self._next_trial = -math.inf
         self._admitted_from = self._dip_ends = self._heard = now
         self._open_window(now)
 
@@ -80,7 +87,7 @@ class AdaptiveLimit:
         """Calls are waiting, so the limit cannot rest on answers that do not come."""
         if self._dipping and now >= self._dip_ends:  # long calls hold its slots, or all calls fail
             self._dipping, self.limit = False, round(self._aim)
-            self._next_dip = now + 8 * (now - self._admitted_from)
+            self._next_dip = now + 8 * (self._dip_ends - self._admitted_from)
             self._open_window(now)
         elif not self._base and not self._count:
             self._grow_in_silence(now, wanted)
@@ -98,8 +105,13 @@ class AdaptiveLimit:
                 self._aim = self._bounded(min(self._aim * 2 ** min(steps, 20), 1.5 * wanted))
                 self.limit = round(self._aim)
 
-    def observe(self, now: float, latency: float, crowd: int, *, waited: bool, late: bool) -> None:
-        """Takes one answer: how long it took, and how many calls were running when it began."""
+    def observe(
+        self, now: float, latency: float, crowd: int, *, waited: bool, late: bool, urgent: bool
+    ) -> None:
+        """Takes one answer: how long it took, and how many calls were running when it began.
+
+        It is `urgent` if calls of a lower priority are waiting.
+        """
         self._heard = now
         if now - latency < self._admitted_from:
             return  # it ran in the crowd that the dip is to be free of
@@ -108,6 +120,7 @@ class AdaptiveLimit:
         self._crowd += crowd
         self._waited += waited
         self._late += late
+        self._urgent += urgent
         count, age = self._count, now - self._opened
         latency, mean_crowd = max(self._latency / count, 1e-6), self._crowd / count
         if count >= max(3, mean_crowd) and (
@@ -121,7 +134,7 @@ class AdaptiveLimit:
 
     def _open_window(self, now: float) -> None:
         self._opened, self._cpu_then = now, self._cpu_clock()
-        self._count = self._crowd = self._waited = self._late = 0
+        self._count = self._crowd = self._waited = self._late = self._urgent = 0
         self._latency = 0.0
 
     def _adjust(self, now: float, latency: float, crowd: float) -> None:
@@ -129,10 +142,10 @@ class AdaptiveLimit:
         binds = self._waited > self._count / 2
         failing = self._late > self._count / 4 and latency > 1.5 * self._base
         if self._dipping:
-            dip = False
-            self._end_dip(now, latency)
+            dip = self._after_dip(now, latency)
         elif binds or failing:
-            dip = self._follow(now, latency, crowd, failing)
+            if dip := self._follow(now, latency, crowd, failing):
+                self._note_crowd(now)
         else:
             dip = False
             self._base += (0.05 if latency > self._base else 0.3) * (latency - self._base)
@@ -152,7 +165,7 @@ class AdaptiveLimit:
         target = _HEADROOM * self._throughput * self._base
         change = target / self._aim
         # With the interpreter already busy, more calls at once are likely only to share it.
-        busy = self._cpu_clock() - self._cpu_then > _BUSY * min(now - self._opened, self._latency)
+        busy = self._busy(now)
         if busy and self._next_dip == -math.inf:
             return True
         if self._climbing and latency < 1.5 * self._base and not failing and not busy:
@@ -166,13 +179,33 @@ class AdaptiveLimit:
             self._aim = self._bounded(math.sqrt(target * self._aim))
         return change < 0.5 or (change < 1.3 and now >= self._next_dip)
 
+    def _busy(self, now: float) -> bool:
+        return self._cpu_clock() - self._cpu_then > _BUSY * min(now - self._opened, self._latency)
+
+    def _note_crowd(self, now: float) -> None:
+        age = now - self._opened
+        one_core = self._cpu_clock() - self._cpu_then < _ABOUT_ONE * age
+        self._crowd_rate = self._count / age if one_core else math.inf
+        self._next_trial = now + _TRIAL_EVERY
+
+    def _after_dip(self, now: float, latency: float) -> bool:
+        """True if the dip goes on, because its one slot serves urgent calls better than the crowd did."""
+        enough = self.limit == 1 and self._crowd_rate * latency < _ABOUT_ONE and self._busy(now)
+        if not (enough and self._urgent):
+            self._end_dip(now, latency)
+            return False
+        self._base, self._aim = latency, self._bounded(_HEADROOM)
+        self._climbing, self._next_dip = False, now
+        return now < self._next_trial
+
     def _end_dip(self, now: float, latency: float) -> None:
         """Takes the dip's latency as the base. If that fell, the knee may lie lower still: dip again soon."""
         fell = latency < 0.8 * self._base
         self._base = latency if fell or latency > 1.5 * self._base else (self._base + latency) / 2
         again = fell and self.limit > self.policy.min_limit
         self._aim = self._bounded(min(_HEADROOM * self._throughput * self._base, 4 * self._aim))
-        self._next_dip = now + (0 if again else max(_DIP_EVERY, 8 * (now - self._admitted_from)))
+        took = min(now, self._dip_ends) - self._admitted_from
+        self._next_dip = now + (0 if again else max(_DIP_EVERY, 8 * took))
 
     def _bounded(self, limit: float) -> float:
         return min(max(limit, self.policy.min_limit), self.policy.max_limit)

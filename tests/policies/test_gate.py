@@ -174,10 +174,10 @@ def test_new_limits_count_the_calls_already_inside():
 def test_how_long_a_call_may_wait():
     assert Bench(Bulkhead(1)).gate.max_wait(NORMAL) == math.inf
     assert Bench(Bulkhead(1, max_wait=7), Shed()).gate.max_wait(NORMAL) == 7
-    for hold, calm, standing in ((0.001, 1, 0.05), (0.5, 5, 1.5)):
-        bench = Bench(shed=Shed(max_limit=1))
+    for slots, hold, calm, standing in ((2, 0.001, 1, 0.05), (2, 0.5, 5, 1.5), (1, 0.5, 15, 4.5)):
+        bench = Bench(shed=Shed(max_limit=slots))
         bench.takes(hold)
-        bench.enter("ab")
+        bench.enter("abc")
         assert bench.gate.max_wait(NORMAL) == pytest.approx(calm)
         bench.clock.advance(60)
         assert [bench.gate.max_wait(priority) for priority in (NORMAL, HIGH)] == pytest.approx(

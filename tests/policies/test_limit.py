@@ -18,7 +18,7 @@ class Bench:
         before = self.adaptive._opened
         for _ in range(count):
             assert self.adaptive._opened == before, "the window closed early"
-            self.adaptive.observe(self.now, latency, crowd, waited=waited, late=late)
+            self.adaptive.observe(self.now, latency, crowd, waited=waited, late=late, urgent=False)
         return self.adaptive.limit
 
     def turn(self, latency, **how):
@@ -73,7 +73,7 @@ def test_answers_from_before_a_dip_do_not_count():
 
 def test_late_answers_lower_a_limit_that_does_not_bind():
     for latency, late, limit in ((0.3, False, 12), (0.14, True, 12), (0.3, True, 2)):
-        assert Bench().settled().turn(latency, crowd=8, waited=False, late=late) == limit
+        assert Bench().settled().turn(latency, crowd=8, waited=False, late=late, urgent=False) == limit
 
 
 def test_a_limit_that_does_not_bind_keeps_room_above_the_crowd():

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import random
-from collections import deque
+from collections import Counter, deque
 
 import pytest
 
@@ -17,7 +17,9 @@ class Service:
         self.workers, self.handler_time, self.sigma = workers, handler_time, sigma
         self.deadline = 7.5 * handler_time
         self.now, self.events, self.order, self.dice = 0.0, [], itertools.count(), random.Random(seed)
-        self.gate = Gate(lambda: self.now, lambda: 0.0)
+        self.urgent_share = 0
+        self.burns, self.cpu, self.time_at_limit = False, 0.0, Counter()
+        self.gate = Gate(lambda: self.now, lambda: self.cpu)
         self.gate.configure(None, shed or Shed())
         self.busy, self.pool_queue = 0, deque()
 
@@ -34,9 +36,10 @@ class Service:
             else:
                 self.refused += 1
 
-        ticket = Ticket(2, None, woken)
+        rank = 0 if self.urgent_share and self.dice.random() < self.urgent_share else 2
+        ticket = Ticket(rank, None, woken)
         if self.gate.enter(ticket) is Place.WAITING:
-            patience = min(self.gate.max_wait(2), self.deadline / 2)
+            patience = min(self.gate.max_wait(rank), self.deadline / 2)
             self.later(patience, lambda: self.gate.give_up(ticket) and woken())
         else:
             woken()
@@ -54,19 +57,26 @@ class Service:
         self.gate.leave(ticket)
         self.work()
 
+    def pass_time(self, until):
+        self.cpu += self.burns * self.busy * (until - self.now)
+        self.time_at_limit[self.gate.limit] += until - self.now
+        self.now = until
+
     def run(self, load, seconds):
         """Returns goodput as a share of capacity, and the share of calls refused."""
         capacity, end, sent = self.workers / self.handler_time, self.now + seconds, 0
         self.in_time = self.refused = 0
+        self.time_at_limit.clear()
         at = 0.0
         while (at := at + self.dice.expovariate(load * capacity)) < seconds:
             self.later(at, self.arrive)
             sent += 1
         while self.events and self.events[0][0] < end:
-            self.now, _, job = heapq.heappop(self.events)
+            at, _, job = heapq.heappop(self.events)
+            self.pass_time(at)
             job()
-        self.now = end
-        return self.in_time / seconds / capacity, self.refused / sent
+        self.pass_time(end)
+        return self.in_time / seconds / capacity, self.refused / max(sent, 1)
 
 
 SERVICES = [(1, 0.02, 0), (4, 0.04, 0), (4, 0.04, 0.5), (50, 0.1, 0.3), (2, 0.003, 0)]
@@ -121,3 +131,55 @@ def test_the_limit_stays_within_its_bounds():
     for _ in range(30):
         low.run(2, 0.2), high.run(9, 0.4)
         assert low.gate.limit <= 20 and high.gate.limit >= 5
+
+
+def burning(cores, seed):
+    service = Service(cores, 0.02, seed=seed)
+    service.burns, service.urgent_share = True, 0.2
+    return service
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_handler_that_holds_the_interpreter_runs_alone_while_priorities_compete(seed):
+    service = burning(1, seed)
+    service.run(3, 2)
+    assert service.run(3, 30)[0] > 0.95
+    assert 25 < service.time_at_limit[1] < 29.5
+    service.urgent_share = 0
+    service.run(3, 20)
+    assert service.time_at_limit[1] < 5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_slot_is_not_kept_for_a_handler_that_waits_or_uses_several_cores(seed):
+    waiting = burning(1, seed)
+    waiting.burns = False
+    for service in waiting, burning(2, seed), burning(4, seed):
+        assert service.run(3, 20)[0] > 0.9
+        assert service.time_at_limit[1] < 4
+
+
+@pytest.mark.parametrize(("burns", "seconds"), [(True, 7), (False, 2)])
+def test_one_slot_is_left_when_more_would_help(burns, seconds):
+    service = burning(1, seed=1)
+    service.run(3, 2)
+    assert service.gate.limit == 1
+    service.workers, service.burns = 4, burns
+    service.run(3, seconds)
+    assert service.run(3, 3)[0] > 0.85
+
+
+def test_a_quiet_hour_at_one_slot_does_not_put_off_the_next_dip():
+    service = burning(1, seed=1)
+    service.run(3, 2)
+    service.run(1e-9, 3600)
+    service.run(3, 10)
+    service.run(3, 10)
+    assert service.time_at_limit[1] > 8
+
+
+def test_a_lone_slot_serves_its_chance_queues_in_order():
+    service = burning(1, seed=1)
+    service.deadline, service.urgent_share = 1.0, 0
+    service.gate.configure(None, Shed(max_limit=1))
+    assert service.run(0.8, 120)[1] < 0.01
