@@ -35,6 +35,7 @@ _SHORTEST_WINDOW, _LONG_WINDOW = 0.1, 0.5
 _DIP_EVERY, _LONGEST_DIP = 3.0, 1.0
 _ABOUT_ONE = 1.25
 _TRIAL_EVERY = 5.0
+_LONE_STALL = 4  # base latencies
 
 
 @dataclass(frozen=True, init=False)
@@ -75,8 +76,9 @@ class AdaptiveLimit:
         self.limit = round(self._aim)
         self._base = 0.0
         self._throughput = 0.0  # before the dip
-        self._crowd_rate = math.inf  # answers a second before the dip, if they took no more than one core
+        self._crowd_rate = math.inf  # answers a second before the dip, if they kept just one core busy
         self._dipping = False
+        self._alone = False  # the latest dip to be judged was kept up
         self._climbing = True  # no sign of the knee since the limit began to bind
         self._pressed: tuple[float, float] | None = None  # since when, on both clocks
         self._next_dip = self._next_trial = -math.inf
@@ -85,16 +87,20 @@ class AdaptiveLimit:
 
     def pressed(self, now: float, wanted: int) -> None:
         """Calls are waiting, so the limit cannot rest on answers that do not come."""
-        if self._dipping and now >= self._dip_ends:  # long calls hold its slots, or all calls fail
-            self._dipping, self.limit = False, round(self._aim)
-            self._next_dip = now + 8 * (self._dip_ends - self._admitted_from)
-            self._open_window(now)
+        if self._dipping and self._alone and now - self._heard > _LONE_STALL * self._base:
+            self._abandon_dip(now, now)  # a slow call has the one slot, or traffic had paused
+        elif self._dipping and now >= self._dip_ends:  # long calls hold its slots, or all calls fail
+            self._abandon_dip(now, now + 8 * (self._dip_ends - self._admitted_from))
         elif not self._base and not self._count:
             self._grow_in_silence(now, wanted)
         elif not self._dipping and now - self._heard > max(_STALL, 10 * self._base):
             # Long calls hold every slot. One more lets quick ones show whether there is room.
             self._heard, self._aim = now, self._bounded(self._aim + 1)
             self.limit = round(self._aim)
+
+    def _abandon_dip(self, now: float, next_dip: float) -> None:
+        self._dipping, self.limit, self._next_dip = False, round(self._aim), next_dip
+        self._open_window(now)
 
     def _grow_in_silence(self, now: float, wanted: int) -> None:
         """With no answer yet and an idle CPU, the handler is slow and needs more slots."""
@@ -184,14 +190,16 @@ class AdaptiveLimit:
 
     def _note_crowd(self, now: float) -> None:
         age = now - self._opened
-        one_core = self._cpu_clock() - self._cpu_then < _ABOUT_ONE * age
-        self._crowd_rate = self._count / age if one_core else math.inf
+        one_core = _BUSY * age < self._cpu_clock() - self._cpu_then < _ABOUT_ONE * age
+        # The count is low if the window had a quiet spell, and Little's law high while the crowd forms.
+        self._crowd_rate = max(self._count / age, 0.75 * self._throughput) if one_core else math.inf
         self._next_trial = now + _TRIAL_EVERY
 
     def _after_dip(self, now: float, latency: float) -> bool:
         """True if the dip goes on, because its one slot serves urgent calls better than the crowd did."""
         enough = self.limit == 1 and self._crowd_rate * latency < _ABOUT_ONE and self._busy(now)
-        if not (enough and self._urgent):
+        self._alone = enough and self._urgent > 0
+        if not self._alone:
             self._end_dip(now, latency)
             return False
         self._base, self._aim = latency, self._bounded(_HEADROOM)

@@ -10,7 +10,9 @@ class Bench:
         self.now, self.cpu = 100.0, ManualClock()
         self.adaptive = AdaptiveLimit(Shed(**settings), self.now, self.cpu)
 
-    def answers(self, count, latency, *, crowd=None, waited=True, late=False, over=1.0, busy=0.0):
+    def answers(
+        self, count, latency, *, crowd=None, waited=True, late=False, urgent=False, over=1.0, busy=0.0
+    ):
         """`count` answers, the first of them `over` seconds from now. Returns the limit after them."""
         self.now += over
         self.cpu.advance(busy * over)
@@ -18,7 +20,7 @@ class Bench:
         before = self.adaptive._opened
         for _ in range(count):
             assert self.adaptive._opened == before, "the window closed early"
-            self.adaptive.observe(self.now, latency, crowd, waited=waited, late=late, urgent=False)
+            self.adaptive.observe(self.now, latency, crowd, waited=waited, late=late, urgent=urgent)
         return self.adaptive.limit
 
     def turn(self, latency, **how):
@@ -73,7 +75,7 @@ def test_answers_from_before_a_dip_do_not_count():
 
 def test_late_answers_lower_a_limit_that_does_not_bind():
     for latency, late, limit in ((0.3, False, 12), (0.14, True, 12), (0.3, True, 2)):
-        assert Bench().settled().turn(latency, crowd=8, waited=False, late=late, urgent=False) == limit
+        assert Bench().settled().turn(latency, crowd=8, waited=False, late=late) == limit
 
 
 def test_a_limit_that_does_not_bind_keeps_room_above_the_crowd():
@@ -115,4 +117,13 @@ def test_a_dip_with_no_answers_ends():
     for after, limit in ((1.5, 5), (1.7, 12)):
         bench.adaptive.pressed(bench.now + after, 100)
         assert bench.adaptive.limit == limit
-    assert [bench.turn(0.2, over=over) for over in (3, 12, 1)] == [12, 12, 5]
+    assert [bench.turn(0.2, over=over) for over in (3, 11, 1)] == [12, 12, 5]
+
+
+def test_a_slow_call_in_the_only_slot_opens_a_second():
+    bench = Bench()
+    turns = [bench.turn(latency, over=0.08, busy=1, urgent=True) for latency in (0.08, 0.02)]
+    assert turns == [1, 1]
+    for after, limit in ((0.07, 1), (0.09, 2)):
+        bench.adaptive.pressed(bench.now + after, 100)
+        assert bench.adaptive.limit == limit

@@ -173,9 +173,16 @@ def test_a_quiet_hour_at_one_slot_does_not_put_off_the_next_dip():
     service = burning(1, seed=1)
     service.run(3, 2)
     service.run(1e-9, 3600)
-    service.run(3, 10)
-    service.run(3, 10)
-    assert service.time_at_limit[1] > 8
+    service.run(3, 4)
+    assert service.time_at_limit[1] > 3
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_quiet_spell_does_not_make_two_cores_look_like_one(seed):
+    service = burning(2, seed)
+    for _ in range(8):
+        service.run(1e-9, 10)
+        assert service.run(3, 4)[0] > 0.85
 
 
 def test_a_lone_slot_serves_its_chance_queues_in_order():
