@@ -81,7 +81,7 @@ class AdaptiveLimit:
         self._alone = False  # the latest dip to be judged was kept up
         self._climbing = True  # no sign of the knee since the limit began to bind
         self._pressed: tuple[float, float] | None = None  # since when, on both clocks
-        self._next_dip = self._next_trial = -math.inf
+        self._next_dip = self._next_trial = self._urgent_until = -math.inf
         self._admitted_from = self._dip_ends = self._heard = now
         self._open_window(now)
 
@@ -119,6 +119,8 @@ class AdaptiveLimit:
         It is `urgent` if calls of a lower priority are waiting.
         """
         self._heard = now
+        if urgent:
+            self._urgent_until = now + max(1.0, 8 * latency)
         if now - latency < self._admitted_from:
             return  # it ran in the crowd that the dip is to be free of
         self._count += 1
@@ -126,7 +128,6 @@ class AdaptiveLimit:
         self._crowd += crowd
         self._waited += waited
         self._late += late
-        self._urgent += urgent
         count, age = self._count, now - self._opened
         latency, mean_crowd = max(self._latency / count, 1e-6), self._crowd / count
         if count >= max(3, mean_crowd) and (
@@ -140,7 +141,7 @@ class AdaptiveLimit:
 
     def _open_window(self, now: float) -> None:
         self._opened, self._cpu_then = now, self._cpu_clock()
-        self._count = self._crowd = self._waited = self._late = self._urgent = 0
+        self._count = self._crowd = self._waited = self._late = 0
         self._latency = 0.0
 
     def _adjust(self, now: float, latency: float, crowd: float) -> None:
@@ -198,7 +199,7 @@ class AdaptiveLimit:
     def _after_dip(self, now: float, latency: float) -> bool:
         """True if the dip goes on, because its one slot serves urgent calls better than the crowd did."""
         enough = self.limit == 1 and self._crowd_rate * latency < _ABOUT_ONE and self._busy(now)
-        self._alone = enough and self._urgent > 0
+        self._alone = enough and now < self._urgent_until
         if not self._alone:
             self._end_dip(now, latency)
             return False
