@@ -26,6 +26,7 @@ from interceptors import (
 )
 from interceptors._aio.status import ServerStatus
 from interceptors._calls.handlers import with_behavior
+from interceptors.testing import ManualClock
 from tests.support.components import eventually
 from tests.support.rig import WAIT, Code, Rig
 
@@ -105,7 +106,8 @@ def test_grpcio_submits_to_the_handlers_pool_on_the_thread_that_intercepted(rig)
 @pytest.mark.parametrize("cured", [False, True])
 def test_the_cap_holds_if_the_pool_is_ignored(rig, monkeypatch, caplog, cured):
     monkeypatch.setattr(_grpcio, "direct", lambda *arguments: None)
-    guard, release, inside = ServerGuard({"*": ServerPolicy(bulkhead=Bulkhead(1, 1))}), rig.event(), []
+    policies, release, inside = {"*": ServerPolicy(bulkhead=Bulkhead(1, 1))}, rig.event(), []
+    guard = ServerGuard(policies, clock=ManualClock())  # a queue that ages refuses its stalest call instead
     handler = unary(lambda request, context: inside.append(1) or (release.wait(WAIT) and b"ok"))
     channel = serve(rig, handler, [guard.interceptor()], guard.executor(1) if cured else None)
     calls = [channel.unary_unary("/a.B/C").future(b"") for _ in range(2)]

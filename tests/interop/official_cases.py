@@ -17,6 +17,7 @@ from interceptors import (
     ServerPolicy,
     refusal,
 )
+from interceptors.testing import ManualClock
 from tests.interop.stack import StackedClient, StackedServer
 from tests.support.components import eventually
 from tests.support.rig import SHAPES, WAIT, Code, Rig, failing
@@ -151,7 +152,8 @@ def test_a_cancelled_stream_ends_its_spans_and_frees_its_slot(rig):
 def crowd(rig, use_executor):
     """A service with one slot and three waiting calls, on a server with four threads."""
     release = rig.event()
-    guard = ServerGuard({"rig.Service": ServerPolicy(bulkhead=Bulkhead(1, max_queue=3))})
+    policies = {"rig.Service": ServerPolicy(bulkhead=Bulkhead(1, max_queue=3))}
+    guard = ServerGuard(policies, clock=ManualClock())  # a queue that ages refuses its stalest call instead
 
     def handler(visit):
         return b"ok" if "Other" in visit.method or release.wait(3 * WAIT) else b""

@@ -1,7 +1,8 @@
 import math
+import multiprocessing
 import random
-import tracemalloc
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,18 +78,24 @@ def test_a_key_is_busy_past_half_its_burst_and_the_least_recent_key_goes_first(
     assert sum(buckets.take("early")[0] for _ in range(20)) == burst - used * kept
 
 
+def flood():
+    """The resident bytes that a million keys add at most, and the keys that are kept."""
+    buckets, process = Buckets(RateLimit(1, 2), ManualClock()), psutil.Process()
+    before = most = process.memory_info().rss
+    for number in range(1_000_000):
+        buckets.take(f"client-{number}")
+        if number % 4 == 0:  # fills the tier of busy keys too
+            buckets.take(f"client-{number}")
+        if number % 1000 == 0:
+            most = max(most, process.memory_info().rss)
+    return most - before, buckets.keys()
+
+
 @pytest.mark.slow
 def test_a_million_keys_take_under_50_mb():
-    buckets = Buckets(RateLimit(1, 2), ManualClock())
-    tracemalloc.start()
-    try:
-        for number in range(1_000_000):
-            buckets.take(f"client-{number}")
-            if number % 4 == 0:  # fills the tier of busy keys too
-                buckets.take(f"client-{number}")
-        assert tracemalloc.get_traced_memory()[1] < 50e6 and buckets.keys() == 2 * rate_limit.MAX_KEYS
-    finally:
-        tracemalloc.stop()
+    with multiprocessing.get_context("spawn").Pool(1) as fresh:  # this process has freed memory to reuse
+        grown, keys = fresh.apply(flood)
+    assert 1e6 < grown < 50e6 and keys == 2 * rate_limit.MAX_KEYS
 
 
 @pytest.mark.parametrize(
