@@ -15,7 +15,7 @@ from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from interceptors import ClientGuard, ServerGuard, deadline
+from interceptors import ClientGuard, ClientPolicy, ServerGuard, deadline
 from interceptors.asgi import DeadlineMiddleware
 from interceptors.sqlalchemy import obey_deadline
 from tests.idempotency.serving import serve, stub, unary
@@ -52,9 +52,10 @@ def test_the_database_stops_the_query(postgres_url, kind):
     app = Starlette(routes=[Route("/", page)], middleware=[Middleware(DeadlineMiddleware, timeout=0.3)])
     running = sa.text("SELECT count(*) FROM pg_stat_activity WHERE state = 'active' AND query = :query")
     watcher = sa.create_engine(postgres_url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+    outbound = ClientGuard({"*": ClientPolicy(breaker=None)})  # every second call times out, which opens one
     with (
         serve(kind, {"Pay": unary(kind, report)}, ServerGuard()) as address,
-        ClientGuard().intercept(grpc.insecure_channel(address)) as channel,
+        outbound.intercept(grpc.insecure_channel(address)) as channel,
         serve_http(app) as url,
         httpx.Client(trust_env=False, timeout=30) as browser,
         watcher.connect() as watching,
