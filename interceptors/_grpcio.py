@@ -13,8 +13,8 @@ tests/integration/test_grpcio_facts.py pins each of them.
   replace the deadline that the last one left on its thread.
 - A request that cannot be serialized, a request iterator that raises and invalid metadata each fail with a
   fixed text (`is_callers_fault`). If one changes, such failures count toward the breaker like a server's.
-- A write that fails on an aio call sets a status with a fixed text (`is_failed_write`), and done callbacks
-  run again for the server's own. If either changes, the caller sees that INTERNAL, as with no guard.
+- A write that fails on an aio call sets a status with a fixed text (`is_failed_write`), which the server's
+  own replaces if it comes later. If either changes, the caller sees that INTERNAL, as with no guard.
 - A sync server uses only `submit` of a pool, and calls it on the thread that has just run the interceptors.
   If the thread changed, `guard.executor` would run every call on its own threads, and the cap still hold.
 - A sync context's experimental `code` and `trailing_metadata` give what the handler set (`status_set`). If

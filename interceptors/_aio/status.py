@@ -1,7 +1,8 @@
 """Recovers the server's status when grpcio replaces it.
 
 If a server ends a call while an aio client is writing, as every refusal of a request stream does, the failed
-write can set the status to INTERNAL, before or after the real one arrives. Done callbacks run for both.
+write can set the status to INTERNAL, before or after the real one arrives. A done callback catches a real
+status that comes first. Nothing need announce one that comes second, so the call is asked again.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from grpc import aio
 
 from .. import _grpcio
 
-_PATIENCE = 1.0  # the status is already on its way
+_PAUSES = tuple(0.001 * 2**step for step in range(10))  # a second in all: the status is already on its way
 
 
 def _now(question: Coroutine[Any, Any, Any]) -> Any:
@@ -32,7 +33,7 @@ def _now(question: Coroutine[Any, Any, Any]) -> Any:
 class ServerStatus:
     def __init__(self, attempt: Any) -> None:
         self._error: aio.AioRpcError | None = None
-        self._arrived = asyncio.Event()
+        self._arrived = False
         with contextlib.suppress(NotImplementedError):  # what an inner interceptor returned
             attempt.add_done_callback(self._note)
 
@@ -42,11 +43,14 @@ class ServerStatus:
             error = aio.AioRpcError(code, _now(call.initial_metadata()), trailers, details, details)
             if not _grpcio.is_failed_write(error):
                 self._error = None if code in (None, grpc.StatusCode.OK) else error
-                self._arrived.set()
+                self._arrived = True
 
-    async def behind(self, error: aio.AioRpcError) -> aio.AioRpcError:
+    async def behind(self, error: aio.AioRpcError, attempt: Any) -> aio.AioRpcError:
         if not _grpcio.is_failed_write(error):
             return error
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._arrived.wait(), _PATIENCE)
+        for pause in _PAUSES:
+            if self._arrived:
+                break
+            await asyncio.sleep(pause)
+            self._note(attempt)
         return self._error or error

@@ -48,7 +48,7 @@ class Stream(AnyShape):
         try:
             while (error := await self._follow(self._attempt)) is not None:
                 if self._status is not None:
-                    error = await self._status.behind(error)
+                    error = await self._status.behind(error, self._attempt)
                 if (delay := call.failed(error)) is not None:
                     await asyncio.sleep(delay)
                     if (attempt := await self._again()) is not None:

@@ -255,7 +255,7 @@ def failed_write(rig):
                         await stream.write(bytes(4_000_000))
                 except grpc.aio.AioRpcError as error:
                     if error.code() is Code.INTERNAL:
-                        return error, await status.behind(error)
+                        return error, await status.behind(error, stream)
                 except asyncio.InvalidStateError:  # the status came between two writes
                     pass
         pytest.fail("no write failed")
@@ -263,10 +263,11 @@ def failed_write(rig):
     return rig.run(write(start(rig, grpc.stream_unary_rpc_method_handler(behavior))))
 
 
-def test_grpcio_names_a_failed_write_and_tells_done_callbacks_the_servers_status(rig):
-    error, found = failed_write(rig)
-    assert _grpcio.is_failed_write(error)
-    assert (found.code(), found.details()) == (Code.NOT_FOUND, "the server's own")
+def test_grpcio_names_a_failed_write_and_still_gives_the_servers_status(rig):
+    for _ in range(10):  # either status can come first
+        error, found = failed_write(rig)
+        assert _grpcio.is_failed_write(error)
+        assert (found.code(), found.details()) == (Code.NOT_FOUND, "the server's own")
 
 
 def test_a_failed_write_that_is_not_recognised_stays_grpcios_error(rig, monkeypatch):
