@@ -1,7 +1,7 @@
 """Guards that keep chains of gRPC services standing under overload and failure."""
 
 from . import deadline
-from ._config.checks import PolicyError
+from ._checks import PolicyError
 from ._config.policy import ClientPolicy, ServerPolicy
 from ._guards import ClientGuard, ServerGuard
 from ._policies.breaker import Breaker

@@ -8,8 +8,9 @@ import importlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from ._config import advice, checks, document, protos, service_config, spelling
-from ._config.checks import PolicyError
+from . import _checks as checks
+from ._checks import PolicyError
+from ._config import advice, document, protos, service_config, spelling
 from ._config.document import Document
 from ._config.policy import defaults, given
 from ._config.schema import SIDES, fields_of

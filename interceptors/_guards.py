@@ -14,20 +14,21 @@ import pybreaker
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
+from . import _checks as checks
 from ._aio import client as aio_client
 from ._aio import server as aio_server
-from ._calls.client_plan import ClientPlan, skew_of
-from ._calls.plans import Plan, Plans, States
-from ._calls.server_plan import ServerPlan
-from ._config import checks, document, service_config
+from ._config import document, service_config
 from ._config.document import Document
 from ._config.policy import ClientPolicy, Policy, ServerPolicy
 from ._config.table import Table
+from ._log import LOGGER
+from ._plans.client import ClientPlan, skew_of
+from ._plans.plans import Plan, Plans, States
+from ._plans.server import ServerPlan
 from ._policies import Clock
 from ._sync import client as sync_client
 from ._sync import server as sync_server
 from ._telemetry.hub import Telemetry
-from ._telemetry.log import LOGGER
 
 _Policy = TypeVar("_Policy", bound=Policy)
 _Plan = TypeVar("_Plan", bound=Plan)

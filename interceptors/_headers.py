@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable, MutableSequence
 from typing import Any, Protocol, TypeAlias
 
+from . import _checks as checks
 from . import _wire
-from ._config import checks
 from ._scope import CURRENT, Scope
 
 TIMEOUT = "grpc-timeout"

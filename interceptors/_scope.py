@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Literal, Protocol
 
 from . import _wire
-from ._config.checks import wrong
+from ._checks import wrong
 
 
 class Inbound(Protocol):

@@ -8,10 +8,10 @@ import math
 import threading
 import time
 
-from ._config.checks import PolicyError
+from . import _log as log
+from ._checks import PolicyError
 from ._policies import Clock
 from ._policies.rate_limit import RateLimit
-from ._telemetry import log
 
 TIMEOUT = 0.1
 _PAUSE = 1.0

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
+from . import _checks as checks
 from . import _headers, deadline
-from ._config import checks
 from ._refusals import Failure
 from ._scope import CURRENT, EMPTY, entered
 

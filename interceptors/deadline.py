@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
+from . import _checks as checks
 from . import _headers, _wire
-from ._config import checks
 from ._scope import CURRENT, EMPTY, Scope, entered
 
 __all__ = ["Exceeded", "after", "bind", "check", "detached", "extract", "inject", "remaining"]

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
+from . import _checks as checks
 from . import deadline
-from ._config import checks
 from ._scope import CURRENT
 
 try:

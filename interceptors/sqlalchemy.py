@@ -13,8 +13,8 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from . import _checks as checks
 from . import deadline
-from ._config import checks
 
 try:
     from sqlalchemy import Connection, Engine, QueuePool, event

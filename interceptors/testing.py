@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import grpc
 
+from . import _checks as checks
 from . import _grpcio
-from ._calls.handlers import behavior_of, with_behavior
-from ._config import checks
+from ._server.handlers import behavior_of, with_behavior
 
 __all__ = ["Faults", "ManualClock"]
 

@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
 
+from interceptors import _log as log
 from interceptors import _scope
-from interceptors._telemetry import log
 from tests.support.components import Postgres, Redis
 from tests.support.rig import Rig
 

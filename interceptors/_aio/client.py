@@ -11,11 +11,11 @@ from typing import Any
 
 from grpc import aio
 
-from .._calls.client import ClientCall
-from .._calls.client_plan import ClientPlan
-from .._calls.outgoing import REQUEST_STREAM, RESPONSE_STREAM, UNARY
-from .._calls.plans import Plans
-from .._telemetry import log
+from .. import _log as log
+from .._client.call import ClientCall
+from .._client.outgoing import REQUEST_STREAM, RESPONSE_STREAM, UNARY
+from .._plans.client import ClientPlan
+from .._plans.plans import Plans
 from .outcomes import Ended, last_error
 from .stream import Stream
 from .waiting import Signal

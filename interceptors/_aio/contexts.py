@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from .._calls.server import ServerCall
+from .._server.call import ServerCall
 from .._wire import Pairs
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from grpc import aio
 
-from .._calls.client import ClientCall
+from .._client.call import ClientCall
 from .._refusals import Refused, refusal
 
 

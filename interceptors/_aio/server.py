@@ -9,10 +9,10 @@ from typing import Any
 
 import grpc
 
-from .._calls.handlers import behavior_of, with_behavior
-from .._calls.intake import Intake
-from .._calls.plans import Plans
-from .._calls.server_plan import ServerPlan
+from .._plans.plans import Plans
+from .._plans.server import ServerPlan
+from .._server.handlers import behavior_of, with_behavior
+from .._server.intake import Intake
 from .async_call import AsyncCall
 from .plain_call import PlainCall
 

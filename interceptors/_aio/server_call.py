@@ -8,9 +8,9 @@ from typing import Any
 
 from opentelemetry import context as otel
 
-from .._calls.intake import Breather
-from .._calls.server import ServerCall
 from .._scope import CURRENT, Scope
+from .._server.call import ServerCall
+from .._server.intake import Breather
 from .contexts import AsyncContext, PlainContext
 from .waiting import Signal
 

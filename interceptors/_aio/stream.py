@@ -10,9 +10,9 @@ import grpc
 from grpc import aio
 
 from .. import _threads
-from .._calls.client import ClientCall
-from .._calls.outgoing import REQUEST_STREAM
-from .._telemetry.log import LOGGER
+from .._client.call import ClientCall
+from .._client.outgoing import REQUEST_STREAM
+from .._log import LOGGER
 from .outcomes import AnyShape, Ended, last_error
 from .status import ServerStatus
 

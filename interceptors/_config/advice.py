@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from .. import _checks as checks
 from .._policies import retry as retries
-from . import checks, protos
+from . import protos
 from .durations import spell
 from .spelling import Place
 from .table import EVERYTHING, Table

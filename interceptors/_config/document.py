@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from . import checks, source, spelling, values
+from .. import _checks as checks
+from . import source, spelling, values
 from .policy import Policy, given
 from .schema import SIDES, fields_of
 from .source import Source

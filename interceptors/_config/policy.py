@@ -8,6 +8,7 @@ from enum import Enum
 from functools import partial
 from typing import Any, ClassVar
 
+from .. import _checks as checks
 from .._policies.breaker import Breaker
 from .._policies.bulkhead import Bulkhead
 from .._policies.fallback import Fallback
@@ -15,7 +16,6 @@ from .._policies.rate_limit import RateLimit
 from .._policies.retry import Retry
 from .._policies.shed import Shed
 from .._policies.throttle import Throttle
-from . import checks
 
 
 class Inherit(Enum):

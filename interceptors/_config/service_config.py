@@ -8,9 +8,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .. import _checks as checks
+from .._checks import PolicyError
 from .._policies.retry import Retry
-from . import checks, source, spelling, values
-from .checks import PolicyError
+from . import source, spelling, values
 from .document import Document
 from .policy import ClientPolicy
 from .source import Source

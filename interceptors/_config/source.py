@@ -9,8 +9,9 @@ import unicodedata
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from . import checks, spelling
-from .checks import PolicyError
+from .. import _checks as checks
+from .._checks import PolicyError
+from . import spelling
 from .spelling import Place
 
 Path: TypeAlias = str | os.PathLike[str]

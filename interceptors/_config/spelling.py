@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from . import checks, durations
+from .. import _checks as checks
+from . import durations
 from .schema import Field, fields_of
 
 Place: TypeAlias = tuple[object, ...]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import checks
+from .. import _checks as checks
 from .policy import Policy, defaults, given
 
 EVERYTHING = "*"

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from . import checks, durations, spelling
+from .. import _checks as checks
+from . import durations, spelling
 from .schema import Field, fields_of
 from .spelling import Place
 

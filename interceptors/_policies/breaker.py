@@ -17,8 +17,8 @@ from typing import Any, cast
 
 import pybreaker
 
-from .._config import checks
-from .._telemetry import log
+from .. import _checks as checks
+from .. import _log as log
 from . import Clock, Random
 
 CLOSED, OPEN, HALF_OPEN = pybreaker.STATE_CLOSED, pybreaker.STATE_OPEN, pybreaker.STATE_HALF_OPEN

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 
-from .._config import checks
+from .. import _checks as checks
 from . import Clock
 
 

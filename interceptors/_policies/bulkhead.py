@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._config import checks
+from .. import _checks as checks
 
 
 @dataclass(frozen=True, init=False)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
-from .._config import checks
+from .. import _checks as checks
 from . import Clock
 
 Key: TypeAlias = tuple[Hashable, bytes]

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from .._config import checks
+from .. import _checks as checks
 from . import Clock
 
 MAX_KEYS = 60_000  # in each of the two tiers

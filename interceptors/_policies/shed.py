@@ -19,7 +19,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from .._config import checks
+from .. import _checks as checks
 from .._wire import PRIORITIES
 from . import Clock, Random
 

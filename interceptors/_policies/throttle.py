@@ -6,7 +6,7 @@ import math
 import threading
 from dataclasses import dataclass
 
-from .._config import checks
+from .. import _checks as checks
 from .._wire import PRIORITIES
 from . import Clock, Random
 

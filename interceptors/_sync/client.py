@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, Self
 import grpc
 from opentelemetry import context as otel
 
-from .._calls.client import ClientCall
-from .._calls.client_plan import ClientPlan
-from .._calls.outgoing import REQUEST_STREAM, RESPONSE_STREAM, UNARY
-from .._calls.plans import Plans
+from .._client.call import ClientCall
+from .._client.outgoing import REQUEST_STREAM, RESPONSE_STREAM, UNARY
+from .._plans.client import ClientPlan
+from .._plans.plans import Plans
 from .._telemetry import official
 from .driver import Driver, keep
 from .handle import Handle

@@ -15,10 +15,10 @@ import grpc
 from opentelemetry import context as otel
 
 from .. import _threads
-from .._calls.client import ClientCall
-from .._calls.client_plan import ClientPlan
-from .._calls.outgoing import REQUEST_STREAM
-from .._telemetry.log import LOGGER
+from .._client.call import ClientCall
+from .._client.outgoing import REQUEST_STREAM
+from .._log import LOGGER
+from .._plans.client import ClientPlan
 from .outcomes import Cancelled, Ended, as_call
 
 Send: TypeAlias = Callable[[Any, float | None, Any], Any]

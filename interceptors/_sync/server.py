@@ -18,11 +18,11 @@ from typing import Any
 import grpc
 
 from .. import _grpcio, _threads
-from .._calls.handlers import behavior_of, with_behavior
-from .._calls.intake import Breather, Intake
-from .._calls.plans import Plans
-from .._calls.server_plan import ServerPlan
 from .._config.table import HEALTH_CHECK
+from .._plans.plans import Plans
+from .._plans.server import ServerPlan
+from .._server.handlers import behavior_of, with_behavior
+from .._server.intake import Breather, Intake
 from .server_call import SyncServerCall
 
 # These calls take microseconds, unless a caller is slow to send the request that grpcio waits for.

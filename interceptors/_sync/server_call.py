@@ -10,11 +10,11 @@ from typing import Any
 import grpc
 from opentelemetry import context as otel
 
+from .. import _log as log
 from .. import _threads
-from .._calls.server import ServerCall
 from .._grpcio import UNKNOWN, status_set
 from .._scope import CURRENT
-from .._telemetry import log
+from .._server.call import ServerCall
 
 _OK = grpc.StatusCode.OK
 

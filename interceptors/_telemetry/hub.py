@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from opentelemetry import metrics, propagate, trace
 
-from .._config import checks
-from .log import harmless
+from .. import _checks as checks
+from .._log import harmless
 from .metrics import SCOPE, Attributes, Instruments, Readings, instruments_of, method_label
 
 _LOOK_EVERY = 1.0

@@ -11,10 +11,10 @@ from opentelemetry import context as otel
 from opentelemetry import propagate, trace
 from opentelemetry.trace import SpanKind
 
+from .._log import harmless, sparingly
 from .._wire import PRIORITIES, Pairs
 from . import official
 from .hub import Telemetry
-from .log import harmless, sparingly
 from .metrics import Attributes, method_label
 
 # As the semantic conventions have it, any other code is the caller's fault.

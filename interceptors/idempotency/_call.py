@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import grpc
 from opentelemetry import trace
 
+from .. import _log as log
 from .. import _threads, _wire, deadline
 from .._scope import CURRENT
-from .._telemetry import log
 from . import _format
 from ._format import Outcome, Serialized
 from ._leases import STORE_THREADS, Doubts, Renewal

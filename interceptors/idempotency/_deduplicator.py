@@ -10,10 +10,11 @@ from typing import Any
 
 import grpc
 
+from .. import _checks as checks
 from .. import _grpcio, _wire
-from .._calls.handlers import behavior_of, with_behavior
-from .._calls.server import ServerCall
-from .._config import checks, protos
+from .._config import protos
+from .._server.call import ServerCall
+from .._server.handlers import behavior_of, with_behavior
 from ._adapters import on_loop, on_thread
 from ._call import KeyedCall, Settings
 from ._leases import Doubts

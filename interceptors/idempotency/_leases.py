@@ -7,8 +7,8 @@ import threading
 from collections import deque
 from time import monotonic
 
+from .. import _log as log
 from .. import _threads
-from .._telemetry import log
 from ._store import Claim, Store
 
 STORE_THREADS = _threads.Workers("guard-idempotency", most=64)

@@ -9,8 +9,8 @@ from collections import OrderedDict
 from time import monotonic
 from typing import NamedTuple
 
-from .._config import checks
-from .._telemetry import log
+from .. import _checks as checks
+from .. import _log as log
 from ._store import VERSION, Claim, Record, Store, StoreFull
 
 _SWEEP_EVERY = 1.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .._config import checks
+from .. import _checks as checks
 from ._store import URL_HINT, VERSION, Claim, Record, Store
 
 if TYPE_CHECKING:

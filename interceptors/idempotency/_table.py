@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.schema import CreateIndex, CreateTable
 
+from .. import _checks as checks
 from .. import deadline
-from .._config import checks
-from .._telemetry.log import harmless
+from .._log import harmless
 from ._store import URL_HINT, VERSION, Claim, Record
 
 # Seconds since the epoch, by the database's clock.

@@ -16,8 +16,8 @@ from pathlib import Path
 import sqlalchemy as sa
 from opentelemetry import metrics
 
-from .._config.checks import PolicyError
-from .._telemetry.log import LOGGER
+from .._checks import PolicyError
+from .._log import LOGGER
 from ._arguments import parse
 from ._database import open_engine
 from ._outbox import Outbox

@@ -6,7 +6,7 @@ import os
 
 import sqlalchemy as sa
 
-from .._config.checks import PolicyError
+from .._checks import PolicyError
 from ._sql import supported
 
 _EXAMPLES = "postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"

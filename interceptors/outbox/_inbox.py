@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from opentelemetry import context, propagate, trace
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
 
-from .._config import checks
+from .. import _checks as checks
 from .._telemetry.metrics import SCOPE
 from . import _schema, _sql
 from ._record import EXPIRES_HEADER, ID_HEADER

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from opentelemetry import metrics
 
-from .._telemetry.log import harmless
+from .._log import harmless
 from .._telemetry.metrics import SCOPE
 from ._status import OutboxStatus
 from ._store import Batch

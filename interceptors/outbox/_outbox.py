@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from google.protobuf.message import Message
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
-from .._config import checks
+from .. import _checks as checks
 from . import _record, _schema, _sql, _status
 
 

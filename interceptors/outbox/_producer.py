@@ -9,8 +9,8 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from .._config.checks import PolicyError
-from .._telemetry.log import LOGGER, harmless, sparingly
+from .._checks import PolicyError
+from .._log import LOGGER, harmless, sparingly
 from ._secrets import Secrets
 from ._sql import not_a
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from google.protobuf.message import Message
 from opentelemetry import propagate
 
-from .._config import checks
-from .._telemetry.log import harmless
+from .. import _checks as checks
+from .._log import harmless
 from ._sql import not_a
 
 ID_HEADER = "x-event-id"

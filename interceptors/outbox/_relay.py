@@ -12,8 +12,8 @@ from typing import Any, Self
 import sqlalchemy as sa
 from opentelemetry import metrics
 
-from .._config import checks
-from .._telemetry.log import LOGGER, sparingly
+from .. import _checks as checks
+from .._log import LOGGER, sparingly
 from . import _sql
 from ._database import open_engine
 from ._metrics import RelayMetrics

@@ -13,7 +13,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.sql.functions import FunctionElement
 
-from .._config.checks import PolicyError, wrong
+from .._checks import PolicyError, wrong
 
 Sync: TypeAlias = "sa.Connection | Session | scoped_session[Any]"
 Async: TypeAlias = "AsyncConnection | AsyncSession | async_scoped_session[Any]"

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from google.protobuf.wrappers_pb2 import StringValue
 
 from interceptors import ServerGuard
-from interceptors._calls.handlers import with_behavior
+from interceptors._server.handlers import with_behavior
 from interceptors.idempotency import Deduplicator, RedisStore, SqlStore
 from tests.idempotency.serving import PAY, as_kind, caller, done, serve, unary
 

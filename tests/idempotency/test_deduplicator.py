@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from interceptors import Bulkhead, PolicyError, RateLimit, ServerGuard, ServerPolicy, deadline
-from interceptors._calls.handlers import behavior_of, with_behavior
+from interceptors._server.handlers import behavior_of, with_behavior
 from interceptors.idempotency import Deduplicator, MemoryStore, current_key, nothing_committed
 from tests.idempotency.serving import PAY, SERVICE, as_kind, caller, done, serve, trailers, wait
 from tests.idempotency.test_every_store import held_until, receipt

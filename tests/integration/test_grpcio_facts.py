@@ -25,7 +25,7 @@ from interceptors import (
     refusal,
 )
 from interceptors._aio.status import ServerStatus
-from interceptors._calls.handlers import with_behavior
+from interceptors._server.handlers import with_behavior
 from interceptors.testing import ManualClock
 from tests.support.components import eventually
 from tests.support.rig import WAIT, Code, Rig

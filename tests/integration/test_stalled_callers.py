@@ -94,6 +94,6 @@ def test_a_guard_serves_on_after_its_loop_closed_during_a_pause(handler, monkeyp
             await server.stop(0)
 
     with monkeypatch.context() as patch:
-        patch.setattr("interceptors._calls.intake.Breather.TICK", 3 * WAIT)  # the pause outlasts the loop
+        patch.setattr("interceptors._server.intake.Breather.TICK", 3 * WAIT)  # the pause outlasts the loop
         assert asyncio.run(serve_one_call()) == b"ok"
     assert asyncio.run(serve_one_call()) == b"ok"

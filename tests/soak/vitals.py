@@ -15,8 +15,8 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
 import interceptors
-from interceptors._calls.client import ClientCall
-from interceptors._calls.server import ServerCall
+from interceptors._client.call import ClientCall
+from interceptors._server.call import ServerCall
 
 _LIBRARY = str(Path(interceptors.__file__).parent)
 _BUGS = (AssertionError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError)

@@ -1,6 +1,6 @@
 import pytest
 
-from interceptors._telemetry import log
+from interceptors import _log as log
 from tests.support.rig import Rig
 from tests.telemetry.observed import Sdk
 

@@ -19,7 +19,7 @@ from interceptors import (
     deadline,
     priority,
 )
-from interceptors._calls import plans
+from interceptors._plans import plans
 from tests.support.rig import SHAPES, WAIT, Code, failing
 from tests.telemetry.observed import METHOD, Sdk, events
 

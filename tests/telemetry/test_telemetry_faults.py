@@ -23,7 +23,7 @@ from interceptors import (
     ServerGuard,
     ServerPolicy,
 )
-from interceptors._telemetry import log
+from interceptors import _log as log
 from tests.support.rig import SHAPES, Code, failing
 from tests.telemetry.observed import METHOD
 

@@ -10,10 +10,10 @@ from time import monotonic
 
 import grpc
 
+from .. import _log as log
 from .. import _wire
 from .._policies.line import Place
 from .._refusals import Failure, Refused
-from .._telemetry import log
 from ..deadline import Exceeded
 from .admission import ANSWER_TIME, Admission
 

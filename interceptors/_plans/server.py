@@ -8,17 +8,17 @@ import time
 from typing import Any
 
 from .. import _threads, _wire
+from .._checks import PolicyError
 from .._config import protos
-from .._config.checks import PolicyError
 from .._config.policy import given
 from .._config.table import Resolved, Table
+from .._log import harmless
 from .._policies.line import Ticket
 from .._policies.rate_limit import RateLimit
 from .._policies.shed import Ceiling, Shed
 from .._refusals import Refused
 from .._resources import Resources
 from .._shared_limit import SharedLimit
-from .._telemetry.log import harmless
 from .plans import Plan, States
 
 _READ_EVERY = 0.25

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from .._log import harmless
 from .._policies.fallback import Fallback, Key, LastGood
-from .._telemetry.log import harmless
 from .._wire import Pairs
 
 

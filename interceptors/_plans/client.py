@@ -6,6 +6,7 @@ import logging
 import random
 from typing import Any
 
+from .. import _log as log
 from .._config import protos
 from .._config.table import Resolved
 from .._policies import breaker, retry
@@ -14,7 +15,6 @@ from .._policies.fallback import Fallback, LastGood
 from .._policies.pacer import Pacer
 from .._policies.skew import Skew
 from .._policies.throttle import Throttler
-from .._telemetry import log
 from .plans import Plan, States
 
 

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
+from .. import _log as log
 from .._config import protos
 from .._config.table import EVERYTHING, Resolved, Table
 from .._policies import Clock
@@ -16,7 +17,6 @@ from .._policies.gate import Gate
 from .._policies.latency import Latency
 from .._policies.rate_limit import Buckets
 from .._refusals import Refused
-from .._telemetry import log
 from .._telemetry.hub import Telemetry
 from .._telemetry.reports import Report
 

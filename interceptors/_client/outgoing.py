@@ -9,10 +9,10 @@ from typing import Any
 from opentelemetry.context import Context, get_current
 
 from .. import _wire
+from .._plans.client import ClientPlan
 from .._scope import CURRENT, EMPTY
 from .._telemetry.reports import ClientReport, trace_headers
 from .._wire import DEADLINE, NORMAL
-from .client_plan import ClientPlan
 from .degrade import Degrader
 
 UNARY, RESPONSE_STREAM, REQUEST_STREAM = range(3)  # the last is either shape with a stream of requests

@@ -8,8 +8,9 @@ from typing import Any
 from opentelemetry import context as otel
 
 from .. import _wire
-from .._config.checks import LONGEST
+from .._checks import LONGEST
 from .._grpcio import NO_DEADLINE
+from .._plans.server import ServerPlan
 from .._policies.skew import disagree
 from .._refusals import Refused
 from .._scope import Scope
@@ -17,7 +18,6 @@ from .._telemetry.reports import ServerReport, remote_context
 from .._wire import DEADLINE, NORMAL, PRIORITY, parse_time
 from ..deadline import Exceeded
 from .intake import Intake
-from .server_plan import ServerPlan
 
 
 class Inbound:
