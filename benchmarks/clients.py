@@ -1,4 +1,4 @@
-"""A channel for each client contender. All that retry allow three attempts and back off from 50 ms."""
+"""A channel for each client contender."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ import grpc
 
 from interceptors import ClientGuard, ClientPolicy, Retry, Throttle
 
+from .retry_settings import ATTEMPTS, BACKOFF, RETRIED
 from .tables import HAND, KIT, NAIVE, NATIVE
 
 GUARDS, THROTTLE = "`ClientGuard`", "`ClientGuard`, `Throttle()`"
-ATTEMPTS, BACKOFF = 3, 0.05
-RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 _SERVICE_CONFIG = {
     "methodConfig": [

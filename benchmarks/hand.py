@@ -13,7 +13,7 @@ import pybreaker
 import tenacity
 from grpc_interceptor import AsyncServerInterceptor, ClientCallDetails, ClientInterceptor, ServerInterceptor
 
-from .clients import ATTEMPTS, BACKOFF, RETRIED
+from .retry_settings import ATTEMPTS, BACKOFF, RETRIED
 
 _OUTAGES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
