@@ -23,6 +23,7 @@ test: $(VENV)/ready
 lint: $(VENV)/bench-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 protos:
