@@ -131,7 +131,7 @@ def outbox_table(metadata: sa.MetaData, name: str) -> sa.Table:
         _partial(f"{name}_held", "stream", "held_until IS NOT NULL"),
         _partial(f"{name}_delivered", "delivered_at", "delivered_at IS NOT NULL"),
         _partial(f"{name}_dead", "dead_at", "dead_at IS NOT NULL"),
-        sqlite_autoincrement=True,  # or a stalled relay could mark a new event that reuses a position
+        sqlite_autoincrement=True,  # positions only grow, as on PostgreSQL
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from interceptors.outbox._store import Store
-from tests.outbox.tools import on_postgres, sql
+from tests.outbox.tools import add, on_postgres, on_sqlite, sql
 
 FILL = (
     "INSERT INTO guard_outbox (id, stream, topic, value, headers, size, created_at, failures, delivered_at) "
@@ -40,3 +40,21 @@ def test_no_statement_scans_or_sorts_the_backlog_or_is_compiled(outbox, engine, 
         ]
     assert "Sort" not in plans[0]
     assert not [plan for plan in plans if "JIT" in plan or "Seq Scan" in plan]
+
+
+@on_sqlite
+def test_sqlite_finds_the_rows_of_the_largest_batch_by_position(outbox, engine):
+    add(outbox, engine, "orders", None, *range(10_000))
+    statements = []
+    sa.event.listen(engine, "before_cursor_execute", lambda *call: statements.append(call[2:4]))
+    store = Store(engine, outbox._schema)
+    batch = store.claim(10_000, 60)
+    batch.delivered = {event.position for event in batch.events}
+    store.settle(batch)
+
+    _, hold, read, mark = statements
+    assert outbox.status(engine).backlog == 0
+    with engine.connect() as connection:
+        for statement, values in hold, read, mark:
+            steps = connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", values).all()
+            assert not [step.detail for step in steps if step.detail.startswith("SCAN")]
