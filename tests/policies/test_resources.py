@@ -47,6 +47,91 @@ def test_use_is_a_share_of_the_containers_limits(tmp_path, layout):
     assert (resources.cpu(110), resources.memory()) == pytest.approx((0.8, 0.6))
 
 
+def unified_group(path, limit, used):
+    """A group with a limit on memory in MB and on CPU in hundredths of a core, and its use of both."""
+    files = {
+        "memory.max": limit * MB if limit else "max",
+        "memory.current": used * MB,
+        "cpu.max": f"{limit * 1000 if limit else 'max'} 100000",
+        "cpu.stat": f"usage_usec {used * 10**6}",
+    }
+    own = {"proc/self/cgroup": "0::/my pod/app"}
+    return own | {f"sys/fs/cgroup/{path}/{name}": text for name, text in files.items()}
+
+
+def legacy_group(path, limit, used):
+    return {
+        "proc/self/cgroup": "5:pids:/other\n4:memory:/my pod/app\n2:cpu,cpuacct:/my pod/app\n0::/",
+        f"sys/fs/cgroup/memory/{path}/memory.limit_in_bytes": limit * MB if limit else 2**63 - 4096,
+        f"sys/fs/cgroup/memory/{path}/memory.usage_in_bytes": used * MB,
+        f"sys/fs/cgroup/cpu/{path}/cpu.cfs_quota_us": limit * 1000 if limit else -1,
+        f"sys/fs/cgroup/cpu/{path}/cpu.cfs_period_us": 100000,
+        f"sys/fs/cgroup/cpuacct/{path}/cpuacct.usage": used * 10**9,
+    }
+
+
+@pytest.mark.parametrize("group", [unified_group, legacy_group])
+@pytest.mark.parametrize(
+    "groups",
+    [
+        pytest.param({"my pod": (20, 19), "my pod/app": (None, 19)}, id="only the parent has a limit"),
+        pytest.param({"my pod": (20, 19), "my pod/app": (80, 19)}, id="the parent is tighter"),
+        pytest.param({"my pod": (80, 19), "my pod/app": (20, 19)}, id="the child is tighter"),
+        pytest.param({"my pod": (80, 76), "my pod/app": (20, 5)}, id="a sibling fills the parent"),
+        pytest.param({".": (20, 19), "my pod": (40, 19), "my pod/app": (80, 19)}, id="the grandparent"),
+        pytest.param({".": (20, 19)}, id="only the container's own group is mounted"),
+        pytest.param({"other": (20, 20), "my pod/app": (20, 19)}, id="an unrelated group is full"),
+    ],
+)
+def test_the_tightest_limit_counts(tmp_path, group, groups):
+    resources = Resources(tmp_path)
+    write(tmp_path, {"proc/self/statm": "1 1 1"})
+    for path, (limit, _) in groups.items():
+        write(tmp_path, group(path, limit, 0))
+    resources.cpu(0)
+    for path, (limit, used) in groups.items():
+        write(tmp_path, group(path, limit, used))
+    assert (resources.cpu(100), resources.memory()) == pytest.approx((0.95, 0.95))
+
+
+@pytest.mark.parametrize("own_limit", [None, 400])
+def test_a_memory_limit_counts_on_a_v1_parent_that_is_not_mounted(tmp_path, own_limit):
+    stat = f"hierarchical_memory_limit {100 * MB}\ntotal_inactive_file {4 * MB}"
+    write(tmp_path, legacy_group(".", own_limit, 99))
+    write(tmp_path, {"proc/self/statm": "1 1 1", "sys/fs/cgroup/memory/memory.stat": stat})
+    assert Resources(tmp_path).memory() == pytest.approx(0.95)
+
+
+@pytest.mark.parametrize("group", [unified_group, legacy_group])
+def test_a_quota_over_the_machines_cores_is_not_the_limit(tmp_path, group):
+    resources, cores = Resources(tmp_path), os.cpu_count()
+    write(tmp_path, group(".", 400 * cores, 0))
+    resources.cpu(0)
+    write(tmp_path, group(".", 400 * cores, 95 * cores))
+    assert resources.cpu(100) == pytest.approx(0.95)
+
+
+def test_a_quota_set_between_readings_does_not_count_earlier_use(tmp_path):
+    resources = Resources(tmp_path)
+    write(tmp_path, unified_group(".", None, 5000))
+    resources.cpu(0)
+    write(tmp_path, unified_group(".", 20, 5000))
+    assert resources.cpu(100) < 0.1
+    write(tmp_path, unified_group(".", 20, 5019))
+    assert resources.cpu(200) == pytest.approx(0.95)
+
+
+def test_a_v1_quota_with_no_accounting_applies_to_this_process(tmp_path, monkeypatch):
+    resources = Resources(tmp_path)
+    write(
+        tmp_path, {name: text for name, text in legacy_group("my pod", 20, 0).items() if "usage" not in name}
+    )
+    monkeypatch.setattr("time.process_time", lambda: 0)
+    resources.cpu(0)
+    monkeypatch.setattr("time.process_time", lambda: 19)
+    assert resources.cpu(100) == pytest.approx(0.95)
+
+
 def test_with_no_limit_memory_is_a_share_of_the_machine(tmp_path):
     pages = os.sysconf("SC_PHYS_PAGES")
     write(tmp_path, {"proc/self/statm": f"1 {pages // 4} 3", "sys/fs/cgroup/memory.max": 1 << 62})
