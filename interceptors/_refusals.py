@@ -30,11 +30,18 @@ def refusal(error: BaseException) -> Refusal | None:
         noted: Refusal | None = getattr(error, _NOTE)
         return noted
     failure = Failure.of(error, None)
-    return Refusal(failure.refused, False, False) if failure and failure.refused else None
+    return Refusal(failure.refused, False, failure.may_have_run) if failure and failure.refused else None
 
 
 def note(error: BaseException, refused: Refusal | None) -> None:
     setattr(error, _NOTE, refused)
+
+
+class Metadatum(NamedTuple):
+    """One entry of metadata, with the field names of those on a sync grpcio call."""
+
+    key: str
+    value: str
 
 
 class Refused(NamedTuple):
@@ -51,12 +58,17 @@ class Refused(NamedTuple):
     def details(self, method: str) -> str:
         return f"{method} refused ({self.reason}): {self.why}"
 
-    def trailers(self, method: str) -> tuple[tuple[str, str], ...]:
+    def trailers(self, method: str, metadata: _wire.Pairs = ()) -> tuple[Metadatum, ...]:
+        """`metadata` is the refused call's, on a server. It tells whether an earlier attempt may have run."""
         named = method if method.isascii() and method.isprintable() else ascii(method)[1:-1]
-        refused = (_wire.REFUSED, f"{self.reason} {named}")
-        return (
-            (refused,) if self.wait is None else (refused, (_wire.PUSHBACK, f"{math.ceil(self.wait * 1e3)}"))
-        )
+        if _wire.follows_an_attempt(metadata):
+            # A client that does not know the first key takes the second for a refusal that is not safe.
+            pairs = [(_wire.REFUSED_RETRY, f"{self.reason} {named}"), (_wire.REFUSED_DOWNSTREAM, self.reason)]
+        else:
+            pairs = [(_wire.REFUSED, f"{self.reason} {named}")]
+        if self.wait is not None:
+            pairs.append((_wire.PUSHBACK, f"{math.ceil(self.wait * 1e3)}"))
+        return tuple(map(Metadatum._make, pairs))
 
 
 class Failure(NamedTuple):
@@ -67,6 +79,8 @@ class Failure(NamedTuple):
     downstream: str | None
     pushback: float | None
     trailers: dict[str, Any]
+    may_have_run: bool
+    """False only for a refusal that no attempt by gRPC itself or by a proxy came before."""
 
     @classmethod
     def of(cls, error: Any, method: str | None) -> Failure | None:
@@ -78,12 +92,14 @@ class Failure(NamedTuple):
             return None
         pairs: Any = error.trailing_metadata() if hasattr(error, "trailing_metadata") else None
         trailers: dict[str, Any] = dict(iter(pairs or ()))
+        refused = _wire.parse_refused(trailers.get(_wire.REFUSED), method)
         return cls(
             code.name,
-            _wire.parse_refused(trailers.get(_wire.REFUSED), method),
+            refused or _wire.parse_refused(trailers.get(_wire.REFUSED_RETRY), method),
             _wire.parse_reason(trailers.get(_wire.REFUSED_DOWNSTREAM)),
             _wire.parse_pushback(trailers[_wire.PUSHBACK]) if _wire.PUSHBACK in trailers else None,
             trailers,
+            refused is None,
         )
 
     @property

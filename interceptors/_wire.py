@@ -13,6 +13,7 @@ ATTEMPT = "x-request-attempt"
 PRIORITY = "x-request-priority"
 IDEMPOTENCY_KEY = "idempotency-key"
 REFUSED = "x-refused"
+REFUSED_RETRY = "x-refused-retry"
 REFUSED_DOWNSTREAM = "x-refused-downstream"
 SERVER_TIME = "x-server-time"
 PUSHBACK = "grpc-retry-pushback-ms"
@@ -47,6 +48,7 @@ STATUS_OF = {
 NEVER = -1.0
 """The pushback that says not to retry."""
 
+_FIRST_ATTEMPT = {"grpc-previous-rpc-attempts": "0", "x-envoy-attempt-count": "1"}
 _REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
 
 
@@ -72,6 +74,11 @@ def format_time(epoch_seconds: float) -> str:
 
 def parse_attempt(value: object) -> int:
     return _digits(value, 4) or 0
+
+
+def follows_an_attempt(metadata: Pairs) -> bool:
+    """Whether gRPC itself or a proxy has sent this call before. A count that does not parse means yes."""
+    return any(value != _FIRST_ATTEMPT[key] for key, value in metadata if key in _FIRST_ATTEMPT)
 
 
 def parse_priority(value: object) -> int | None:

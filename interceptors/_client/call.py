@@ -224,7 +224,10 @@ class ClientCall(Retrying):
         self.status = "UNKNOWN" if failure is None else failure.code
         if failure is not None:
             _refusals.note(
-                error, Refusal(failure.refused, local, self.may_have_run) if failure.refused else None
+                error,
+                Refusal(failure.refused, local, self.may_have_run or failure.may_have_run)
+                if failure.refused
+                else None,
             )
         if self.degrader is not None and not (failure and failure.outage and failure.code != "CANCELLED"):
             if failure is not None and failure.code != "CANCELLED":

@@ -30,7 +30,7 @@ class Retrying(Outgoing):
         if self.has_answered or self.shape == REQUEST_STREAM:
             return self._withhold("stream")
         timed_out = failure.refused in (_wire.EXPIRED, _wire.CANNOT_FINISH)
-        if skewed and timed_out and self.skew_repeats < _SKEW_REPEATS:
+        if skewed and timed_out and not failure.may_have_run and self.skew_repeats < _SKEW_REPEATS:
             self.skew_repeats += 1
             return 0.0
         return self._retry_delay(failure)
@@ -44,7 +44,7 @@ class Retrying(Outgoing):
         left, attempts = self.time_left(), self.attempts - self.skew_repeats
         if failure.pushback == _wire.NEVER:
             return self._withhold("pushback")
-        if not safe and failure.refused is None:
+        if not safe and failure.may_have_run:
             return self._withhold("not_safe") if cut_short or failure.code == "UNAVAILABLE" else None
         if attempts >= policy.max_attempts:
             return self._withhold("attempts")

@@ -17,7 +17,7 @@ from .._refusals import Failure, Refused
 from ..deadline import Exceeded
 from .admission import ANSWER_TIME, Admission
 
-_OURS = (_wire.REFUSED, _wire.REFUSED_DOWNSTREAM, _wire.SERVER_TIME)
+_OURS = (_wire.REFUSED, _wire.REFUSED_RETRY, _wire.REFUSED_DOWNSTREAM, _wire.SERVER_TIME)
 
 
 class ServerCall(Admission):
@@ -62,7 +62,7 @@ class ServerCall(Admission):
             return tuple(own or ())
         trailers = [pair for pair in own or () if pair[0] not in _OURS]
         if self.started is None and self.refused is not None:
-            trailers += self.refused.trailers(self.method)
+            trailers += self.refused.trailers(self.method, self.metadata)
         elif failed and self.blamed:
             if self.downstream is not None:
                 trailers.append((_wire.REFUSED_DOWNSTREAM, self.downstream))
