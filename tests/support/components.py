@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import grpc
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -27,9 +28,10 @@ def program(name, *folders):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port left in TIME_WAIT: a server can bind it, but for a minute no other test is given it."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 def eventually(condition, timeout=20):
@@ -45,6 +47,13 @@ def listening(port):
     with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
         return True
     return False
+
+
+def wait_until_ready(channel, timeout=20):
+    """Waits for a sync channel to connect. `channel_ready_future` would make it take 0.2 s to close."""
+    core, end = channel._channel, time.time() + timeout
+    while (state := core.check_connectivity_state(True)) != grpc.ChannelConnectivity.READY.value[0]:
+        assert core.watch_connectivity_state(state, end).success, f"not connected after {timeout} s"
 
 
 class Redis:

@@ -15,7 +15,7 @@ import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool
 
 from interceptors import ClientGuard, ServerGuard, deadline
-from tests.support.components import eventually
+from tests.support.components import eventually, wait_until_ready
 
 SHAPES = ("UU", "US", "SU", "SS")
 WAIT = 20  # for what must happen: only a failing test takes this long
@@ -219,7 +219,7 @@ class Client:
             self.channel = rig.run(connect())
         else:
             self.channel = grpc.insecure_channel(target, options)
-            grpc.channel_ready_future(self.channel).result(WAIT)
+            wait_until_ready(self.channel)
             if guard and kind == "sync":
                 self.channel = guard.intercept(self.channel)
             elif guard:
