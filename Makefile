@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Most tests wait more than they compute, so there are more workers than a small machine has cores.
+WORKERS ?= 6
+PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup
 
-.PHONY: demo test lint protos soak bench bench-outbox
+.PHONY: demo test test-slow test-all lint protos soak bench bench-outbox
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -18,7 +21,14 @@ demo: $(VENV)/ready
 	$(BIN)/demo-chain $(ARGS)
 
 test: $(VENV)/ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Each of these runs several busy processes.
+test-slow: WORKERS = 2
+test-slow: $(VENV)/ready
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
 
 lint: $(VENV)/bench-ready
 	$(BIN)/ruff check .

@@ -44,9 +44,7 @@ class GoServer(Program):
 
 class Collector(Program):
     def __init__(self, stack):
-        ports = set()
-        while len(ports) < 3:
-            ports.add(free_port())
+        ports = [free_port() for _ in range(3)]
         self.grpc, self.http, self.scrape = (f"127.0.0.1:{port}" for port in ports)
         super().__init__(
             stack, "otlp-collector", "-grpc", self.grpc, "-http", self.http, "-scrape", self.scrape

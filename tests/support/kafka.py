@@ -25,7 +25,8 @@ def fetch():
         JARS.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=JARS.parent) as folder:  # an interrupted fetch leaves no JARS
             subprocess.run([*maven, f"-DoutputDirectory={folder}/jars"], check=True)
-            Path(folder, "jars").rename(JARS)
+            if not JARS.is_dir():  # another worker may have been quicker
+                Path(folder, "jars").rename(JARS)
 
 
 class Kafka:
@@ -33,16 +34,15 @@ class Kafka:
 
     def __init__(self, secure=False):
         self.secure = secure
-        ports = set()
-        while len(ports) < 3:
-            ports.add(free_port())
-        self.port, self.controller_port, secure_port = ports
+        self.port, self.controller_port, secure_port = free_port(), free_port(), free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.secure_address = f"127.0.0.1:{secure_port}"
         self.numbers = itertools.count(1)
 
     def _java(self, *arguments):
-        return [program("java"), "-Xmx512m", "-XX:+UseSerialGC", "-cp", f"{JARS}/*", *arguments]
+        # The optimising compiler would use more CPU than it saves in so short a life.
+        options = ["-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
+        return [program("java"), *options, "-cp", f"{JARS}/*", *arguments]
 
     def _configure(self):
         listeners = f"PLAINTEXT://{self.address}"
