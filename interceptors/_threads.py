@@ -1,23 +1,30 @@
-"""The library's own threads. All are daemons, start on demand, end when idle and survive a fork.
+"""The library's own threads. They start on demand, end when idle and survive a fork.
 
-ThreadPoolExecutor does none of the last three, and its `submit` can raise on gRPC's serving thread.
+ThreadPoolExecutor does not end idle threads or survive a fork, and its `submit` can raise on gRPC's serving
+thread. Like it, `Workers` lets running jobs finish before the interpreter exits.
+
+gevent may patch the standard library after this is imported, and an unpatched wait would then freeze every
+greenlet. So whatever is waited on is looked up and made by the code that waits, never at import. A lock may
+be older than the patch, so nothing that can wait, such as starting a thread, is done while one is held.
 """
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import functools
 import heapq
 import itertools
 import logging
 import os
+import queue
 import sys
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from functools import partial
-from queue import Empty, SimpleQueue
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Job: TypeAlias = Callable[[], object]
 
@@ -34,14 +41,58 @@ def _run(job: Job) -> None:
         logging.getLogger("interceptors").exception("A background job failed")
 
 
+class _Exit:
+    """Holds up the interpreter's exit while jobs run. The threads are daemons, so idle ones never do."""
+
+    _POLL = 0.01
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._running: set[object] = set()
+        self._closed = False
+
+    def run(self, job: Job) -> None:
+        running, token = self._running, object()
+        running.add(token)  # before `_closed` is read, so that `close` cannot miss a job that starts
+        if not self._closed:
+            _run(job)
+        running.discard(token)
+
+    def wait(self) -> None:
+        """Only for the jobs that are running now, or steady traffic would keep the process alive."""
+        tokens = self._running.copy()
+        try:
+            while tokens & self._running:
+                time.sleep(self._POLL)
+        finally:
+            self._running -= tokens  # after Ctrl-C, they are not waited for a second time
+
+    def close(self) -> None:
+        """From here on no job starts, since it would be killed halfway."""
+        self._closed = True
+        self.wait()
+
+
+_EXIT = _Exit()
+# ThreadPoolExecutor's own hook, which comes before any of `atexit`: those close what handlers still use.
+with contextlib.suppress(RuntimeError):  # imported after the main thread has ended
+    threading._register_atexit(_EXIT.wait)  # type: ignore[attr-defined]
+# A thread that is no daemon, or a later `atexit` function, may have kept a server running until this one.
+atexit.register(_EXIT.close)
+
+
 class Workers:
     """Runs jobs on up to `most` threads; further jobs wait their turn.
 
     While those threads are all stuck, it adds more, up to `if_stuck` in all. A mere burst adds none.
+    Running jobs finish before the interpreter exits, unless `daemon` is set.
     """
 
-    def __init__(self, name: str, most: int = 1_000_000, *, if_stuck: int = 0) -> None:
+    def __init__(self, name: str, most: int = 1_000_000, *, if_stuck: int = 0, daemon: bool = False) -> None:
         self._name = name
+        self._run = _run if daemon else _EXIT.run
         self._most = most
         self._if_stuck = if_stuck
         self.reset()
@@ -49,7 +100,7 @@ class Workers:
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._idle: list[SimpleQueue[Job]] = []
+        self._idle: list[queue.SimpleQueue[Job]] = []
         self._backlog: deque[Job] = deque()
         self._threads = 0
         self._watching = False
@@ -59,18 +110,21 @@ class Workers:
             if self._idle:
                 self._idle.pop().put(job)  # the latest to rest, so that spare threads get to expire
                 return
-            if self._threads >= self._most:
+            if full := self._threads >= self._most:
                 self._backlog.append(job)
-                if not self._watching:
-                    self._watch()
-                return
-            self._threads += 1
-        self._start(job)
+            else:
+                self._threads += 1
+        if not full:
+            self._start(job)
+        elif self._if_stuck:
+            self._watch()
 
     def _watch(self) -> None:
-        self._watching = bool(self._if_stuck and self._backlog)
-        if self._watching:
-            later(_STUCK, partial(self._relieve, self._backlog[0]))
+        with self._lock:
+            if self._watching or not self._backlog:
+                return
+            self._watching, first = True, self._backlog[0]
+        later(_STUCK, functools.partial(self._relieve, first))
 
     def _relieve(self, first: Job) -> None:
         with self._lock:
@@ -78,12 +132,13 @@ class Workers:
             more = min(_RELIEF, len(self._backlog), self._if_stuck - self._threads) if stuck else 0
             jobs = [self._backlog.popleft() for _ in range(more)]
             self._threads += len(jobs)
-            self._watch()
+            self._watching = False
+        self._watch()
         for job in jobs:
             self._start(job)
 
     def _start(self, job: Job) -> None:
-        inbox: SimpleQueue[Job] = SimpleQueue()
+        inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
         inbox.put(job)
         try:
             threading.Thread(target=self._work, args=(inbox,), name=self._name, daemon=True).start()
@@ -92,11 +147,11 @@ class Workers:
                 self._threads -= 1
                 self._backlog.append(job)
 
-    def _work(self, inbox: SimpleQueue[Job]) -> None:
+    def _work(self, inbox: queue.SimpleQueue[Job]) -> None:
         while True:
             try:
-                _run(inbox.get(timeout=_IDLE_LIFE))
-            except Empty:
+                self._run(inbox.get(timeout=_IDLE_LIFE))
+            except queue.Empty:
                 with self._lock:
                     if inbox in self._idle:
                         self._idle.remove(inbox)
@@ -128,13 +183,16 @@ class _Timers:
         self.reset()
 
     def reset(self) -> None:
-        self._inbox: SimpleQueue[tuple[float, int, Timer]] = SimpleQueue()
-        self._running = threading.Lock()
+        self._new: deque[tuple[float, int, Timer]] = deque()
+        self._wakeups: queue.SimpleQueue[None] | None = None  # made by the thread that waits on it
+        self._running = threading.Lock()  # never waited for
 
     def later(self, delay: float, job: Job) -> Timer:
         """Runs `job`, which must not block, after `delay` seconds."""
         timer = Timer(job)
-        self._inbox.put((time.monotonic() + delay, next(self._order), timer))
+        self._new.append((time.monotonic() + delay, next(self._order), timer))
+        if (wakeups := self._wakeups) is not None:
+            wakeups.put(None)
         # While the interpreter finalizes, Python 3.11 waits for ever for a new thread to start.
         if not sys.is_finalizing() and self._running.acquire(blocking=False):
             try:
@@ -146,16 +204,20 @@ class _Timers:
     def _work(self) -> None:
         heap: list[tuple[float, int, Timer]] = []
         sweep_at = 1024
+        wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         while True:
+            self._wakeups = wakeups  # before `_new` is read, so that no timer goes unnoticed
+            while self._new:
+                heapq.heappush(heap, self._new.popleft())
             while heap and (heap[0][0] <= time.monotonic() or heap[0][2].job is None):
                 self._fire(heapq.heappop(heap)[2])
             try:
                 wait = min(max(0.0, heap[0][0] - time.monotonic()), _IDLE_LIFE) if heap else _IDLE_LIFE
-                heapq.heappush(heap, self._inbox.get(timeout=wait))
-            except Empty:
+                wakeups.get(timeout=wait)
+            except queue.Empty:
                 if not heap:
                     self._running.release()
-                    if self._inbox.empty() or not self._running.acquire(blocking=False):
+                    if not self._new or not self._running.acquire(blocking=False):
                         return
             if len(heap) > sweep_at:  # cancelled timers with distant times must not pile up
                 heap = sorted(entry for entry in heap if entry[2].job is not None)
@@ -170,10 +232,22 @@ class _Timers:
 
 _TIMERS = _Timers()
 later = _TIMERS.later
-BACKGROUND = Workers("guard-background", most=1000)
+# For chores, and for a client's callbacks, which grpcio too would run on a daemon thread.
+BACKGROUND = Workers("guard-background", most=1000, daemon=True)
+
+
+@functools.cache
+def _only(kind: type[threading.local]) -> threading.local:
+    return kind()
+
+
+def local() -> Any:
+    """The library's thread-local. Once gevent has patched it is a new one, local to each greenlet."""
+    return _only(threading.local)
 
 
 def _after_fork() -> None:
+    _EXIT.reset()
     _TIMERS.reset()
     for workers in _ALL_WORKERS:
         workers.reset()

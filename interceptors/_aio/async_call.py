@@ -13,7 +13,7 @@ from .contexts import AsyncContext, WritingContext
 from .server_call import AioCall, breathe
 from .waiting import Signal
 
-_REDIS = _threads.Workers("guard-redis", most=16)
+_REDIS = _threads.Workers("guard-redis", most=16, daemon=True)
 _END = object()
 _CLOSING: set[asyncio.Future[None]] = set()  # a loop holds its tasks weakly
 

@@ -6,10 +6,10 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from queue import Empty, SimpleQueue
 from time import thread_time
 from typing import Any
 
@@ -19,6 +19,7 @@ from .. import _grpcio, _threads
 from .contexts import PlainContext
 from .server_call import AioCall, breathe
 
+_CLOSERS = _threads.Workers("guard-closers", most=1000)  # they run the `finally` blocks of handlers
 _END = object()
 _LOOP_PATIENCE = 60.0  # a loop that has been stopped must not keep a thread for ever
 
@@ -30,7 +31,7 @@ class PlainCall(AioCall):
         self._loop = asyncio.get_running_loop()
         self._variables = contextvars.copy_context()  # the threads are shared, and keep what is set on them
         self._owner = threading.Lock()  # taken by whoever is to end the call: its thread, or its task
-        self._parked: SimpleQueue[Iterator[Any]] = SimpleQueue()  # the handler's iterator, during a yield
+        self._parked: queue.SimpleQueue[Iterator[Any]] = queue.SimpleQueue()  # the iterator, during a yield
         self._task = task = asyncio.current_task()
         if task is not None:
             task.add_done_callback(self._task_done)
@@ -44,7 +45,7 @@ class PlainCall(AioCall):
             self.drop()
         elif (responses := self._unpark()) is not None:
             # Once a caller has left, grpcio's thread may wait for ever to hand over a response.
-            _threads.BACKGROUND.run(lambda: self._abandon(responses))
+            _CLOSERS.run(lambda: self._abandon(responses))
 
     def __del__(self) -> None:
         """The only sign of the end of a call that was handed on and never run."""
@@ -54,7 +55,7 @@ class PlainCall(AioCall):
     def _unpark(self) -> Iterator[Any] | None:
         try:
             return self._parked.get_nowait()
-        except Empty:
+        except queue.Empty:
             return None
 
     def _abandon(self, responses: Iterator[Any]) -> None:

@@ -8,7 +8,6 @@ skips the handler of a call that expired, was cancelled or has no valid message.
 from __future__ import annotations
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,7 +25,7 @@ from .._server.intake import Breather, Intake
 from .server_call import SyncServerCall
 
 # These calls take microseconds, unless a caller is slow to send the request that grpcio waits for.
-_REFUSERS = _threads.Workers("guard-refusals", most=32, if_stuck=1000)
+_REFUSERS = _threads.Workers("guard-refusals", most=32, if_stuck=1000, daemon=True)
 _HEALTH = _threads.Workers("guard-health", most=2, if_stuck=1000)
 
 
@@ -96,20 +95,12 @@ class _Routed:
         return self._call(*arguments)
 
 
-class _Handover(threading.local):
-    """`submit` follows `intercept_service` on the serving thread, so a thread-local carries the route."""
-
-    route: _Route | None = None
-
-
-_HANDOVER = _Handover()
-
-
 class DispatchingExecutor(ThreadPoolExecutor):
     """A server's pool that sends calls to their compartments even when an outer interceptor hides those."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        route, _HANDOVER.route = _HANDOVER.route, None
+        # This follows `intercept_service` on the serving thread, so a thread-local carries the route.
+        route: _Route | None = vars(_threads.local()).pop("route", None)
         if route is None or route.taken:
             return super().submit(fn, *args, **kwargs)
         return route.submit(fn, *args, **kwargs)
@@ -123,7 +114,7 @@ class ServerInterceptor(grpc.ServerInterceptor):
     def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
         handler = continuation(handler_call_details)
         if handler is None:
-            _HANDOVER.route = None
+            _threads.local().route = None
             return None
         method, intake = handler_call_details.method, self._intake
         plan = self._plans[method]
@@ -132,7 +123,7 @@ class ServerInterceptor(grpc.ServerInterceptor):
         if handler.request_streaming or handler.response_streaming:
             call.streams, call.responds_once = True, not handler.response_streaming
         route = self._route(call) if plan.limited or method == HEALTH_CHECK else None
-        _HANDOVER.route = route
+        _threads.local().route = route
         guarded: Any = call
         if route is None:
             intake.pooled = call.pooled = intake.pooled + 1

@@ -70,12 +70,12 @@ class Instruments:
 
 
 _MADE: weakref.WeakKeyDictionary[metrics.MeterProvider, Instruments] = weakref.WeakKeyDictionary()
-_MAKING = threading.Lock()
+_MAKING: weakref.WeakKeyDictionary[metrics.MeterProvider, threading.Lock] = weakref.WeakKeyDictionary()
 
 
 def instruments_of(provider: metrics.MeterProvider) -> Instruments:
     if provider not in _MADE:
-        with _MAKING:
+        with _MAKING.setdefault(provider, threading.Lock()):  # not made at import, which may precede gevent
             if provider not in _MADE:
                 _MADE[provider] = Instruments(provider)
     return _MADE[provider]

@@ -11,7 +11,7 @@ from .. import _log as log
 from .. import _threads
 from ._store import Claim, Store
 
-STORE_THREADS = _threads.Workers("guard-idempotency", most=64)
+STORE_THREADS = _threads.Workers("guard-idempotency", most=64, daemon=True)
 
 _RENEWALS = 3  # in each lease, so that one may fail
 _MOST_DOUBTS = 1000

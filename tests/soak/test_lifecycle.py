@@ -57,17 +57,39 @@ def test_a_stop_without_grace_ends_the_queue(kind):
         server.reaches(0)
 
 
-def run(program, *arguments):
+def output(program, *arguments):
     """The guards' idle threads live for 60 s, so an exit that waited for them would not be in time."""
     command = [sys.executable, "-m", f"tests.soak.programs.{program}", *arguments]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=45)
-    assert (ended.returncode, ended.stdout) == (0, "done\n"), ended.stderr
-    assert "Traceback" not in ended.stderr
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr
+    return ended.stdout.split()
+
+
+def run(program, *arguments):
+    assert output(program, *arguments) == ["done"]
 
 
 @pytest.mark.parametrize("left", ["idle_threads", "open_stream", "backoff", "queued_calls"])
 def test_the_interpreter_exits_with_guards_never_closed(left):
     run("exiting", left)
+
+
+@pytest.mark.parametrize("threads", ["bulkhead", "shed", "health"])
+def test_a_running_handler_finishes_before_the_atexit_functions(threads):
+    assert output("finishing", threads) == ["finished", "atexit"]
+
+
+def test_an_exit_under_traffic_cuts_no_handler_short_and_does_not_serve_the_whole_queue():
+    lines = output("finishing", "traffic")
+    assert 0 < lines.count("began") == lines.count("ended") < 400
+
+
+def test_a_server_goes_on_while_a_thread_outlives_the_main_one():
+    assert output("finishing", "served_by_a_thread") == ["began", "ended", "atexit"]
+
+
+def test_a_stuck_fallback_does_not_hold_up_the_exit():
+    assert output("finishing", "client_callback") == ["atexit"]
 
 
 def test_a_client_exits_with_a_call_under_way():

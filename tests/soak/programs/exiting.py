@@ -9,10 +9,13 @@ import grpc
 from interceptors import Bulkhead, ClientGuard, ClientPolicy, Retry, ServerGuard, ServerPolicy
 from tests.support.components import eventually
 
+ending = threading.Event()
+
 
 def endless(request, context):
+    """Exit waits for a running handler, as it does with no guard."""
     yield b"first"
-    threading.Event().wait()
+    ending.wait()
 
 
 handlers = {
@@ -44,3 +47,4 @@ if left == "queued_calls":
     queued = [channel.unary_unary("/a.B/Fine").future(b"", timeout=600) for _ in range(3)]
     eventually(lambda: inbound.snapshot()["compartments"]["a.B"]["waiting"] == 3)
 print("done")
+threading._register_atexit(ending.set)

@@ -38,7 +38,7 @@ for _ in range(3):
     ready.acquire()
 
 if child := os.fork():
-    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))  # an ordinary exit would wait for the call
 
 signal.alarm(40)  # a child that hangs must not outlive the test
 with Rig(sys.argv[1], sys.argv[1]) as rig:
