@@ -55,8 +55,8 @@ def sync_channel(client: str, port: int, *, breakers: bool = True) -> grpc.Chann
 def aio_channel(client: str, port: int, *, breakers: bool = True) -> grpc.aio.Channel:
     interceptors: Any = None
     if client in (GUARDS, THROTTLE):
-        interceptors = _guard(client, breakers).aio_interceptors()
-    elif client == NAIVE:
+        return _guard(client, breakers).intercept(grpc.aio.insecure_channel(address(port)))
+    if client == NAIVE:
         interceptors = [_Naive()]
     elif client == HAND:
         from . import hand

@@ -29,12 +29,11 @@ def stub(kind: Callable[[Any], Any], channel: object) -> Any:
 
 
 async def aio_channel(stack: AsyncExitStack, hop: Hop, target: str, backend: str) -> grpc.aio.Channel:
-    interceptors: list[Any]
     if isinstance(hop, Plain):
-        interceptors = [plain.AioClient(hop)]
+        channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS, interceptors=[plain.AioClient(hop)])
     else:
-        interceptors = ClientGuard(hop.outbound, name=backend).aio_interceptors()
-    channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS, interceptors=interceptors)
+        guard = ClientGuard(hop.outbound, name=backend)
+        channel = guard.intercept(grpc.aio.insecure_channel(target, CHANNEL_OPTIONS))
     await stack.enter_async_context(channel)
     await asyncio.wait_for(channel.channel_ready(), _CONNECT_TIME)
     return channel

@@ -9,6 +9,17 @@ tests/integration/test_grpcio_facts.py pins each of them.
 - Generated stubs pass `_registered_method` to a channel. Guarded channels pass on whatever they are given.
 - An intercepted aio call reads `_done_writing_flag` from the call that an interceptor returns. Ours pass
   every attribute that they lack on to grpcio's own call.
+- Beneath an interceptor's own response iterator, that call must be grpcio's private `StreamStreamCall`
+  (`passes_for_a_bidi_call`). If ours stops passing for one, `write` raises TypeError there.
+- An aio channel has a `_loop` (`loop_of`). If it goes, stubs must be made on the channel's loop. It lists its
+  interceptors (`interceptors_of`); if not, a call under the official instrumentation gets two client spans.
+- A newer aio channel keeps its calls alive with `_register_call`, and an older one lets the collector cancel
+  a dropped stream (`DROPPING_CANCELS`). If the name goes, a stream that is read and dropped is cancelled.
+- A closed channel raises with a fixed text (`is_closed_channel`). If it changes, a call that was waiting
+  raises that error. A locally cancelled aio call has fixed details (`is_local_cancellation`). If they change,
+  it counts as cancelled by the server, which is retried only if `Retry.codes` lists CANCELLED.
+- A status that comes with no headers is first reported as empty headers, less than `STATUS_LAG` before it.
+  If it takes longer, a stream whose caller has read those headers is not retried.
 - A sync server runs each call in a new `contextvars.Context`. If it stopped, a guarded call would still
   replace the deadline that the last one left on its thread.
 - A request that cannot be serialized, a request iterator that raises and invalid metadata each fail with a
@@ -30,13 +41,21 @@ from __future__ import annotations
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
+
+from grpc import aio
+
+_Class = TypeVar("_Class", bound=type)
 
 NO_DEADLINE = 1e9  # a sync server reports none as about 9e18 seconds
 UNKNOWN: Any = object()
+STATUS_LAG = 0.025
+DROPPING_CANCELS = not hasattr(getattr(getattr(aio, "_channel", None), "Channel", None), "_register_call")
 
 _CALLERS_FAULTS = ("Exception serializing request!", "Exception iterating requests!", "Invalid metadata")
 _FAILED_WRITE = "Internal error from Core"
+_LOCAL_CANCELLATIONS = ("Locally cancelled by application!", "Cancelled upon garbage collection!")
+_CLOSED_CHANNEL = ("Cannot invoke RPC", "Channel is closed")
 
 
 def direct(wrapper: Any, behavior: object, pool: ThreadPoolExecutor | None) -> None:
@@ -64,3 +83,25 @@ def is_callers_fault(error: Any) -> bool:
 
 def is_failed_write(error: Any) -> bool:
     return bool(error.details() == _FAILED_WRITE)
+
+
+def is_local_cancellation(error: Any) -> bool:
+    return error.details() in _LOCAL_CANCELLATIONS and error.code().name == "CANCELLED"
+
+
+def is_closed_channel(error: BaseException) -> bool:
+    return isinstance(error, ValueError | aio.UsageError) and str(error).startswith(_CLOSED_CHANNEL)
+
+
+def loop_of(channel: aio.Channel) -> asyncio.AbstractEventLoop:
+    return getattr(channel, "_loop", None) or asyncio.get_event_loop()
+
+
+def interceptors_of(channel: aio.Channel) -> list[object]:
+    return list(getattr(channel, "_unary_unary_interceptors", ()))
+
+
+def passes_for_a_bidi_call(kind: _Class) -> _Class:
+    if (native := getattr(getattr(aio, "_call", None), "StreamStreamCall", None)) is not None:
+        native.register(kind)
+    return kind

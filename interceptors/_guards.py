@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Generic, Self, TypedDict, TypeVar, Unpack
+from typing import Any, ClassVar, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 import grpc
 import pybreaker
@@ -15,14 +15,16 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from . import _checks as checks
+from ._aio import channel as aio_channel
 from ._aio import client as aio_client
 from ._aio import server as aio_server
+from ._client.plan import ClientPlan, skew_of
+from ._client.stages.breaker import BreakerStage
 from ._config import document, service_config
 from ._config.document import Document
 from ._config.policy import ClientPolicy, Policy, ServerPolicy
 from ._config.table import Table
 from ._log import LOGGER
-from ._plans.client import ClientPlan, skew_of
 from ._plans.plans import Plan, Plans, States
 from ._plans.server import ServerPlan
 from ._policies import Clock
@@ -188,11 +190,16 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
         """Imports the timeouts and retry policies of a gRPC service config: a dict, JSON text or a path."""
         return cls._from(service_config.load(config), base, options)
 
-    def intercept(self, channel: grpc.Channel) -> grpc.Channel:
-        """Returns the sync channel, guarded."""
+    @overload
+    def intercept(self, channel: grpc.Channel) -> grpc.Channel: ...
+
+    @overload
+    def intercept(self, channel: grpc.aio.Channel) -> grpc.aio.Channel: ...
+
+    def intercept(self, channel: grpc.Channel | grpc.aio.Channel) -> grpc.Channel | grpc.aio.Channel:
+        """Returns the channel, sync or aio, guarded. Closing it closes the one that was given."""
         if isinstance(channel, grpc.aio.Channel):
-            allowed = "a sync channel (make an aio one with interceptors=guard.aio_interceptors())"
-            raise checks.wrong("intercept: channel", channel, allowed)
+            return aio_channel.Channel(self._plans, channel)
         return sync_client.Channel(self._plans, channel)
 
     def interceptor(self) -> grpc.UnaryUnaryClientInterceptor:
@@ -200,17 +207,16 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
         return sync_client.ClientInterceptor(self._plans)
 
     def aio_interceptors(self) -> list[grpc.aio.ClientInterceptor]:
-        """For `grpc.aio.insecure_channel(target, interceptors=...)` and `secure_channel`."""
+        """For `grpc.aio.insecure_channel(target, interceptors=...)`. Prefer `intercept`, which is faster."""
         return aio_client.interceptors(self._plans)
 
     def breaker(self, method: str) -> pybreaker.CircuitBreaker:
         """The breaker of `"pkg.Service/Method"`."""
         if not isinstance(method, str) or method.removeprefix("/").count("/") != 1:
             raise checks.wrong("breaker: method", method, '"pkg.Service/Method"')
-        circuit = self._plans[method].circuit
-        if circuit is None:
+        if (stage := self._plans[method].stage(BreakerStage)) is None:
             raise checks.wrong("breaker: method", method, "one whose policy has a breaker")
-        return circuit
+        return stage.circuit
 
     def snapshot(self) -> dict[str, Any]:
         return {**super().snapshot(), "clock_skew": skew_of(self._plans.states).shift}

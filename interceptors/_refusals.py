@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import grpc
+from google.protobuf import any_pb2, duration_pb2, empty_pb2
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from . import _wire
 
 _NOTE = "_guard_refusal"
+_RICH_STATUS = "grpc-status-details-bin"
+_DETAILS, _RETRY_DELAY = 3, 1  # field numbers in Status and in RetryInfo
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,29 @@ class Refused(NamedTuple):
         return tuple(map(Metadatum._make, pairs))
 
 
+def _pushback(trailers: dict[str, Any]) -> float | None:
+    if _wire.PUSHBACK in trailers:
+        return _wire.parse_pushback(trailers[_wire.PUSHBACK])
+    return _retry_info(trailers[_RICH_STATUS]) if _RICH_STATUS in trailers else None
+
+
+def _retry_info(status: object) -> float | None:
+    """The delay of a `google.rpc.RetryInfo` in a `google.rpc.Status`. Their protos are no dependency."""
+    with contextlib.suppress(DecodeError):
+        for detail in map(any_pb2.Any.FromString, _fields(status, _DETAILS)):
+            if detail.TypeName() == "google.rpc.RetryInfo":
+                for delay in map(duration_pb2.Duration.FromString, _fields(detail.value, _RETRY_DELAY)):
+                    seconds = delay.seconds + delay.nanos / 1e9
+                    return seconds if seconds > 0 else None
+    return None
+
+
+def _fields(message: object, number: int) -> list[bytes]:
+    """The serialized values of one field of a serialized message."""
+    fields: Any = UnknownFieldSet(empty_pb2.Empty.FromString(message)) if isinstance(message, bytes) else ()
+    return [field.data for field in fields if field.field_number == number and isinstance(field.data, bytes)]
+
+
 class Failure(NamedTuple):
     """What a failed attempt's status and trailers say."""
 
@@ -97,7 +126,7 @@ class Failure(NamedTuple):
             code.name,
             refused or _wire.parse_refused(trailers.get(_wire.REFUSED_RETRY), method),
             _wire.parse_reason(trailers.get(_wire.REFUSED_DOWNSTREAM)),
-            _wire.parse_pushback(trailers[_wire.PUSHBACK]) if _wire.PUSHBACK in trailers else None,
+            _pushback(trailers),
             trailers,
             refused is None,
         )

@@ -1,16 +1,15 @@
-"""aio call objects for what grpcio did not produce. Returned, not raised, as outer interceptors expect."""
+"""aio call objects for what grpcio did not produce."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Generator
 from typing import Any
 
 import grpc
 from grpc import aio
 
-from .._client.call import ClientCall
-from .._refusals import Refused, refusal
+from .._refusals import Refusal, Refused, note
 
 
 class AioRpcError(aio.AioRpcError):
@@ -20,36 +19,33 @@ class AioRpcError(aio.AioRpcError):
         return (*super().__reduce__()[:2], vars(self))
 
 
-def last_error(call: ClientCall) -> BaseException:
-    error = call.give_up(_refusing)
-    noted = refusal(error)
-    if type(error) is aio.AioRpcError and noted is not None and (noted.local or noted.may_have_run):
-        error.__class__ = AioRpcError
+def noted(error: BaseException, refused: Refusal | None) -> BaseException:
+    """Tells `refusal` what the guard knows. grpcio makes a new error each time that a call is awaited."""
+    if isinstance(error, aio.AioRpcError):
+        note(error, refused)
+        if type(error) is aio.AioRpcError and refused is not None and (refused.local or refused.may_have_run):
+            error.__class__ = AioRpcError
     return error
 
 
-def _refusing(refused: Refused, method: str) -> aio.AioRpcError:
+def refusing(refused: Refused, method: str) -> aio.AioRpcError:
     details = refused.details(method)
     return aio.AioRpcError(
         refused.code, aio.Metadata(), aio.Metadata(*refused.trailers(method)), details, details
     )
 
 
-class AnyShape(aio.UnaryUnaryCall, aio.UnaryStreamCall, aio.StreamUnaryCall, aio.StreamStreamCall):  # type: ignore[type-arg]
-    """grpcio rewraps whatever an interceptor returns unless it has the base class of the call's shape."""
-
-
-class Ended(AnyShape):
+class Ended:
     """A call that is over: with an error, with a response, or else cancelled."""
 
     def __init__(self, error: Any = None, response: Any = None, trailers: Any = ()) -> None:
-        self._error = error
+        self.error = error
         self._response = response
         self._trailers = trailers
 
     def _raise_for_status(self) -> None:
-        if self._error is not None:
-            raise self._error
+        if self.error is not None:
+            raise self.error
         if self._response is None:
             raise asyncio.CancelledError
 
@@ -70,6 +66,8 @@ class Ended(AnyShape):
         self._raise_for_status()
 
     async def write(self, request: Any) -> None:
+        if self.error is not None:  # as for a write that was waiting for the call to begin
+            raise self.error
         raise asyncio.InvalidStateError("RPC already finished.")
 
     async def done_writing(self) -> None:
@@ -82,20 +80,14 @@ class Ended(AnyShape):
         return False
 
     def cancelled(self) -> bool:
-        if isinstance(self._error, aio.AioRpcError):  # grpcio's own calls say so whoever cancelled
-            return self._error.code() is grpc.StatusCode.CANCELLED
-        return self._error is None and self._response is None
-
-    def time_remaining(self) -> float | None:
-        return None
-
-    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        callback(self)
+        if isinstance(self.error, aio.AioRpcError):  # grpcio's own calls say so whoever cancelled
+            return self.error.code() is grpc.StatusCode.CANCELLED
+        return self.error is None and self._response is None
 
     def _ask(self, name: str, otherwise: Any) -> Any:
-        if self._error is not None and not hasattr(self._error, name):
-            raise self._error  # no status, so grpcio's own calls raise it here too
-        return otherwise if self._error is None else getattr(self._error, name)()
+        if self.error is not None and not hasattr(self.error, name):
+            raise self.error  # no status, so grpcio's own calls raise it here too
+        return otherwise if self.error is None else getattr(self.error, name)()
 
     async def code(self) -> Any:
         return self._ask("code", grpc.StatusCode.CANCELLED if self.cancelled() else grpc.StatusCode.OK)

@@ -1,4 +1,4 @@
-"""Recovers the server's status when grpcio replaces it.
+"""Reads the status of an aio call that is done, and recovers the server's when grpcio replaces it.
 
 If a server ends a call while an aio client is writing, as every refusal of a request stream does, the failed
 write can set the status to INTERNAL, before or after the real one arrives. A done callback catches a real
@@ -8,7 +8,6 @@ status that comes first. Nothing need announce one that comes second, so the cal
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Coroutine
 from typing import Any
 
@@ -20,37 +19,31 @@ from .. import _grpcio
 _PAUSES = tuple(0.001 * 2**step for step in range(10))  # a second in all: the status is already on its way
 
 
-def _now(question: Coroutine[Any, Any, Any]) -> Any:
-    """A call that is done answers without suspending. None if this one does not."""
+async def error_of(rpc: Any) -> aio.AioRpcError | None:
+    """None if it succeeded. This suspends only after a failed write, or for a call that is not grpcio's."""
+    error = await _error_now(rpc)
+    for pause in _PAUSES:
+        if error is None or not _grpcio.is_failed_write(error):
+            break
+        await asyncio.sleep(pause)
+        error = await _error_now(rpc)
+    return error
+
+
+async def _error_now(rpc: Any) -> aio.AioRpcError | None:
+    if (code := await rpc.code()) is grpc.StatusCode.OK:
+        return None
+    headers, trailers = await rpc.initial_metadata(), await rpc.trailing_metadata()
+    return aio.AioRpcError(code, headers, trailers, await rpc.details(), await rpc.debug_error_string())
+
+
+def ran_at_once(coroutine: Coroutine[Any, Any, None]) -> bool:
+    """Runs it without a task. If it suspends, it is given up, so it must be safe to begin again."""
     try:
-        question.send(None)
-    except StopIteration as answered:
-        return answered.value
-    question.close()
-    return None
-
-
-class ServerStatus:
-    def __init__(self, attempt: Any) -> None:
-        self._error: aio.AioRpcError | None = None
-        self._arrived = False
-        with contextlib.suppress(NotImplementedError):  # what an inner interceptor returned
-            attempt.add_done_callback(self._note)
-
-    def _note(self, call: Any) -> None:
-        with contextlib.suppress(Exception):  # raised from here, it would keep other callbacks from running
-            code, trailers, details = _now(call.code()), _now(call.trailing_metadata()), _now(call.details())
-            error = aio.AioRpcError(code, _now(call.initial_metadata()), trailers, details, details)
-            if not _grpcio.is_failed_write(error):
-                self._error = None if code in (None, grpc.StatusCode.OK) else error
-                self._arrived = True
-
-    async def behind(self, error: aio.AioRpcError, attempt: Any) -> aio.AioRpcError:
-        if not _grpcio.is_failed_write(error):
-            return error
-        for pause in _PAUSES:
-            if self._arrived:
-                break
-            await asyncio.sleep(pause)
-            self._note(attempt)
-        return self._error or error
+        awaited = coroutine.send(None)
+    except StopIteration:
+        return True
+    if asyncio.isfuture(awaited):
+        awaited._asyncio_future_blocking = False  # as a task would, so that it can be awaited again
+    coroutine.close()
+    return False

@@ -8,8 +8,8 @@ import math
 
 
 class Signal:
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self._loop = loop or asyncio.get_running_loop()
         self._future: asyncio.Future[None] = self._loop.create_future()
 
     def set(self) -> None:

@@ -1,280 +1,365 @@
-"""One outgoing call over all its attempts. It owns its permits and decides; an adapter sends and waits.
+"""One outgoing call over all its attempts: a state machine that does no I/O and takes no lock of its own.
 
-An adapter loops: `prepare` until it stops asking to wait; unless `refused`, send with `timeout` and
-`headers`; then `succeeded` or `failed`. It calls `finish` on every path.
-
-Its other parts are base classes, and not objects that it holds, so that they cost a call nothing.
+An adapter asks `next` what to do, and asks again after each wait and each `failed`. It reports on the
+attempts that it sends, and cancels any that become `settled` while they run. News of a settled attempt is
+ignored. Once the call is `finished` it holds no permit, and `cancel` finishes it from any state.
 """
 
 from __future__ import annotations
 
+import copy
 import math
+import random
 from collections.abc import Callable
 from time import monotonic, time
 from typing import Any
 
-from .. import _grpcio, _refusals, _wire
-from .._policies.breaker import HALF_OPEN, Permit
-from .._policies.line import Place, Ticket
+from opentelemetry.context import Context, get_current
+
+from .. import _refusals, _wire
+from .._policies import Clock, Random
 from .._policies.skew import LISTEN_EVERY
 from .._refusals import Failure, Refusal, Refused
-from .._wire import DEADLINE
-from .outgoing import REQUEST_STREAM
-from .retrying import Retrying
+from .._scope import CURRENT
+from .._telemetry.reports import ClientReport
+from .._wire import DEADLINE, NORMAL
+from . import outgoing
+from .attempt import REQUEST_STREAM, RESPONSE_STREAM, Attempt
+from .degrade import Degrader
+from .plan import ClientPlan
+from .retrying import Retries
 
-_CROWDED = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH)
-_OVERLOAD = (*_CROWDED, _wire.RATE_LIMITED, _wire.THROTTLED)
 
-
-class ClientCall(Retrying):
-    limiting = False  # past the breaker, and on its way through the limits
-    permit: Permit | None = None
-    turn: float | None = None  # under the rate limit, while it waits for it
-    ticket: Ticket | None = None
-    refused: Refused | None = None
-    wants_trailers = False  # of a good answer: fetching them is a large part of our cost
-    _first_answer = 0.0
-    may_have_run = False
-    error: BaseException | None = None
-    failure: Failure | None = None
-    status = "CANCELLED"
+class ClientCall:
+    # Defaults live on the class, so that the common call sets few of them.
+    priority = NORMAL
+    metadata: Any = ()
+    report: ClientReport | None = None
+    attempt_context: Context | None = None  # to be current while sending, for spans made beneath us
+    degrader: Degrader | None = None
+    attempts = 0  # that have been sent
+    committed = False  # the caller has seen a part of one attempt, so no other may follow
     finished = False
+    status = "CANCELLED"
+    on_wake: Callable[[], object] | None = None  # an adapter sets it before a wait, and then checks `woken`
+    woken = False
+    wants_more = True  # another attempt is planned, and has yet to ask the stages
+    has_waited = False  # for a stage or a retry, so that its attempts are sent later than the caller asked
+    _due = -math.inf  # when that attempt may ask them
+    _unsent: Attempt | None = None  # waiting for a stage
+    _sent_at = math.inf  # of the latest attempt
+    _retries: Retries | None = None
+    _may_have_run = 0  # attempts sent, less those that a server refused with a promise
+    _error: BaseException | None = None  # the latest
+    _failure: Failure | None = None
 
-    # Before an attempt
+    def __init__(
+        self,
+        plan: ClientPlan,
+        method: outgoing.Method,
+        request: Any,
+        timeout: float | None,
+        metadata: Any,
+        wait_for_ready: bool | None = None,
+        clock: Clock = monotonic,
+        random: Random = random.random,
+    ) -> None:
+        self.began = now = clock()
+        self.plan = plan
+        self.method = method
+        self.shape = shape = method.shape
+        self.wait_for_ready = wait_for_ready
+        self.clock = clock
+        self._random = random
+        self._timeout = timeout
+        self._running: list[Attempt] = []
+        scope = CURRENT.get()
+        self._inbound = scope.inbound
+        self.at, self._source = outgoing.earliest_deadline(plan, shape, timeout, scope, now)
+        if metadata or scope.priority is not None:
+            self.metadata, self.priority = outgoing.own_metadata(plan, metadata or (), scope, self.at)
+        if plan.fallback is not None and not shape:
+            self.degrader = Degrader(plan.fallback, plan.last_good, request, self.metadata)
+            if self.at is not None and self.at > now:
+                self.at -= min(plan.fallback.reserve, (self.at - now) / 2)
+        if plan.idempotency_key and not shape:
+            self.metadata = outgoing.with_idempotency_key(self.metadata)
+        if plan.budget is not None and not plan.budget.full:
+            plan.budget.deposit()
+        telemetry = plan.telemetry
+        if now >= telemetry.look_at:
+            telemetry.look(now)
+        if telemetry.on:
+            self._begin_report()
+        elif get_current():
+            self.metadata = outgoing.with_trace_headers(self.metadata, None)
 
-    def prepare(self, wake: Callable[[], object] | None = None) -> float | None:
-        """A number means: wait that long, or until `wake`, and ask again. A limited plan needs `wake`."""
-        plan, at, now = self.plan, self.at, monotonic()
-        refused = None
-        if at is not None and not at > now:
-            late = (now - at) * 1000
-            refused = Refused(
-                _wire.EXPIRED, f"not sent, as the {self.source} deadline passed {late:.0f} ms ago"
-            )
-        elif self.inbound is not None and self.inbound.caller_left():
-            refused = Refused(_wire.CANCELLED, "not sent, as the inbound call that it serves was cancelled")
-        elif plan.circuit is not None and not self.limiting:
-            self.permit = plan.circuit.admit()
-            if self.permit is None:
-                why = f"the circuit breaker is open; next probe in {plan.circuit.reopens_in():.1f} s"
-                refused = Refused(_wire.BREAKER_OPEN, why)
-            elif self.permit.probe:
-                self._report_breaker(HALF_OPEN)
-        if refused is None and plan.limited:
-            assert wake is not None
-            verdict = self._pass_limits(now, wake)
-            if isinstance(verdict, float):
-                return verdict
-            refused = verdict
-        if refused is not None:
-            plan.count(refused, self.report)
-            self._return_permits()
-            if plan.enforce:
-                self.refused = refused
-                return None
+    def _begin_report(self) -> None:
+        plan, spans_below = self.plan, self.method.spans_below
+        self.report = report = ClientReport(plan.telemetry, plan.name, plan.enforce)
+        report.begin(self.time_left(), self._source, self.priority, spans_below=spans_below)
+        if not report.borrowed:
+            self.metadata = outgoing.with_trace_headers(self.metadata, report.context)
+            self.attempt_context = report.context if spans_below else None
 
-        self.sent = now
-        self.headers = self.metadata
-        if plan.enforce:
-            if plan.attempt_timeout is not None and not self.shape:
-                self.cut_short = at is None or now + plan.attempt_timeout < at
-                at = now + plan.attempt_timeout if self.cut_short else at
-            if self.attempts:
-                self.headers += ((_wire.ATTEMPT, str(self.attempts)),)
-            if at is None:
-                self.timeout = None
-            else:
-                self.timeout = left = at - now
-                self.sent_wall = wall = time()
-                skew = plan.skew
-                self.shift = shift = skew.shift
-                self.headers += ((DEADLINE, str(int((wall + left + shift) * 1e6))),)
-                if shift or now >= skew.listen_at:
-                    skew.listen_at, self.wants_trailers = now + LISTEN_EVERY, True
-        self.attempts += 1
-        return None
+    def time_left(self) -> float | None:
+        return None if self.at is None else self.at - self.clock()
 
-    def _pass_limits(self, now: float, wake: Callable[[], object]) -> Refused | float | None:
+    def time_remaining(self) -> float | None:
+        """As the caller is told it. An observed call has only its own timeout."""
+        at = self.at if self.plan.enforce else None if self._timeout is None else self.began + self._timeout
+        return None if at is None else max(0.0, at - self.clock())
+
+    def keep(self, request: Any) -> Any:
+        """A copy for attempts that are sent later, since a caller may reuse a request that it has passed."""
+        if self.shape == REQUEST_STREAM or not self.plan.enforce:
+            return request
+        try:
+            return copy.deepcopy(request)
+        except Exception:  # with a serializer of the caller's own, it may be any object
+            return request
+
+    @property
+    def replaceable(self) -> bool:
+        """Whether a response stream's attempt may still give way to another."""
         plan = self.plan
-        left = math.inf if self.at is None else self.at - now
-        self.turn = None
-        if not self.limiting:
-            self.limiting, self._queued_at = True, now
-            if plan.throttler is not None and not plan.throttler.admit(self.priority):
-                share = plan.throttler.share(self.priority)
-                return Refused(
-                    _wire.THROTTLED, f"the server is overloaded, so {share:.0%} of calls are held back"
-                )
-            if plan.pacer is not None:
-                turn, wait = plan.pacer.book(left if plan.enforce else min(left, 1.0))
-                if turn is None and (plan.enforce or wait > left):
-                    return plan.over_rate(plan.pacer.buckets, wait)
-                if wait and plan.enforce:
-                    self.turn = turn
-                    return wait
-        if (gate := plan.gate) is not None:
-            if self.ticket is None:
-                per = gate.bulkhead and gate.bulkhead.per
-                key = hash(dict(self.metadata).get(per)) if per else None
-                self.ticket = Ticket(self.priority, key, wake if plan.enforce else lambda: None)
-                if gate.enter(self.ticket) is Place.WAITING and plan.enforce:
-                    return min(left, gate.max_wait(self.priority))
-            if plan.enforce:
-                gate.give_up(self.ticket)
-            if self.ticket.place is Place.REFUSED:
-                return plan.full(gate)
-        if self.report is not None:
-            self.report.waited(now - self._queued_at)
+        return (
+            self.shape == RESPONSE_STREAM and not self.committed and plan.enforce and plan.retry is not None
+        )
+
+    def wake(self) -> None:
+        self.woken = True
+        if (on_wake := self.on_wake) is not None:
+            on_wake()
+
+    def overlap(self, delay: float) -> None:
+        if not self.shape and self.plan.enforce:
+            self._due, self.wants_more = self.clock() + delay, True
+
+    # What to do
+
+    def next(self) -> Attempt | float | BaseException:
+        """An attempt to send, the seconds to wait for (infinite while only attempts run), or the error.
+
+        After an error the call is finished, unless it has a `degrader`, whose answer goes to `degraded`.
+        """
+        now, attempt, self.woken = self.clock(), self._unsent, False
+        if attempt is None:
+            if not self.wants_more:
+                return math.inf if self._running else self._give_up(local=False)
+            if now < self._due:
+                return self._due - now
+            self._unsent = attempt = Attempt(self, now)
+            self.wants_more = False
+        if (verdict := self._admit(attempt, now)) is not None:
+            if not isinstance(verdict, Refused):
+                self.has_waited = True
+                return verdict if self.at is None else min(verdict, self.at - now)
+            if self._running:  # a further attempt was only a hope
+                self._drop_unsent()
+                return math.inf
+            self.plan.count(verdict, self.report)
+            if self.plan.enforce:
+                return self._refuse(verdict)
+            attempt.give_back(self.plan.stages)
+        self._unsent = None
+        self._stamp(attempt, now)
+        return attempt
+
+    def _admit(self, attempt: Attempt, now: float) -> Refused | float | None:
+        plan = self.plan
+        if self.at is not None and not self.at > now:
+            late = (now - self.at) * 1000
+            return Refused(
+                _wire.EXPIRED, f"not sent, as the {self._source} deadline passed {late:.0f} ms ago"
+            )
+        if self._inbound is not None and self._inbound.caller_left():
+            return Refused(_wire.CANCELLED, "not sent, as the inbound call that it serves was cancelled")
+        for stage in plan.stages:
+            verdict = stage.admit(attempt, now)
+            if verdict is not None and (plan.enforce or isinstance(verdict, Refused)):
+                attempt.give_back(plan.stages[plan.stages.index(stage) + 1 :])  # no slot is held in a wait
+                return verdict
+        if self.report is not None and (plan.queues or now > attempt.began):
+            self.report.waited(now - attempt.began)
         return None
 
-    # After an attempt
-
-    def answered(self, asked: float | None = None) -> None:
-        """The response, or a stream's first message, has come. That settles a probe.
-
-        `asked` is when a caller began to read. The message may have been there for any time before that.
-        """
-        self.has_answered = True
-        plan, took = self.plan, monotonic() - (self.sent if asked is None else asked)
-        plan.latency.record(took)
-        if self.permit is not None and (self.permit.probe or not self.shape):
-            self._judge_good(took)
-        elif self.permit is not None:
-            self._first_answer = took
-        if self.ticket is not None and plan.gate is not None:
-            plan.gate.answered(self.ticket, late=False)
-
-    def _judge_good(self, took: float) -> None:
-        permit, circuit, self.permit = self.permit, self.plan.circuit, None
-        assert permit is not None and circuit is not None
-        slow = circuit.policy.slow_call
-        if slow is not None and took > slow and self.shape != REQUEST_STREAM:
-            changed = circuit.failed(permit, TimeoutError(f"a slow call: {took:.3f} s"))
+    def _stamp(self, attempt: Attempt, now: float) -> None:
+        """Gives an admitted attempt its timeout and metadata."""
+        plan, at, metadata = self.plan, self.at, self.metadata
+        if plan.enforce:
+            cap = plan.attempt_timeout
+            if cap is not None and not self.shape and (at is None or now + cap < at):
+                at, attempt.cut_short = now + cap, True
+            if self.attempts:
+                metadata += ((_wire.ATTEMPT, str(self.attempts)),)
+                if self._retries is not None:
+                    self._retries.sent()
+            if at is not None:
+                attempt.timeout = left = at - now
+                attempt.sent_wall = wall = time()
+                skew = plan.skew
+                attempt.shift = shift = skew.shift
+                metadata += ((DEADLINE, str(int((wall + left + shift) * 1e6))),)
+                if shift or now >= skew.listen_at:
+                    skew.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
         else:
-            changed = circuit.succeeded(permit)
-        if changed is not None:
-            self._report_breaker(changed)
+            attempt.timeout = self._timeout
+        attempt.metadata = metadata
+        attempt.sent_at = self._sent_at = now
+        attempt.number = self.attempts = self.attempts + 1
+        self._may_have_run += 1
+        self._running.append(attempt)
 
-    def succeeded(self, response: Any, trailers: Any) -> None:
-        self.status = "OK"
-        if not self.has_answered:
-            self.answered()
-        if self.permit is not None:
-            self._judge_good(self._first_answer)
+    # News of an attempt
+
+    def heard(self, attempt: Attempt) -> None:
+        """A stream's headers have come, and no status with them."""
+        if not attempt.has_headers:
+            attempt.has_headers = True
+            for stage, permit in attempt.permits.items():
+                stage.heard(attempt, permit)
+
+    def commit(self) -> None:
+        """No attempt may follow those that are running."""
+        self.committed = True
+
+    def answered(self, attempt: Attempt, asked_at: float | None = None) -> None:
+        """The response, or a stream's first message, has come.
+
+        `asked_at` is when the caller began to read. The message may have been there long before that.
+        """
+        if attempt.latency is None and not attempt.settled:
+            self.committed = True
+            attempt.latency = took = self.clock() - (attempt.sent_at if asked_at is None else asked_at)
+            self.plan.latency.record(took)
+            for stage, permit in attempt.permits.items():
+                stage.answered(attempt, permit)
+
+    def succeeded(self, attempt: Attempt, response: Any, trailers: Any) -> None:
+        """`response` is needed only with a `degrader`, and `trailers` only if the attempt wants them."""
+        if attempt.settled:
+            return
+        self.answered(attempt)
+        self.status = attempt.code = "OK"
+        self._settle(attempt)
         if trailers:
-            self._read_server_time(dict(iter(trailers)))
-        if self.plan.throttler is not None:
-            self.plan.throttler.record(self.priority, accepted=True)
+            self._read_server_time(attempt, dict(iter(trailers)))
         if self.degrader is not None:
             self.degrader.remember(response)
-        if self.report is not None:
-            self.report.attempted(self.attempts, "OK", monotonic() - self.sent, None)
-        self.finish()
+        self._finish()
 
-    def failed(self, error: BaseException, *, may_retry: bool = True) -> float | None:
-        """Returns the seconds until the next attempt, or None if there is none."""
-        self.may_have_run |= self.error is not None and not (self.failure and self.failure.refused)
-        self.error = error
-        self.failure = failure = Failure.of(error, self.method)
-        if failure is not None:
-            self._judge(failure, error)
-        self._return_permits()
-        if failure is None:
-            return None
-        if self.report is not None:
-            self.report.attempted(self.attempts, failure.code, monotonic() - self.sent, failure.refused)
-        return self._next_attempt(failure, may_retry=may_retry)
+    def failed(self, attempt: Attempt, error: BaseException, *, may_retry: bool = True) -> None:
+        """Takes any exception. While another attempt runs, that one decides."""
+        if attempt.settled:
+            return
+        attempt.error = self._error = error
+        attempt.failure = self._failure = failure = Failure.of(error, self.method.name)
+        attempt.code = "UNKNOWN" if failure is None else failure.code
+        self._may_have_run -= failure is not None and not failure.may_have_run
+        self._settle(attempt)
+        attempt.error = None  # its traceback leads back to the attempt
+        skewed = failure is not None and self._read_server_time(attempt, failure.trailers)
+        self._drop_unsent()
+        if may_retry and not self._running:
+            self._retries = retries = self._retries or Retries(self.plan, self.report, self._random)
+            delay = retries.delay(attempt, self.attempts, skewed=skewed, committed=self.committed)
+            if delay is not None:
+                self._due, self.wants_more, self.has_waited = self.clock() + delay, True, True
 
-    def _judge(self, failure: Failure, error: BaseException) -> None:
-        plan, permit, code = self.plan, self.permit, failure.code
-        refusal = failure.refused or failure.downstream
-        if plan.throttler is not None and code != "CANCELLED":
-            overloaded = refusal in _OVERLOAD or code == "RESOURCE_EXHAUSTED"
-            plan.throttler.record(self.priority, accepted=not overloaded)
-        if plan.circuit is not None and refusal in _CROWDED:
-            plan.circuit.note_overload()
-        if permit is None or plan.circuit is None or refusal is not None or code == "CANCELLED":
-            return
-        if code in ("INTERNAL", "UNKNOWN") and _grpcio.is_callers_fault(error):
-            return
-        hurried = self.timeout is not None and self.timeout < plan.latency.quantiles(monotonic())[1]
-        if code == "DEADLINE_EXCEEDED" and (self.has_answered or hurried or plan.circuit.overloaded()):
-            return  # a stream that ran until its deadline, or a call that had little chance
-        if code not in plan.circuit.policy.codes:
-            self._judge_good(self._first_answer if self.has_answered else monotonic() - self.sent)
-            return
-        self.permit = None
-        if changed := plan.circuit.failed(permit, error, in_run=code != "UNKNOWN"):
-            self._report_breaker(changed)
+    def closed(self, attempt: Attempt, cancelled: BaseException) -> None:
+        """The channel has closed, so the attempt did not go. With no earlier error, the call's is this."""
+        if not attempt.settled:
+            self._may_have_run -= 1
+            self._settle(attempt)
+            self._drop_unsent()
+            if self._error is None:
+                self._error, self._failure = cancelled, Failure.of(cancelled, None)
 
-    def _report_breaker(self, state: str) -> None:
-        if self.report is not None:
-            self.report.event("guard.breaker", {"guard.breaker.state": state})
+    def _settle(self, attempt: Attempt) -> None:
+        self._running.remove(attempt)
+        attempt.settle()
+        if self.report is not None and attempt.code is not None:
+            refused = None if attempt.failure is None else attempt.failure.refused
+            self.report.attempted(attempt.number, attempt.code, self.clock() - attempt.sent_at, refused)
+
+    def _drop_unsent(self) -> None:
+        attempt, self._unsent, self.wants_more = self._unsent, None, False
+        if attempt is not None:
+            attempt.settle()
+
+    def _read_server_time(self, attempt: Attempt, trailers: dict[str, Any]) -> bool:
+        """True if the server's clock proves that it saw too early a deadline."""
+        server = _wire.parse_time(trailers.get(_wire.SERVER_TIME))
+        if server is None or (sent := attempt.sent_wall) is None:
+            return False
+        return self.plan.skew.observe(sent, server, sent + self.clock() - attempt.sent_at, attempt.shift)
 
     # The end
 
-    def give_up(self, local_error: Callable[[Refused, str], BaseException]) -> BaseException:
-        """The error for the caller: the last real one, or else our own refusal."""
-        local = self.error is None
-        if self.error is None:
-            assert self.refused is not None
-            self.error = local_error(self.refused, self.method)
-            self.failure = Failure.of(self.error, None)
-        failure, error = self.failure, self.error
+    def _refuse(self, refused: Refused) -> BaseException:
+        """The caller gets the last real error, and our own refusal only if there is none."""
+        self._drop_unsent()
+        if self._error is not None:
+            return self._give_up(local=False)
+        self._error = self.method.refusing(refused, self.method.name)
+        self._failure = Failure.of(self._error, None)
+        return self._give_up(local=True)
+
+    def _give_up(self, *, local: bool) -> BaseException:
+        error, failure = self._error, self._failure
+        assert error is not None, "a finished call has no next step"
         self.status = "UNKNOWN" if failure is None else failure.code
         if failure is not None:
-            _refusals.note(
-                error,
-                Refusal(failure.refused, local, self.may_have_run or failure.may_have_run)
-                if failure.refused
-                else None,
-            )
-        if self.degrader is not None and not (failure and failure.outage and failure.code != "CANCELLED"):
-            if failure is not None and failure.code != "CANCELLED":
-                self.degrader.forget()
+            refused = failure.refused
+            _refusals.note(error, Refusal(refused, local, self._may_have_run > 0) if refused else None)
+        if self.degrader is not None and not self.degrader.applies(failure):
             self.degrader = None
+        if self.degrader is None:
+            self._finish()
         return error
 
-    def degraded(self) -> tuple[tuple[str, str], ...]:
-        """The fallback has answered. Returns the trailers of that answer."""
+    def degraded(self, response: Any) -> tuple[_refusals.Metadatum, ...]:
+        """Takes the fallback's answer, which may be None. Returns the trailers to give with it."""
         assert self.degrader is not None
-        self.status = "OK"
-        if self.report is not None:
-            self.report.degraded(self.degrader.source)
-        return ((_wire.DEGRADED, self.degrader.source),)
+        if response is not None and not self.finished:
+            self.status = "OK"
+            if self.report is not None:
+                self.report.degraded(self.degrader.source)
+        self._finish()
+        return (_refusals.Metadatum(_wire.DEGRADED, self.degrader.source),)
 
-    def _return_permits(self) -> None:
-        permit, turn, ticket, plan = self.permit, self.turn, self.ticket, self.plan
-        self.permit, self.turn, self.ticket, self.limiting = None, None, None, False
-        if turn is not None and plan.pacer is not None:
-            plan.pacer.vacate(turn)
-        if permit is not None and plan.circuit is not None:
-            plan.circuit.release(permit)
-        if ticket is not None and plan.gate is not None:
-            plan.gate.leave(ticket)
+    def abort(self, attempt: Attempt, error: BaseException) -> None:
+        """Sending raised an error that goes straight to the caller, with no retry and no fallback."""
+        if isinstance(error, Exception):
+            self.failed(attempt, error, may_retry=False)
+            self.status = attempt.code or self.status
+        self._finish()
+
+    def cancel(self) -> None:
+        """Does nothing to a call that is finished."""
+        self._finish()
+
+    def _finish(self) -> None:
+        if self.finished:
+            return
+        self.finished, self.wants_more, self.on_wake = True, False, None
+        if self._unsent is not None:
+            self._drop_unsent()
+        while self._running:
+            self._settle(self._running[-1])
+        if self._retries is not None:
+            self._retries.finish()
+        if not self.plan.enforce:
+            self._count_overrun()
+        failure = self._failure
+        if failure is not None and failure.outage and failure.code == self.status and self._inbound:
+            self._inbound.blame_downstream(failure.refused or failure.downstream)
+        self._error = None  # its traceback leads back to us
+        if self.report is not None:
+            self.report.end(self.status, self.clock() - self.began, self.time_left(), self.attempts)
 
     def _count_overrun(self) -> None:
         """An observed call that was sent in time, and then ran past a deadline that we would have set."""
-        if (
-            self.source != "call"
-            and self.at is not None
-            and self.attempts
-            and self.sent < self.at < monotonic()
-        ):
-            self.plan.count(Refused(_wire.EXPIRED, f"it ran past the {self.source} deadline"), self.report)
-
-    def finish(self) -> None:
-        """Returns what is still held and ends the report. Safe to call twice."""
-        if self.finished:
-            return
-        self.finished = True
-        if not self.plan.enforce:
-            self._count_overrun()
-        if self.permit is not None or self.limiting:
-            self._return_permits()
-        if (failure := self.failure) is not None:
-            if failure.outage and failure.code == self.status and self.inbound is not None:
-                self.inbound.blame_downstream(failure.refused or failure.downstream)
-            self.error = None  # its traceback leads back to us
-        if self.report is not None:
-            self.report.end(self.status, monotonic() - self.began, self.time_left(), self.attempts)
+        if self._source != "call" and self.at is not None and self._sent_at < self.at < self.clock():
+            self.plan.count(Refused(_wire.EXPIRED, f"it ran past the {self._source} deadline"), self.report)

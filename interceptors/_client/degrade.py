@@ -7,6 +7,7 @@ from typing import Any
 
 from .._log import harmless
 from .._policies.fallback import Fallback, Key, LastGood
+from .._refusals import Failure
 from .._wire import Pairs
 
 
@@ -27,10 +28,13 @@ class Degrader:
         if self._cache is not None and self._key is not None:
             self._cache.put(self._key, response)
 
-    def forget(self) -> None:
-        """The server has answered otherwise, perhaps that the thing is gone or forbidden."""
-        if self._cache is not None and self._key is not None:
+    def applies(self, failure: Failure | None) -> bool:
+        """Whether the call met an outage. Any other answer, such as NOT_FOUND, voids the last good one."""
+        if failure is None or failure.code == "CANCELLED":
+            return False
+        if not failure.outage and self._cache is not None and self._key is not None:
             self._cache.forget(self._key)
+        return failure.outage
 
     @harmless
     def answer(self, error: BaseException, *, can_await: bool = False) -> Any:

@@ -2,74 +2,91 @@
 
 from __future__ import annotations
 
-import random
-from time import monotonic
-from typing import Any
-
 from .. import _wire
-from .._policies import retry
+from .._policies import Random, retry
 from .._refusals import Failure
-from .outgoing import REQUEST_STREAM, Outgoing
+from .._telemetry.reports import ClientReport
+from .attempt import REQUEST_STREAM, Attempt
+from .plan import ClientPlan
 
 _SKEW_REPEATS = 2
 
 
-class Retrying(Outgoing):
-    attempts = 0
-    skew_repeats = 0
-    sent_wall: float | None = None  # set when an absolute deadline went out
-    cut_short = False  # by attempt_timeout
-    has_answered = False
-    sent: float  # when the last attempt was
-    shift: float  # that was added to its absolute deadline
+class Retries:
+    """One call's retries, made at its first failure. One that is not sent after all costs nothing."""
 
-    def _next_attempt(self, failure: Failure, *, may_retry: bool) -> float | None:
-        skewed = self._read_server_time(failure.trailers)
-        if not may_retry or not (failure.outage or failure.code in self.plan.safe_codes):
+    def __init__(self, plan: ClientPlan, report: ClientReport | None, random: Random) -> None:
+        self._plan = plan
+        self._report = report
+        self._random = random
+        self._skew_repeats = 0
+        self._unsent = False
+
+    def delay(self, attempt: Attempt, sent: int, *, skewed: bool, committed: bool) -> float | None:
+        """The seconds until the next attempt, or None if there is none.
+
+        The call has `sent` attempts so far. `skewed` says that the server saw too early a deadline, and
+        `committed` that the caller has seen a part of this attempt.
+        """
+        failure = attempt.failure
+        if failure is None or not (failure.outage or failure.code in self._plan.safe_codes):
             return None
-        if self.has_answered or self.shape == REQUEST_STREAM:
+        if committed or attempt.call.shape == REQUEST_STREAM:
             return self._withhold("stream")
         timed_out = failure.refused in (_wire.EXPIRED, _wire.CANNOT_FINISH)
-        if skewed and timed_out and not failure.may_have_run and self.skew_repeats < _SKEW_REPEATS:
-            self.skew_repeats += 1
+        if skewed and timed_out and self._skew_repeats < _SKEW_REPEATS and self._safe(attempt, failure):
+            self._skew_repeats += 1
             return 0.0
-        return self._retry_delay(failure)
+        return self._backoff(attempt, failure, sent - self._skew_repeats)
 
-    def _retry_delay(self, failure: Failure) -> float | None:
-        plan, policy = self.plan, self.plan.retry
+    def sent(self) -> None:
+        unsent, self._unsent = self._unsent, False
+        if unsent and self._report is not None:
+            self._report.retried()
+
+    def finish(self) -> None:
+        if self._unsent:
+            self._plan.counts["retries"] -= 1
+            if self._plan.budget is not None:
+                self._plan.budget.refund()
+
+    def _safe(self, attempt: Attempt, failure: Failure) -> bool:
+        codes = self._plan.safe_codes
+        like_an_outage = failure.refused is not None or _cut_short(attempt)
+        return (
+            not failure.may_have_run or failure.code in codes or (like_an_outage and "UNAVAILABLE" in codes)
+        )
+
+    def _backoff(self, attempt: Attempt, failure: Failure, attempts: int) -> float | None:
+        plan, policy, at, now = self._plan, self._plan.retry, attempt.call.at, attempt.call.clock()
         if policy is None:
             return None
-        cut_short = self.cut_short and failure.code == "DEADLINE_EXCEEDED"
-        safe = failure.code in plan.safe_codes or (cut_short and "UNAVAILABLE" in plan.safe_codes)
-        left, attempts = self.time_left(), self.attempts - self.skew_repeats
         if failure.pushback == _wire.NEVER:
             return self._withhold("pushback")
-        if not safe and failure.may_have_run:
-            return self._withhold("not_safe") if cut_short or failure.code == "UNAVAILABLE" else None
+        if not self._safe(attempt, failure):
+            expected = failure.refused or failure.code == "UNAVAILABLE" or _cut_short(attempt)
+            return self._withhold("not_safe") if expected else None
         if attempts >= policy.max_attempts:
             return self._withhold("attempts")
-        if left is None and (failure.pushback or 0) > policy.max_backoff:
+        if at is None and (failure.pushback or 0) > policy.max_backoff:
             return self._withhold("pushback")
-        delay = retry.delay(policy, attempts, failure.pushback, random.random)
-        if left is not None and delay + plan.latency.quantiles(monotonic())[0] >= left:
+        delay = retry.delay(policy, attempts, failure.pushback, self._random)
+        if at is not None and now + delay + plan.latency.quantiles(now)[0] >= at:
             return self._withhold("deadline")
         if plan.budget is not None and not plan.budget.withdraw():
             return self._withhold("budget")
         plan.counts["retries" if plan.enforce else "would_retry"] += 1
-        if self.report is not None:
-            self.report.retried()
-        return delay if plan.enforce else None
-
-    def _withhold(self, reason: str) -> float | None:
-        if self.report is not None:
-            self.report.withheld(reason)
+        self._unsent = True
+        if plan.enforce:
+            return delay
+        self.sent()
         return None
 
-    def _read_server_time(self, trailers: dict[str, Any]) -> bool:
-        """True if the server's clock proves that it saw too early a deadline."""
-        server = _wire.parse_time(trailers.get(_wire.SERVER_TIME))
-        if server is None or self.sent_wall is None:
-            return False
-        return self.plan.skew.observe(
-            self.sent_wall, server, self.sent_wall + monotonic() - self.sent, self.shift
-        )
+    def _withhold(self, reason: str) -> float | None:
+        if self._report is not None:
+            self._report.withheld(reason)
+        return None
+
+
+def _cut_short(attempt: Attempt) -> bool:
+    return attempt.cut_short and attempt.code == "DEADLINE_EXCEEDED"

@@ -7,83 +7,79 @@ so there every wait and every retry goes through a driver and its threads.
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import grpc
 from opentelemetry import context as otel
 
+from .._client.attempt import REQUEST_STREAM, RESPONSE_STREAM, UNARY, Attempt
 from .._client.call import ClientCall
-from .._client.outgoing import REQUEST_STREAM, RESPONSE_STREAM, UNARY
-from .._plans.client import ClientPlan
+from .._client.outgoing import Method
+from .._client.plan import ClientPlan
 from .._plans.plans import Plans
 from .._telemetry import official
-from .driver import Driver, keep
+from .driver import Driver, report_failure
 from .handle import Handle
 from .outcomes import Ended
 
 
-def _wait_for_limits(call: ClientCall) -> None:
-    while (seconds := call.prepare((woken := threading.Event()).set)) is not None:
+def _wait(call: ClientCall, seconds: float) -> None:
+    woken = threading.Event()
+    call.on_wake = woken.set
+    if not call.woken:
         woken.wait(min(seconds, threading.TIMEOUT_MAX))
 
 
 class _Method:
     def __init__(
-        self, plans: Plans[ClientPlan], method: str, shape: int, inner: Any, spans_below: bool
+        self, plans: Plans[ClientPlan], path: str, shape: int, inner: Any, spans_below: bool
     ) -> None:
         self._plans = plans
-        self._method = method
-        self._shape = shape
+        self._path = path
+        self._method = Method(path, shape, Ended.refusing, spans_below)
         self._inner = inner
-        self._spans_below = spans_below
 
     def _begin(
         self, make: Callable[..., Any], request: Any, timeout: float | None, metadata: Any, *options: Any
     ) -> Any:
-        plan = self._plans[self._method]
-        kept = keep(plan, self._shape, request)
-        call = ClientCall(plan, self._method, self._shape, kept, timeout, metadata, self._spans_below)
-        driver = Driver(call, lambda *varied: make(*varied, *options), kept)
-        driver.start(request)
+        call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, options[1])
+        driver = Driver(call, lambda *varied: make(*varied, *options), request)
+        driver.advance(request, first=True)
         return Handle(driver)
 
     def _block(
         self, with_call: bool, request: Any, timeout: float | None, metadata: Any, *options: Any
     ) -> Any:
-        plan = self._plans[self._method]
-        call = ClientCall(plan, self._method, self._shape, request, timeout, metadata, self._spans_below)
+        call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, options[1])
         token = None if call.attempt_context is None else otel.attach(call.attempt_context)
         try:
-            while True:
-                if plan.limited:
-                    _wait_for_limits(call)
-                else:
-                    call.prepare()
-                if call.refused is not None:
-                    break
+            while not isinstance(step := call.next(), BaseException):
+                if not isinstance(step, Attempt):
+                    _wait(call, step)
+                    continue
                 try:
-                    if with_call or call.wants_trailers:
-                        response, ended = self._inner.with_call(request, call.timeout, call.headers, *options)
+                    if with_call or step.wants_trailers:
+                        response, ended = self._inner.with_call(
+                            request, step.timeout, step.metadata, *options
+                        )
                     else:
-                        response, ended = self._inner(request, call.timeout, call.headers, *options), None
-                except grpc.RpcError as error:
-                    if (delay := call.failed(error)) is None:
-                        break
-                    time.sleep(delay)
+                        response = self._inner(request, step.timeout, step.metadata, *options)
+                except Exception as error:
+                    report_failure(call, step, error)
                 else:
-                    call.succeeded(response, ended.trailing_metadata() if call.wants_trailers else None)
+                    call.succeeded(step, response, ended.trailing_metadata() if step.wants_trailers else None)
                     return (response, ended) if with_call else response
-            call.give_up(Ended.refusing)
-            assert call.error is not None
-            if call.degrader is not None and (response := call.degrader.answer(call.error)) is not None:
-                ended = Ended(grpc.StatusCode.OK, "", call.degraded(), response)
-                return (response, ended) if with_call else response
-            raise call.error
+            if call.degrader is not None:
+                trailers = call.degraded(response := call.degrader.answer(step))
+                if response is not None:
+                    ended = Ended(grpc.StatusCode.OK, "", trailers, response)
+                    return (response, ended) if with_call else response
+            raise step
         finally:
+            step = 0.0  # an error's traceback leads back to this frame
             if not call.finished:
-                call.finish()
+                call.cancel()
             if token is not None:
                 otel.detach(token)
 
@@ -201,11 +197,12 @@ class ClientInterceptor(
     def _drive(self, shape: int, continuation: Callable[..., Any], details: Any, request: Any) -> Driver:
         method = details.method
         timeout, metadata, *options = [getattr(details, name, None) for name in _Fields._fields[1:]]
-        plan = self._plans[method]
-        kept = keep(plan, shape, request)
-        call = ClientCall(plan, method, shape, kept, timeout, metadata, official.wraps_sync_channels())
-        driver = Driver(call, lambda sent, *rest: continuation(_Details(method, *rest, *options), sent), kept)
-        driver.start(request)
+        described = Method(method, shape, Ended.refusing, official.wraps_sync_channels())
+        call = ClientCall(self._plans[method], described, request, timeout, metadata, options[1])
+        driver = Driver(
+            call, lambda sent, *rest: continuation(_Details(method, *rest, *options), sent), request
+        )
+        driver.advance(request, first=True)
         return driver
 
     def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:

@@ -3,170 +3,149 @@
 from __future__ import annotations
 
 import contextvars
-import copy
 import math
 import threading
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 from typing import Any, TypeAlias
 
 import grpc
 from opentelemetry import context as otel
 
-from .. import _threads
+from .. import _grpcio, _threads
+from .._client.attempt import Attempt
 from .._client.call import ClientCall
-from .._client.outgoing import REQUEST_STREAM
 from .._log import LOGGER
-from .._plans.client import ClientPlan
 from .outcomes import Cancelled, Ended, as_call
 
 Send: TypeAlias = Callable[[Any, float | None, Any], Any]
 """Makes one attempt, given its request, timeout and metadata."""
 
 
-def keep(plan: ClientPlan, shape: int, request: Any) -> Any:
-    """The request for later attempts. grpcio serializes at once, so callers may change theirs afterwards."""
-    if shape == REQUEST_STREAM or not plan.enforce:
-        return request
-    try:
-        return copy.deepcopy(request)
-    except Exception:  # with a serializer of the caller's own, it may be any object
-        return request
-
-
-class _Pause:
-    """Resumes a driver once: at its timer or when woken, whichever comes first."""
-
-    def __init__(self, resume: Callable[[], None]) -> None:
-        self._resume = [resume]
-        self._timer: _threads.Timer | None = None
-
-    def start(self, seconds: float) -> None:
-        if seconds < math.inf:
-            self._timer = _threads.later(seconds, self.wake)
-
-    def wake(self) -> None:
-        if (resume := self.cancel()) is not None:
-            _threads.BACKGROUND.run(resume)  # sending may block, and this may be the timers' thread
-
-    def cancel(self) -> Callable[[], None] | None:
-        if self._timer is not None:
-            self._timer.cancel()
-        try:
-            return self._resume.pop()
-        except IndexError:
-            return None
+def report_failure(call: ClientCall, attempt: Attempt, error: BaseException, may_retry: bool = True) -> bool:
+    """False if the channel closed while the attempt waited. The call then ends as one in flight would."""
+    if call.has_waited and _grpcio.is_closed_channel(error):
+        call.closed(attempt, Ended(grpc.StatusCode.CANCELLED, "Channel closed!"))
+        return False
+    call.failed(attempt, error, may_retry=may_retry)
+    return True
 
 
 class Driver:
-    def __init__(self, call: ClientCall, send: Send, kept: Any) -> None:
+    """An `rpc` is grpcio's call object for one attempt. The lock of `changed` guards the call."""
+
+    def __init__(self, call: ClientCall, send: Send, request: Any) -> None:
         self.call = call
-        self._kept = kept
+        self._kept = call.keep(request)
         self._send = send
         self._variables = contextvars.copy_context()
         if call.attempt_context is not None:
             self._variables.run(otel.attach, call.attempt_context)
         self.changed = threading.Condition()
-        self.attempt: Any = None  # under way
         self.outcome: Any = None  # what the caller sees in the end
-        self._failed: Any = None  # the last attempt that failed
-        self._pause: _Pause | None = None
-        self._reading = self._cancelling = False
+        self._rpcs: dict[Attempt, Any] = {}  # under way
+        self._failed: Any = None  # the last rpc that failed
+        self._timer: _threads.Timer | None = None
+        self._reading = self._cancelling = self._given_up = False
         self._callbacks: list[Callable[[], object]] = []
 
-    def start(self, request: Any) -> None:
-        """A fault in making the first attempt is raised, as it would be with no guard."""
-        try:
-            self._advance(request)
-        except BaseException:
-            self.call.finish()
-            raise
+    # Sending
 
-    def _resume(self) -> None:
-        try:
-            self._advance(self._kept)
-        except Exception as fault:
-            closed = isinstance(fault, ValueError) and str(fault).startswith("Cannot invoke RPC")
-            error = (
-                Ended(grpc.StatusCode.CANCELLED, "Channel closed!") if closed else fault
-            )  # as if in flight
-            with self.changed:
-                if self.outcome is None and self._failed is None:
-                    self.call.failed(error, may_retry=False)
-                self._give_up()
-            self._run_callbacks()
-
-    def _advance(self, request: Any) -> None:
+    def advance(self, request: Any, *, first: bool = False) -> None:
+        """A fault in sending on the caller's own thread is raised, as it would be with no guard."""
         call = self.call
         with self.changed:
-            if self.outcome is not None:
+            if self.outcome is not None or self._given_up:
                 return
-            pause = _Pause(self._resume) if call.plan.limited else None
-            wait = call.prepare(pause.wake if pause else None)
-            if pause is not None and wait is not None:
-                self._pause = pause
-                pause.start(wait)
-                return
-            if call.refused is not None:
-                self._give_up()
-        if call.refused is not None:
-            self._run_callbacks()
+            step = call.next()
+            if isinstance(step, BaseException):
+                self._give_up(step)
+            elif not isinstance(step, Attempt):
+                self._wait(step)
+        if not isinstance(step, Attempt):
+            self._announce()
             return
-        attempt = self._variables.copy().run(lambda: as_call(self._send(request, call.timeout, call.headers)))
+        try:
+            rpc = self._variables.copy().run(
+                lambda: as_call(self._send(request, step.timeout, step.metadata))
+            )
+        except BaseException as fault:
+            if first:
+                call.abort(step, fault)
+                raise
+            rpc = Ended.raising(fault)
         with self.changed:
-            cancelled = self.outcome is not None
-            self.attempt = None if cancelled else attempt
+            self._rpcs[step] = rpc
             self.changed.notify_all()
-        if cancelled:
-            attempt.cancel()
-        else:
-            attempt.add_done_callback(lambda _: self.settle(attempt))
+        if step.settled:  # the caller cancelled while it was being sent
+            self._announce()
+            return
+        rpc.add_done_callback(lambda _: self.settle(step, on_callers_thread=False))
+        if step.wants_headers and call.shape:
+            _threads.BACKGROUND.run(partial(self._listen, step, rpc))
+        if call.wants_more:
+            self._resume()
 
-    def settle(self, attempt: Any) -> None:
+    def _resume(self) -> None:
+        """Sending may block, and this may be the timers' thread or the channel's."""
+        _threads.BACKGROUND.run(partial(self.advance, self._kept))
+
+    def _wait(self, seconds: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self.call.on_wake = self._resume
+        if self.call.woken:
+            self._resume()
+        elif seconds < math.inf:
+            self._timer = _threads.later(seconds, self._resume)
+
+    # The end of an attempt, and of the call
+
+    def settle(self, attempt: Attempt, *, on_callers_thread: bool = True) -> None:
         """Acts on the end of an attempt, whoever sees it first."""
         call = self.call
         with self.changed:
             # Only a reader in the middle of its first read knows whether a message came before the end.
-            if attempt is not self.attempt or (self._reading and not self._cancelling):
+            if attempt.settled or (self._reading and not self._cancelling):
                 return
-            self.attempt = None
-            if attempt.code() is grpc.StatusCode.OK:
-                response = attempt.result() if call.degrader is not None else None
-                call.succeeded(response, attempt.trailing_metadata())
-                self._end(attempt)
-            elif attempt.cancelled():
-                self._end(attempt)
+            rpc = self._rpcs.pop(attempt)
+            if rpc.code() is grpc.StatusCode.OK:
+                response = rpc.result() if call.degrader is not None else None
+                call.succeeded(attempt, response, rpc.trailing_metadata())
+                self._end(rpc)
+            elif rpc.cancelled():
+                self._end(rpc)
             else:
-                self._failed = attempt
-                delay = call.failed(attempt.exception(), may_retry=not self._cancelling)
-                if delay is None:
-                    self._give_up()
-                else:
-                    self._pause = _Pause(self._resume)
-                    self._pause.start(delay)
-        self._run_callbacks()
+                if report_failure(call, attempt, rpc.exception(), not self._cancelling):
+                    self._failed = rpc
+                self.changed.notify_all()
+                if call.wants_more:
+                    self._resume()
+                elif isinstance(step := call.next(), BaseException):
+                    self._give_up(step)
+        self._announce(inline=not on_callers_thread)
 
-    def _give_up(self) -> None:
-        if self.outcome is None:
-            error = self.call.give_up(Ended.refusing)
-            failed = Ended.raising(error) if self._failed is None else self._failed
-            if self.call.degrader is None:
-                self._end(failed)
-            else:  # the user's function must not hold up the channel's one callback thread
-                _threads.BACKGROUND.run(partial(self._variables.copy().run, self._degrade, error, failed))
+    def _give_up(self, error: BaseException) -> None:
+        self._given_up = True
+        failed = Ended.raising(error) if self._failed is None else self._failed
+        if self.call.finished:
+            self._end(failed)
+        else:  # the user's fallback must not hold up the channel's one callback thread
+            _threads.BACKGROUND.run(partial(self._variables.copy().run, self._degrade, error, failed))
 
     def _degrade(self, error: BaseException, failed: Any) -> None:
         assert self.call.degrader is not None
         response = self.call.degrader.answer(error)
         with self.changed:
             if self.outcome is None:
-                ok = grpc.StatusCode.OK
-                self._end(failed if response is None else Ended(ok, "", self.call.degraded(), response))
-        self._run_callbacks()
+                trailers = self.call.degraded(response)
+                self._end(failed if response is None else Ended(grpc.StatusCode.OK, "", trailers, response))
+        self._announce(inline=True)
 
     def _end(self, outcome: Any) -> None:
-        self.call.finish()
+        self.call.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         self.outcome = outcome
         self._failed = self._kept = None
         self.changed.notify_all()
@@ -176,63 +155,107 @@ class Driver:
             if self.outcome is not None:
                 return False
             self._cancelling = True
-            attempt = self.attempt
-            if attempt is None:
-                if self._pause is not None:
-                    self._pause.cancel()
+            if len(self._rpcs) == 1:
+                ((attempt, rpc),) = self._rpcs.items()
+            else:
+                attempt = None
                 self._end(Cancelled())
         if attempt is None:
-            self._run_callbacks()
+            self._announce()
             return True
-        cancelled: bool = attempt.cancel()
-        if attempt.done():
+        cancelled: bool = rpc.cancel()
+        if rpc.done():
             self.settle(attempt)
         return cancelled
 
-    def current(self) -> tuple[Any, bool]:
-        """Waits for an attempt or the outcome. Returns it, and whether it is the outcome."""
+    def add_callback(self, callback: Callable[[], object]) -> bool:
         with self.changed:
-            self.changed.wait_for(lambda: self.attempt is not None or self.outcome is not None)
-            return (self.attempt, False) if self.outcome is None else (self.outcome, True)
+            if self.outcome is None:
+                self._callbacks.append(partial(contextvars.copy_context().run, callback))
+            return self.outcome is None
 
-    def first_message(self) -> tuple[Any, Any]:
-        """Returns the attempt that gave it, too. Until then, a failed attempt may be replaced."""
+    def _announce(self, *, inline: bool = False) -> None:
+        """Once the call is over, cancels the attempts that lost and has the callbacks run.
+
+        As with grpcio, they never run on the caller's thread, which may hold a lock that they take.
+        """
+        if self.outcome is None or not (self._rpcs or self._callbacks):
+            return
+        with self.changed:
+            losers, self._rpcs = self._rpcs, {}
+            callbacks, self._callbacks = self._callbacks, []
+        for rpc in losers.values():
+            rpc.cancel()
+        if inline:
+            _run_all(callbacks)
+        elif callbacks:
+            _threads.BACKGROUND.run(partial(_run_all, callbacks))
+
+    # What comes before the end
+
+    def _current(self) -> tuple[Attempt | None, Any]:
+        """Waits for an attempt and its rpc, or else for None and the outcome. The lock must be held."""
+        self.changed.wait_for(lambda: self._rpcs or self.outcome is not None)
+        return next(iter(self._rpcs.items())) if self.outcome is None else (None, self.outcome)
+
+    def headers(self) -> Any:
+        """The caller sees one attempt only, so the one whose headers it gets is the last."""
         while True:
             with self.changed:
-                attempt, final = self.current()
-                self._reading = not final
-            if final:
-                return attempt, next(attempt)
-            asked = monotonic()
+                attempt, rpc = self._current()
+            headers = rpc.initial_metadata()
+            if attempt is None:
+                return headers
+            if rpc.done():
+                self.settle(attempt)
+            with self.changed:
+                if self.call.replaceable and not headers:
+                    self._await_status(attempt)
+                if not attempt.settled:
+                    self.call.commit()
+                    return headers
+
+    def _listen(self, attempt: Attempt, rpc: Any) -> None:
+        headers = rpc.initial_metadata()
+        with self.changed:
+            if not headers:
+                self._await_status(attempt)
+            if headers or not (rpc.done() or isinstance(rpc, Ended)):
+                self.call.heard(attempt)
+
+    def _await_status(self, attempt: Attempt) -> None:
+        self.changed.wait_for(lambda: attempt.settled or attempt.latency is not None, _grpcio.STATUS_LAG)
+
+    def first_message(self) -> tuple[Attempt | None, Any, Any]:
+        """Returns the attempt and the rpc that gave it, too. Until then, a failed attempt may be replaced."""
+        while True:
+            with self.changed:
+                attempt, rpc = self._current()
+                self._reading = attempt is not None
+            if attempt is None:
+                return None, rpc, next(rpc)
+            asked_at = self.call.clock()
             try:
-                message = next(attempt)
+                message = next(rpc)
             except BaseException as error:
                 self._reading = False
-                if not attempt.done() or not isinstance(error, Exception):
+                if not rpc.done() or not isinstance(error, Exception):
                     raise
                 error.__traceback__ = None  # we keep the error, and its frames would keep the caller's handle
                 self.settle(attempt)
                 continue
             with self.changed:
                 self._reading = False
-                if self.outcome is None:
-                    self.call.answered(asked)
-            if attempt.done():
+                self.call.answered(attempt, asked_at)
+                self.changed.notify_all()
+            if rpc.done():
                 self.settle(attempt)
-            return attempt, message
+            return attempt, rpc, message
 
-    def add_callback(self, callback: Callable[[], object]) -> bool:
-        with self.changed:
-            if self.outcome is None:
-                self._callbacks.append(callback)
-            return self.outcome is None
 
-    def _run_callbacks(self) -> None:
-        if self.outcome is not None and self._callbacks:
-            with self.changed:
-                callbacks, self._callbacks = self._callbacks, []
-            for callback in callbacks:
-                try:
-                    callback()
-                except Exception:
-                    LOGGER.exception("A call's done callback failed")
+def _run_all(callbacks: list[Callable[[], object]]) -> None:
+    for callback in callbacks:
+        try:
+            callback()
+        except Exception:
+            LOGGER.exception("A call's done callback failed")

@@ -9,6 +9,7 @@ from typing import Any, Self
 import grpc
 
 from .. import _threads
+from .._client.attempt import Attempt
 from .driver import Driver
 
 
@@ -18,6 +19,7 @@ class Handle(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]
     def __init__(self, driver: Driver) -> None:
         super().__init__()
         self._driver = driver
+        self._attempt: Attempt | None = None  # that gave the first message
         self._stream: Any = None
 
     def __del__(self) -> None:
@@ -41,26 +43,19 @@ class Handle(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]
 
     def __next__(self) -> Any:
         if self._stream is None:
-            self._stream, message = self._driver.first_message()
+            self._attempt, self._stream, message = self._driver.first_message()
             return message
         try:
             return next(self._stream)
         except Exception:
-            if self._stream.done():
-                self._driver.settle(self._stream)
+            if self._attempt is not None and self._stream.done():
+                self._driver.settle(self._attempt)
             raise
 
     next = __next__
 
     def initial_metadata(self) -> Any:
-        while True:
-            attempt, final = self._driver.current()
-            metadata = attempt.initial_metadata()
-            if final or metadata or not attempt.done():
-                return metadata
-            self._driver.settle(attempt)
-            if self._driver.attempt is attempt:
-                return metadata
+        return self._driver.headers()
 
     def trailing_metadata(self) -> Any:
         return self._outcome().trailing_metadata()
@@ -98,11 +93,7 @@ class Handle(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]
         return self._driver.cancel()
 
     def time_remaining(self) -> Any:
-        call, attempt = self._driver.call, self._driver.attempt or self._driver.outcome
-        if not call.plan.enforce and attempt is not None:
-            return attempt.time_remaining()
-        left = call.time_left()
-        return None if left is None else max(0.0, left)
+        return self._driver.call.time_remaining()
 
     def add_callback(self, callback: Callable[[], None]) -> bool:
         return self._driver.add_callback(callback)

@@ -24,7 +24,6 @@ from interceptors import (
     deadline,
     refusal,
 )
-from interceptors._aio.status import ServerStatus
 from interceptors._server.handlers import with_behavior
 from interceptors.testing import ManualClock
 from tests.support.components import eventually
@@ -239,23 +238,23 @@ def test_a_request_that_cannot_be_serialized_at_worst_counts_as_a_failure(
 
 
 def failed_write(rig):
-    """Has a server end calls during a write, until one write fails. Returns its error and ServerStatus's."""
+    """Has a server end guarded calls during a write, until one fails. Returns grpcio's error and ours."""
 
     def behavior(requests, context):
         context.send_initial_metadata(())
         context.abort(Code.NOT_FOUND, "the server's own")
 
     async def write(target):
-        async with grpc.aio.insecure_channel(target) as channel:
+        async with ClientGuard().intercept(grpc.aio.insecure_channel(target)) as channel:
             for _ in range(200):
                 stream = channel.stream_unary("/a.B/C")()
-                status = ServerStatus(stream)
                 try:
                     while True:
                         await stream.write(bytes(4_000_000))
                 except grpc.aio.AioRpcError as error:
-                    if error.code() is Code.INTERNAL:
-                        return error, await status.behind(error, stream)
+                    own = error.__context__ if isinstance(error.__context__, grpc.RpcError) else error
+                    if own.code() is Code.INTERNAL:
+                        return own, error
                 except asyncio.InvalidStateError:  # the status came between two writes
                     pass
         pytest.fail("no write failed")

@@ -207,14 +207,15 @@ class Pending:
 
 class Client:
     def __init__(self, rig, kind, target, guard, options):
-        self.kind, self.guard, self._rig = kind, guard, rig
-        if kind == "aio":
+        """Of the kinds, `sync` and `aio` use `intercept`. The others are named after the guard's method."""
+        self.kind, self.guard, self._rig = "aio" if kind == "aio_interceptors" else kind, guard, rig
+        if self.kind == "aio":
 
             async def connect():
-                interceptors = guard.aio_interceptors() if guard else None
+                interceptors = guard.aio_interceptors() if guard and kind != "aio" else None
                 channel = grpc.aio.insecure_channel(target, options, interceptors=interceptors)
                 await channel.channel_ready()
-                return channel
+                return guard.intercept(channel) if guard and kind == "aio" else channel
 
             self.channel = rig.run(connect())
         else:
@@ -288,11 +289,11 @@ async def _follow_aio(call, streams, outcome):
 class Rig:
     """Makes servers and clients of the given kinds, and closes them all."""
 
-    def __init__(self, client_kind="sync", server_kind="sync"):
+    def __init__(self, client_kind="sync", server_kind="sync", new_loop=asyncio.new_event_loop):
         self.client_kind, self.server_kind = client_kind, server_kind
         self.stack = contextlib.ExitStack()
         self.threads = ThreadPoolExecutor(128)
-        self.loop = asyncio.new_event_loop()
+        self.loop = new_loop()
         self.loop.set_default_executor(self.threads)
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self._thread.start()

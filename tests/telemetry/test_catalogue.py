@@ -70,11 +70,13 @@ def test_the_tracing_page_lists_the_attributes_and_events():
         name for event, facts, _ in table("tracing.md", "event") for name in event + facts if "." in name
     }
     only_metrics = {"guard.side", "guard.source"}
-    assert listed == names_in("_telemetry/reports.py", "_client/call.py") - only_metrics | {"guard.name"}
+    assert listed == names_in("_telemetry/reports.py", "_client/stages/breaker.py") - only_metrics | {
+        "guard.name"
+    }
 
 
 def test_the_metrics_page_lists_the_reasons_for_withholding():
-    source = "".join(file.read_text() for file in (ROOT / "interceptors/_calls").glob("*.py"))
+    source = "".join(file.read_text() for file in (ROOT / "interceptors/_client").glob("*.py"))
     listed = {reason for (reason,), _ in table("metrics.md", "reason")}
     assert listed == set(re.findall(r'_withhold\("(\w+)"\)', source))
 

@@ -1,0 +1,300 @@
+"""Takes an aio call through its attempts, and follows each to its end whether or not anyone awaits it.
+
+A call whose first attempt is sent at once and is its last has no task of ours. Tasks are for waits, later
+attempts and fallbacks.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeAlias
+
+from opentelemetry import context as otel
+
+from .. import _grpcio, _threads
+from .. import _log as log
+from .._client.attempt import REQUEST_STREAM, Attempt
+from .._client.call import ClientCall
+from .._refusals import Refusal, refusal
+from .outcomes import Ended, noted
+from .status import error_of, ran_at_once
+from .waiting import Signal
+
+Send: TypeAlias = Callable[[Any, Attempt], Any]
+"""Sends a request for an attempt. Returns grpcio's call or, in an interceptor, a coroutine that gives it."""
+
+
+class Calls:
+    """What a channel must know of its calls to close, since grpcio knows only the attempts in flight."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self.waiting: set[Driver] = set()
+
+
+class Driver:
+    """An `rpc` is grpcio's call object for one attempt."""
+
+    # Defaults live on the class, so that the common call sets few of them.
+    attempt: Attempt | None = None  # that the caller's operations go to; None between attempts and at the end
+    rpc: Any = None  # that attempt's, and at the end the one that has the last word
+    over = False
+    reading: Attempt | None = None  # the caller awaits its response or first message, and will report on it
+    status: Ended | None = None  # the server's, where a failed write may replace the rpc's own
+    refusal: Refusal | None = None
+    _failed: Any = None  # the last rpc that failed
+    _stopping = False
+    _signal: Signal | None = None
+    _changed: asyncio.Event | None = None
+    _tasks: frozenset[asyncio.Task[None]] = frozenset()
+    _callbacks: tuple[Callable[[], object], ...] = ()
+
+    def __init__(
+        self, call: ClientCall, send: Send, request: Any, loop: asyncio.AbstractEventLoop, calls: Calls
+    ) -> None:
+        self.call = call
+        self._send = send
+        self._request = request
+        self._loop = loop
+        self._calls = calls
+        self._rpcs: dict[Attempt, Any] = {}  # under way
+        self._variables = contextvars.copy_context()
+        if call.attempt_context is not None:
+            self._variables.run(otel.attach, call.attempt_context)
+
+    # Sending
+
+    def start(self) -> Attempt | None:
+        """Returns the first attempt if it may go at once. The adapter sends it, and calls `follow`."""
+        step = self.call.next()
+        if isinstance(step, Attempt):
+            if self.call.shape:
+                self._request = self.call.keep(self._request)
+            return step
+        if isinstance(step, BaseException):
+            self._give_up(step)
+        else:
+            self._request = self.call.keep(self._request)
+            self._resume()
+        return None
+
+    def follow(self, attempt: Attempt, rpc: Any) -> None:
+        if attempt.settled or self.over:
+            rpc.cancel()
+            return
+        self._rpcs[attempt] = rpc
+        if self.attempt is None:
+            self._turn_to(attempt, rpc)
+        if rpc.done():  # an interceptor's own answer takes no callbacks
+            self.ended(attempt)
+        else:
+            rpc.add_done_callback(lambda _: self.ended(attempt))
+            if attempt.wants_headers and self.call.shape:
+                self._spawn(self._listen(attempt, rpc))
+        if self.call.wants_more:
+            self._resume()
+
+    def _resume(self) -> None:
+        if self._signal is None:
+            self._signal = Signal(self._loop)
+            self._spawn(self._send_later())
+        else:
+            self._signal.set()
+
+    async def _send_later(self) -> None:
+        call = self.call
+        while not (self.over or self._stopping):
+            self._signal = signal = Signal(self._loop)
+            call.on_wake = signal.set
+            step = call.next()
+            if isinstance(step, BaseException):
+                self._give_up(step)
+            elif not isinstance(step, Attempt):
+                await signal.wait(step)
+            else:
+                try:
+                    rpc = self._send(self._request, step)
+                    rpc = await rpc if inspect.iscoroutine(rpc) else rpc
+                except Exception as fault:
+                    rpc = Ended(fault)
+                self.follow(step, rpc)
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(coroutine, context=self._variables.copy())
+        task.add_done_callback(self._task_ended)
+        self._tasks |= {task}
+        self._calls.waiting.add(self)
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks -= {task}
+        if task.cancelled() and not self.over:  # as when the loop shuts down
+            self.cancel()
+
+    # The end of an attempt
+
+    def ended(self, attempt: Attempt) -> None:
+        """Its rpc is done."""
+        rpc = self._rpcs.get(attempt)
+        if rpc is None or (attempt is self.reading and not rpc.cancelled()):
+            return
+        if not ran_at_once(self._read_status(attempt, rpc)):
+            self._spawn(self._read_status(attempt, rpc))
+
+    async def _read_status(self, attempt: Attempt, rpc: Any) -> None:
+        try:
+            if (error := await error_of(rpc)) is None:
+                response = None if self.call.degrader is None else await rpc
+                trailers = await rpc.trailing_metadata() if attempt.wants_trailers else None
+        except Exception as fault:  # of an interceptor beneath us
+            self.failed(attempt, fault)
+            return
+        if error is None:
+            self.succeeded(attempt, response, trailers)
+        elif _grpcio.is_local_cancellation(error):
+            if attempt in self._rpcs:
+                self._cancelled(rpc)
+        else:
+            if self.call.shape == REQUEST_STREAM and attempt in self._rpcs:
+                self.status = Ended(error)
+            self.failed(attempt, error)
+
+    def succeeded(self, attempt: Attempt, response: Any, trailers: Any) -> None:
+        if (rpc := self._rpcs.pop(attempt, None)) is not None:
+            self.call.succeeded(attempt, response, trailers)
+            self._end(rpc)
+
+    def failed(self, attempt: Attempt, error: BaseException) -> None:
+        if (rpc := self._rpcs.pop(attempt, None)) is None:
+            return
+        call = self.call
+        if not (call.has_waited and _grpcio.is_closed_channel(error)):
+            self._failed = rpc
+            call.failed(attempt, error, may_retry=not (self._stopping or self._calls.closed))
+        elif self._failed is None:
+            self._cancelled(Ended())
+            return
+        else:
+            call.closed(attempt, error)
+        if not call.wants_more and isinstance(step := call.next(), BaseException):
+            self._give_up(step)
+            return
+        rpc.cancel()  # still running if it was an interceptor beneath us that raised
+        self._turn_to(*next(iter(self._rpcs.items()), (None, None)))
+        if call.wants_more:
+            self._resume()
+
+    # The end of the call
+
+    def _give_up(self, error: BaseException) -> None:
+        self.refusal, self._stopping = refusal(error), True
+        error = noted(error, self.refusal)
+        failed = Ended(error) if self._failed is None else self._failed
+        if self.call.finished:
+            self._end(failed)
+        else:
+            self._turn_to(None, None)
+            self._spawn(self._degrade(error, failed))
+
+    async def _degrade(self, error: BaseException, failed: Any) -> None:
+        assert self.call.degrader is not None
+        response = self.call.degrader.answer(error, can_await=True)
+        try:
+            response = await response if inspect.isawaitable(response) else response
+        except Exception:
+            log.sparingly(
+                "fallback", logging.ERROR, "The fallback of %r failed", self.call.plan.name, trace=True
+            )
+            response = None
+        if not self.over:
+            trailers = self.call.degraded(response)
+            self._end(failed if response is None else Ended(response=response, trailers=trailers))
+
+    def cancel(self) -> bool:
+        rpc = self.rpc
+        if self.over:
+            return bool(rpc.cancel())
+        if rpc is not None and not rpc.cancel() and len(self._rpcs) == 1:
+            self._stopping = True  # it has just ended by itself
+            return False
+        self._cancelled(Ended() if rpc is None or (rpc.done() and not rpc.cancelled()) else rpc)
+        return True
+
+    def _cancelled(self, rpc: Any) -> None:
+        """The collector cancels a dropped call, and may have interrupted a policy that holds its lock."""
+        if self.over:
+            return
+        try:
+            self._loop.call_soon_threadsafe(self.call.cancel)
+        except RuntimeError:  # the loop has closed, and nobody is left to tell
+            self._tasks, self._changed = frozenset(), None
+            _threads.later(0, self.call.cancel)
+        self._end(rpc)
+
+    def _end(self, rpc: Any) -> None:
+        self.over = True
+        self._failed = self._request = None
+        self._turn_to(None, rpc)
+        while self._rpcs:
+            if (loser := self._rpcs.popitem()[1]) is not rpc:
+                loser.cancel()
+        if self._tasks:
+            for task in self._tasks:
+                task.cancel()
+        self._calls.waiting.discard(self)
+        if self._callbacks:
+            callbacks, self._callbacks = self._callbacks, ()
+            for callback in callbacks:
+                self.add_callback(callback)
+
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        if not self.over:
+            self._callbacks += (callback,)
+        elif self.rpc.done():
+            callback()
+        else:  # an interceptor beneath us has yet to let go of it
+            self.rpc.add_done_callback(lambda _: callback())
+
+    # What the caller waits for
+
+    def _turn_to(self, attempt: Attempt | None, rpc: Any) -> None:
+        self.attempt, self.rpc = attempt, rpc
+        if self._changed is not None:
+            self.notify()
+
+    def notify(self) -> None:
+        changed, self._changed = self._changed, None
+        if changed is not None:
+            changed.set()
+
+    async def changed(self) -> None:
+        self._changed = self._changed or asyncio.Event()
+        await self._changed.wait()
+
+    async def final(self) -> Any:
+        """The call object that has the status."""
+        while not self.over:
+            await self.changed()
+        return self.status or self.rpc
+
+    async def await_status(self, attempt: Attempt) -> None:
+        """After empty headers, waits for the status that may have come with them."""
+        try:
+            async with asyncio.timeout(_grpcio.STATUS_LAG):
+                while attempt is self.attempt and attempt.latency is None:
+                    await self.changed()
+        except TimeoutError:
+            pass
+
+    async def _listen(self, attempt: Attempt, rpc: Any) -> None:
+        try:
+            headers = await rpc.initial_metadata()
+        except Exception:  # of an interceptor beneath us, and the end of the attempt reports it
+            return
+        if not headers:
+            await self.await_status(attempt)
+        if headers or not rpc.done():
+            self.call.heard(attempt)

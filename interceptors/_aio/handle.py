@@ -1,0 +1,218 @@
+"""What the caller holds of an aio call. Each operation goes to grpcio's own call for the current attempt."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from operator import methodcaller
+from typing import Any
+
+from grpc import aio
+
+from .. import _grpcio
+from .._client.attempt import REQUEST_STREAM, Attempt
+from .._log import LOGGER
+from .driver import Driver
+from .outcomes import noted
+
+_MISUSE = (aio.UsageError, asyncio.InvalidStateError)  # these say nothing of the attempt
+
+
+class _Handle:
+    """The driver refers to it only through done callbacks, so that it can tell when it is dropped."""
+
+    _channel = None  # an older grpcio's `close` looks for it on any call that a task is running
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._driver.rpc, name) if name != "_driver" else object.__getattribute__(self, name)
+
+    def __repr__(self) -> str:
+        return "<guarded RPC between attempts>" if self._driver.rpc is None else repr(self._driver.rpc)
+
+    def done(self) -> bool:
+        return self._driver.over and bool(self._driver.rpc.done())
+
+    def cancelled(self) -> bool:
+        return self._driver.over and bool(self._driver.rpc.cancelled())
+
+    def cancel(self) -> bool:
+        return self._driver.cancel()
+
+    def time_remaining(self) -> float | None:
+        return self._driver.call.time_remaining()
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        if self.done():
+            callback(self)
+            return
+        variables = contextvars.copy_context()
+
+        def run() -> None:
+            try:
+                variables.run(callback, self)
+            except Exception:
+                LOGGER.exception("A call's done callback failed")
+
+        self._driver.add_callback(run)
+
+    async def code(self) -> Any:
+        return await (await self._driver.final()).code()
+
+    async def details(self) -> Any:
+        return await (await self._driver.final()).details()
+
+    async def debug_error_string(self) -> Any:
+        return await (await self._driver.final()).debug_error_string()
+
+    async def trailing_metadata(self) -> Any:
+        return await (await self._driver.final()).trailing_metadata()
+
+    async def initial_metadata(self) -> Any:
+        """The caller sees one attempt only, so the one whose headers it gets is the last."""
+        driver = self._driver
+        while True:
+            while driver.rpc is None:
+                await driver.changed()
+            attempt, rpc = driver.attempt, driver.rpc
+            headers = await rpc.initial_metadata()
+            if attempt is not None and not driver.call.shape:  # they came with the status
+                while attempt is driver.attempt:
+                    await driver.changed()
+            elif attempt is not None and driver.call.replaceable and not headers:
+                await driver.await_status(attempt)
+            if rpc is driver.rpc:
+                driver.call.commit()
+                return headers
+
+    async def wait_for_connection(self) -> None:
+        await self._do(methodcaller("wait_for_connection"))
+
+    async def _do(self, operation: Callable[[Any], Awaitable[Any]], *, reads: bool = False) -> Any:
+        """Does it on each attempt in turn, until it works or there is no other."""
+        driver = self._driver
+        call = driver.call
+        while True:
+            attempt, rpc = driver.attempt, driver.rpc
+            if rpc is None:
+                await self._next_attempt()
+                continue
+            first = reads and attempt is not None and attempt.latency is None
+            if first:
+                asked_at = call.clock() if call.shape else None
+                if call.shape != REQUEST_STREAM:
+                    driver.reading = attempt
+            try:
+                result = await operation(rpc)
+            except BaseException as error:
+                if first:
+                    driver.reading = None
+                await self._recover(attempt, rpc, error)
+                continue
+            if first and attempt is not None:
+                driver.reading = None
+                if not call.shape and not attempt.wants_trailers:
+                    driver.succeeded(attempt, result, None)
+                    return result
+                if result is not aio.EOF and not driver.over:
+                    call.answered(attempt, asked_at)
+                    driver.notify()
+                if rpc.done():
+                    driver.ended(attempt)
+            return result
+
+    async def _next_attempt(self) -> None:
+        """As with grpcio's own calls, cancelling a task that reads, writes or awaits cancels the call."""
+        try:
+            await self._driver.changed()
+        except asyncio.CancelledError:
+            self._driver.cancel()
+            raise
+
+    async def _recover(self, attempt: Attempt | None, rpc: Any, error: BaseException) -> None:
+        """Returns if the operation should be done on another rpc, and else raises the caller's error."""
+        driver = self._driver
+        if isinstance(error, asyncio.CancelledError):
+            task = asyncio.current_task()
+            if driver.over and rpc is not driver.rpc and task is not None and not task.cancelling():
+                return  # it lost to another attempt
+            if rpc.done() and not driver.over:
+                driver.cancel()
+        if attempt is not None and rpc.done():
+            driver.ended(attempt)
+        if not isinstance(error, Exception) or (isinstance(error, _MISUSE) and rpc is driver.rpc):
+            raise error
+        if isinstance(error, aio.AioRpcError) and _grpcio.is_failed_write(error):
+            await driver.final()
+            error = (driver.status and driver.status.error) or error
+        elif attempt is not None:
+            driver.failed(attempt, error)
+        if rpc is driver.rpc:
+            raise noted(error, driver.refusal)
+
+
+class _UnaryResponse(_Handle):
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._do(_itself, reads=True).__await__()
+
+
+def _itself(rpc: Any) -> Any:
+    return rpc
+
+
+class _StreamResponse(_Handle):
+    _messages: AsyncIterator[Any] | None = None
+
+    def __del__(self) -> None:
+        if _grpcio.DROPPING_CANCELS and self._driver.call.committed:
+            self._driver.cancel()
+
+    async def read(self) -> Any:
+        return await self._do(methodcaller("read"), reads=True)
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        if self._driver.rpc is not None:
+            aiter(self._driver.rpc)  # raises if the caller has used `read`
+        if self._messages is None:
+            self._messages = self._read_all()
+        return self._messages
+
+    async def _read_all(self) -> AsyncIterator[Any]:
+        iterators: dict[Any, Any] = {}
+
+        def read(rpc: Any) -> Any:
+            if rpc not in iterators:
+                iterators[rpc] = aiter(rpc)
+            return anext(iterators[rpc], aio.EOF)
+
+        while (message := await self._do(read, reads=True)) is not aio.EOF:
+            yield message
+
+
+class _StreamRequest(_Handle):
+    @property
+    def _done_writing_flag(self) -> bool:
+        """An intercepted call reads it before each write."""
+        return bool(getattr(self._driver.rpc, "_done_writing_flag", False))
+
+    async def write(self, request: Any) -> None:
+        await self._do(methodcaller("write", request))
+
+    async def done_writing(self) -> None:
+        await self._do(methodcaller("done_writing"))
+
+
+class UnaryUnaryCall(_UnaryResponse, aio.UnaryUnaryCall): ...  # type: ignore[type-arg]
+
+
+class UnaryStreamCall(_StreamResponse, aio.UnaryStreamCall): ...  # type: ignore[type-arg]
+
+
+class StreamUnaryCall(_StreamRequest, _UnaryResponse, aio.StreamUnaryCall): ...  # type: ignore[type-arg]
+
+
+@_grpcio.passes_for_a_bidi_call
+class StreamStreamCall(_StreamRequest, _StreamResponse, aio.StreamStreamCall): ...  # type: ignore[type-arg]

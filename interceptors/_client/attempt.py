@@ -1,0 +1,120 @@
+"""One attempt of an outgoing call, and the contract of the policies that admit it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, Self
+
+from .._config.table import Resolved
+from .._plans.plans import Plan, States
+from .._refusals import Failure, Refused
+from .._telemetry.reports import ClientReport
+
+UNARY, RESPONSE_STREAM, REQUEST_STREAM = range(3)  # the last is either shape with a stream of requests
+
+
+class Call(Protocol):
+    """What a stage may use of the call that an attempt belongs to."""
+
+    shape: int
+    priority: int
+    metadata: Any
+    wait_for_ready: bool | None
+    attempts: int
+    """How many have been sent."""
+    at: float | None
+    """The deadline, on `clock`."""
+    clock: Callable[[], float]
+    """The clock of deadlines and waits. A policy's own state goes by `States.clock`, which tests may stop."""
+    report: ClientReport | None
+
+    def wake(self) -> None:
+        """Ends the call's wait, so that the stages are asked again. Any thread may call it."""
+
+    def overlap(self, delay: float) -> None:
+        """Asks for one more attempt of a unary call after `delay`, beside those that are still running.
+
+        The stage must know that this is safe. A blocking call has no thread to send it on, and does not.
+        """
+
+
+class Attempt:
+    """Owns its permits from the first stage that admits it until `settle`. Times are on the call's clock."""
+
+    # Defaults live on the class, so that the common attempt sets few of them.
+    number = 0
+    """Counts from 1, in the order of sending. 0 for an attempt that has not been sent."""
+    sent_at = 0.0
+    timeout: float | None = None
+    metadata: Any = ()
+    cut_short = False
+    """Its timeout is `Retry.attempt_timeout`, and ends before the call's deadline."""
+    sent_wall: float | None = None
+    """The wall clock when it was sent, if it carries an absolute deadline."""
+    shift = 0.0
+    """Seconds of clock-skew correction in that deadline."""
+    wants_trailers = False
+    """Those of a good answer are fetched only on request, as that is a large part of our cost."""
+    wants_headers = False
+    """A stage sets this to have `heard` called. Listening costs a task or a thread."""
+    has_headers = False
+    latency: float | None = None
+    """Seconds until the response or a stream's first message. None while there has been neither."""
+    code: str | None = None
+    """The name of the status that it ended with. None if it was never sent, or we cancelled it."""
+    error: BaseException | None = None
+    failure: Failure | None = None
+    """What the error's status says. None for an error with no status, whose code is UNKNOWN."""
+    settled = False
+
+    def __init__(self, call: Call, began: float) -> None:
+        self.call = call
+        self.began = began
+        self.permits: dict[Stage, Any] = {}
+
+    def settle(self) -> None:
+        self.settled = True
+        permits = self.permits
+        while permits:
+            stage, permit = permits.popitem()
+            stage.settle(self, permit)
+
+    def give_back(self, stages: tuple[Stage, ...]) -> None:
+        """Returns the permits of these stages before it has been sent."""
+        for stage in stages:
+            if stage in self.permits:
+                stage.settle(self, self.permits.pop(stage))
+
+
+class Stage:
+    """A client policy's part in each attempt. One object serves all calls of a method, on any thread.
+
+    A stage that wants to hear more of an attempt puts a permit, which may be any object, in
+    `attempt.permits[self]`. Each permit is settled exactly once, and nothing is heard after that.
+    """
+
+    @classmethod
+    def of(cls, plan: Plan, resolved: Resolved, states: States) -> Self | None:
+        """The stage for a method, or None if the policy is off. State from `states` outlives an update."""
+        raise NotImplementedError
+
+    def admit(self, attempt: Attempt, now: float) -> Refused | float | None:
+        """None lets the attempt go on. A number makes it wait that many seconds, or until `call.wake`.
+
+        A wait may end early, and never outlasts the deadline. After it all stages are asked again, from the
+        first, so that each can check the permit that it gave. With `enforce=False` nothing waits.
+        """
+        raise NotImplementedError
+
+    def heard(self, attempt: Attempt, permit: Any) -> None:
+        """A stream's headers have come, and no status with them. Certain only with `wants_headers`."""
+
+    def answered(self, attempt: Attempt, permit: Any) -> None:
+        """The response has come, or the caller has read a stream's first message."""
+
+    def settle(self, attempt: Attempt, permit: Any) -> None:
+        """The attempt is over, or will not be sent on this permit. `attempt.code` says how it ended."""
+
+    def snapshot(self) -> dict[str, Any]:
+        """What to add to the method's part of `guard.snapshot()`."""
+        return {}
