@@ -5,6 +5,8 @@ Everything here runs in a `Host`. Contenders stay open side by side there and ta
 
 from __future__ import annotations
 
+import functools
+import importlib
 import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -22,28 +24,39 @@ from .tables import HAND
 
 DEFAULTS, AS_INTERCEPTOR = "default guards", "default guards, `interceptor()`"
 SDK, EMPTY = "default guards, SDK on", "one empty interceptor"
+TRACING, OFFICIAL = "default guards, tracing only", "official instrumentation"
 UNARY, TIMED, DOWN, UP = "no deadline", "with a deadline", "response stream", "request stream"
 MESSAGES = 150  # of a stream
 
 _SERVICE, _TIMEOUT = "bench.Echo", 10.0
 _MESSAGE = Empty()
+_TRACE_PARENT = ("traceparent", f"00-{'5e' * 16}-{'7a' * 8}-01")
 _servers: list[object] = []
 _stubs: dict[tuple[str, int], _Stub] = {}
 
 
-def _sdk() -> dict[str, Any]:
-    """Records every span and metric, and exports none."""
+def _providers(contender: str) -> dict[str, Any]:
+    """They record every span, and for `SDK` every metric too. They export nothing."""
+    if contender not in (SDK, TRACING, OFFICIAL):
+        return {}
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import InMemoryMetricReader
     from opentelemetry.sdk.trace import TracerProvider
 
-    return {"tracer_provider": TracerProvider(), "meter_provider": MeterProvider([InMemoryMetricReader()])}
+    meters = {"meter_provider": MeterProvider([InMemoryMetricReader()])} if contender == SDK else {}
+    return {"tracer_provider": TracerProvider(), **meters}
+
+
+def _official(factory: str) -> Any:
+    """Interceptors of opentelemetry-instrumentation-grpc, which makes spans and no metrics."""
+    package = importlib.import_module("opentelemetry.instrumentation.grpc")
+    return getattr(package, factory)(**_providers(OFFICIAL))
 
 
 def _settings(contender: str, policy: type[ClientPolicy | ServerPolicy], methods: int) -> dict[str, Any]:
     """With many methods, each has a key and a policy of its own."""
     policies = {f"{_SERVICE}/M{n}": policy(timeout=60 + n) for n in range(methods)} if methods > 1 else None
-    return {"policies": policies, **(_sdk() if contender == SDK else {})}
+    return {"policies": policies, **_providers(contender)}
 
 
 def _unary(request: Empty, context: Any) -> Empty:
@@ -84,9 +97,11 @@ def _register(server: Any, methods: int, unary: Any, down: Any, up: Any) -> int:
 
 def serve(kind: str, contender: str, methods: int = 1) -> int:
     interceptors: list[Any] = []
-    if contender in (DEFAULTS, SDK):
+    if contender in (DEFAULTS, SDK, TRACING):
         guard = ServerGuard(**_settings(contender, ServerPolicy, methods))
         interceptors = [guard.interceptor() if kind == "sync" else guard.aio_interceptor()]
+    elif contender == OFFICIAL:
+        interceptors = [_official("server_interceptor" if kind == "sync" else "aio_server_interceptor")]
     elif contender == HAND:
         from . import hand
 
@@ -117,14 +132,20 @@ class _AioPassOn(grpc.aio.UnaryUnaryClientInterceptor):
 
 
 def _channel(kind: str, contender: str, port: int, methods: int) -> Any:
-    if contender not in (DEFAULTS, AS_INTERCEPTOR, SDK, EMPTY):
+    target = clients.address(port)
+    if contender == OFFICIAL and kind == "aio":
+        return grpc.aio.insecure_channel(target, interceptors=_official("aio_client_interceptors"))
+    if contender == OFFICIAL:
+        intercept = importlib.import_module("opentelemetry.instrumentation.grpc.grpcext").intercept_channel
+        return intercept(grpc.insecure_channel(target), _official("client_interceptor"))
+    if contender not in (DEFAULTS, AS_INTERCEPTOR, SDK, TRACING, EMPTY):
         return (clients.sync_channel if kind == "sync" else clients.aio_channel)(contender, port)
-    guard, target = ClientGuard(**_settings(contender, ClientPolicy, methods)), clients.address(port)
+    guard = ClientGuard(**_settings(contender, ClientPolicy, methods))
     if kind == "aio":
         interceptors: Any = [_AioPassOn()] if contender == EMPTY else guard.aio_interceptors()
         return grpc.aio.insecure_channel(target, interceptors=interceptors)
     channel = grpc.insecure_channel(target)
-    if contender in (DEFAULTS, SDK):
+    if contender in (DEFAULTS, SDK, TRACING):
         return guard.intercept(channel)
     return grpc.intercept_channel(channel, _PassOn() if contender == EMPTY else guard.interceptor())
 
@@ -158,21 +179,20 @@ class _Stub:
                 await call(_MESSAGE, **options())
 
 
-def _deadline() -> dict[str, Any]:
-    return {"timeout": _TIMEOUT}
-
-
-def _both_deadlines() -> dict[str, Any]:
-    absolute = int((time.time() + _TIMEOUT) * 1e6)
-    return {"timeout": _TIMEOUT, "metadata": (("x-request-deadline", str(absolute)),)}
+def _options(mode: str, server: str | None) -> dict[str, Any]:
+    metadata = [_TRACE_PARENT] if server in (TRACING, OFFICIAL) else []
+    if mode == TIMED and server is not None:
+        metadata.append(("x-request-deadline", str(int((time.time() + _TIMEOUT) * 1e6))))
+    return {"timeout": _TIMEOUT if mode == TIMED else None, "metadata": tuple(metadata) or None}
 
 
 def turn(
-    kind: str, contender: str, port: int, methods: int, mode: str, count: int, as_guarded: bool = False
+    kind: str, contender: str, port: int, methods: int, mode: str, count: int, server: str | None = None
 ) -> float:
     """Makes `count` calls one after another, or one stream. Gives this process's CPU time for them.
 
-    With `as_guarded`, a deadline is also sent the way that a guarded client sends it.
+    `server` names the contender that answers, if that is the measured side. It is sent what a guarded client
+    would send: an absolute deadline too, and a trace context where tracing is compared.
     """
 
     async def open_aio() -> Any:
@@ -181,7 +201,7 @@ def turn(
     if (stub := _stubs.get((contender, port))) is None:
         channel = on_loop(open_aio()) if kind == "aio" else _channel(kind, contender, port, methods)
         stub = _stubs[contender, port] = _Stub(channel, methods)
-    options = (_both_deadlines if as_guarded else _deadline) if mode == TIMED else dict
+    options = functools.partial(_options, mode, server) if server else _options(mode, None).copy
     began = time.process_time()
     if kind == "aio":
         on_loop(stub.aio_turn(mode, count, options))

@@ -7,16 +7,16 @@ import time
 
 from .. import echo, stats
 from ..clients import available
-from ..echo import AS_INTERCEPTOR, DEFAULTS, DOWN, EMPTY, SDK, TIMED, UNARY, UP
+from ..echo import AS_INTERCEPTOR, DEFAULTS, DOWN, EMPTY, OFFICIAL, SDK, TIMED, TRACING, UNARY, UP
 from ..lab import Cell, Key, Lab, Record, Rounds
 from ..tables import HAND, KIT, NATIVE, PLAIN, Column, Table, percent
 
 CALLS = 40  # of a turn
 SIDES = {
-    "sync client": (DEFAULTS, AS_INTERCEPTOR, SDK, EMPTY, NATIVE, HAND),
-    "aio client": (DEFAULTS, SDK, EMPTY, NATIVE, HAND, KIT),
-    "sync server": (DEFAULTS, SDK, HAND),
-    "aio server": (DEFAULTS, SDK, HAND),
+    "sync client": (DEFAULTS, AS_INTERCEPTOR, SDK, TRACING, OFFICIAL, EMPTY, NATIVE, HAND),
+    "aio client": (DEFAULTS, SDK, TRACING, OFFICIAL, EMPTY, NATIVE, HAND, KIT),
+    "sync server": (DEFAULTS, SDK, TRACING, OFFICIAL, HAND),
+    "aio server": (DEFAULTS, SDK, TRACING, OFFICIAL, HAND),
 }
 _ON_STREAMS = (PLAIN, DEFAULTS, AS_INTERCEPTOR, SDK)
 _MEASURED, _PEER = 0, 1  # hosts
@@ -54,7 +54,7 @@ async def contender(lab: Lab, side: str, name: str, mode: str, methods: int = 1)
         if role == "client":
             return await measured(echo.turn, kind, name, port, methods, mode, count)
         began = await measured(time.process_time)
-        await peer(echo.turn, "sync", PLAIN, port, methods, mode, count, True)
+        await peer(echo.turn, "sync", PLAIN, port, methods, mode, count, name)
         return await measured(time.process_time) - began
 
     async def cell(seed: int) -> Record:
@@ -76,4 +76,18 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
     for side in SIDES:
         most = 1.25 if side == "aio client" else 1.15
         table.require(f"Cost on the {side}", [DEFAULTS], [RATIO[UNARY], RATIO[TIMED]], "at most", most, side)
-    return [table]
+    return [table, *_tracing(cells)]
+
+
+def _tracing(cells: dict[Key, Rounds]) -> list[Table]:
+    """The same turns again, as a ratio to the official instrumentation and not to plain grpcio."""
+    over = {mode: Column(f"{mode}, to the {OFFICIAL}", "{:.2f}x") for mode in (UNARY, TIMED)}
+    table = Table("Cost of tracing", [*over.values(), NOISE])
+    for (setup, name), rounds in cells.items():
+        if name == TRACING and (setup, OFFICIAL) in cells:
+            side, mode = setup.split("/")
+            ratio, error = stats.ratio(rounds.each("cpu"), cells[setup, OFFICIAL].each("cpu"))
+            noise = max(error, table.rows.get((side, name), {}).get(NOISE, 0))
+            table.put(side, name, {over[mode]: ratio, NOISE: noise})
+    table.require("Cost of tracing", [TRACING], [*over.values()], "at most", 1.05)
+    return [table] if table.rows else []
