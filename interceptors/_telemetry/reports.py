@@ -1,67 +1,37 @@
-"""The span and the measurements of one call. They exist only while an SDK is listening."""
+"""The span and the measurements of one call. They exist only while an SDK is listening.
+
+Each call into the SDK is costly, so a healthy call sets its span's attributes twice: at its start and end.
+"""
 
 from __future__ import annotations
 
-import logging
-import re
 import time
-from collections.abc import Mapping
 
 from opentelemetry import context as otel
-from opentelemetry import propagate, trace
+from opentelemetry import metrics, trace
 from opentelemetry.trace import SpanKind
 
-from .._log import harmless, sparingly
+from .._log import harmless
 from .._wire import PRIORITIES, Pairs
 from . import official
 from .hub import Telemetry
 from .metrics import Attributes, method_label
+from .propagation import remote_context as remote_context
+from .propagation import trace_headers as trace_headers
 
 # As the semantic conventions have it, any other code is the caller's fault.
 _SERVER_ERRORS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS")
 
-_LISTS = ("tracestate", "baggage")  # W3C lets a sender split these over several entries
-
-# gRPC fails a call whose metadata has other characters, or passes 8 KB in all.
-_SENDABLE_KEY = re.compile(r"[a-z0-9_.-]+(?<!-bin)")
-_SENDABLE_VALUE = re.compile(r"[ -~]{0,4096}")
-
-
-@harmless
-def remote_context(metadata: Pairs) -> otel.Context | None:
-    """The caller's trace context, unless an outer interceptor has already begun a span for this call.
-
-    Any other current span is one that an aio server inherited from the code that started it.
-    """
-    carrier: dict[str, str] = {}
-    for key, value in metadata:
-        if isinstance(value, str):
-            carrier[key] = f"{carrier[key]},{value}" if key in _LISTS and key in carrier else value
-    remote = propagate.extract(carrier)
-    theirs = trace.get_current_span(remote).get_span_context()
-    outer = trace.get_current_span()
-    if theirs.is_valid:
-        begun = outer.get_span_context().trace_id == theirs.trace_id
-    else:
-        begun = getattr(outer, "kind", None) is SpanKind.SERVER and outer.is_recording()
-    return None if begun else remote
-
-
-@harmless
-def trace_headers(context: otel.Context | None) -> dict[str, str]:
-    injected: dict[str, str] = {}
-    propagate.inject(injected, context)
-    headers = {}
-    for key, value in injected.items():
-        if _SENDABLE_KEY.fullmatch(key := key.lower()) and _SENDABLE_VALUE.fullmatch(value):
-            headers[key] = value
-        else:
-            message = "The trace header %r was not sent: it must be printable ASCII of at most 4096 bytes"
-            sparingly("trace header", logging.WARNING, message, key)
-    return headers
+_CLIENT, _SERVER, _INTERNAL = SpanKind.CLIENT, SpanKind.SERVER, SpanKind.INTERNAL
 
 
 class Report:
+    """A fault in the tracer leaves the metrics, and the other way round: each has its own `harmless` step."""
+
+    context: otel.Context | None = None  # with our span current
+    borrowed = False  # the span is the official instrumentation's, which ends it and sends its context
+    _span: trace.Span = trace.INVALID_SPAN
+
     def __init__(self, telemetry: Telemetry, method: str, enforced: bool) -> None:
         self._telemetry = telemetry
         self._instruments = telemetry.instruments
@@ -69,48 +39,54 @@ class Report:
         self._enforced = enforced
         self._name = name = method_label(method)
         self._labels: Attributes = {**telemetry.labels, "rpc.system.name": "grpc", "rpc.method": name}
-        self._span: trace.Span = trace.INVALID_SPAN
-        self._owned = False
-        self.context: otel.Context | None = None  # with our span current
+        self._at_end: Attributes = {}  # the span's attributes that are not yet set
 
-    @harmless
-    def _start_span(self, kind: SpanKind, parent: otel.Context | None, age: float) -> None:
-        self.context = parent
+    def _on_entry(self, left: float | None, source: str, priority: int) -> Attributes:
+        attributes: Attributes = {
+            "guard.deadline.source": "none" if left is None else source,
+            "guard.priority": PRIORITIES[priority],
+            "guard.enforced": self._enforced,
+        }
+        if left is not None:
+            attributes["guard.time_left.entry"] = left
+        return attributes
+
+    def _borrow_span(self, kind: SpanKind, attributes: Attributes) -> bool:
+        current = trace.get_current_span()
+        if official.made(current, kind, self._method):
+            self._span, self.borrowed = current, True
+            self._annotate({**self._telemetry.labels, **attributes})
+        return self.borrowed
+
+    def _start_span(self, kind: SpanKind, attributes: Attributes, began: int | None = None) -> None:
+        """Its parent is in `context`."""
         if (tracer := self._telemetry.tracer) is not None:
-            began = time.time_ns() - int(age * 1e9)
-            span = tracer.start_span(self._name, parent, kind, self._labels, start_time=began)
+            span = tracer.start_span(
+                self._name, self.context, kind, self._labels | attributes, start_time=began
+            )
             if span.get_span_context().is_valid:  # a disabled SDK must not cut the trace
-                self._span, self._owned = span, True
-                self.context = trace.set_span_in_context(span, parent)
+                self._span = span
+                self.context = trace.set_span_in_context(span, self.context)
 
     @harmless
-    def _annotate(self, attributes: Mapping[str, str | float | None]) -> None:
+    def _annotate(self, attributes: Attributes) -> None:
         if self._span.is_recording():
-            self._span.set_attributes(
-                {name: value for name, value in attributes.items() if value is not None}
-            )
-
-    def _describe(self, left: float | None, source: str, priority: int) -> None:
-        self._annotate(
-            {
-                **self._telemetry.labels,  # for a span that is not ours
-                "guard.time_left.entry": left,
-                "guard.deadline.source": "none" if left is None else source,
-                "guard.priority": PRIORITIES[priority],
-                "guard.enforced": self._enforced,
-            }
-        )
+            self._span.set_attributes(attributes)
 
     @harmless
     def event(self, name: str, attributes: Attributes) -> None:
         if self._span.is_recording():
             self._span.add_event(name, attributes)
 
-    @harmless
     def waited(self, seconds: float) -> None:
-        self._annotate({"guard.queue_wait": seconds})
+        if self.borrowed:  # it may end before this report does
+            self._annotate({"guard.queue_wait": seconds})
+        else:
+            self._at_end["guard.queue_wait"] = seconds
         if self._instruments:
-            self._instruments.queue_wait.record(seconds, {**self._labels, "guard.side": self._telemetry.side})
+            _record(
+                self._instruments.queue_wait, seconds, {**self._labels, "guard.side": self._telemetry.side}
+            )
 
     @harmless
     def refused(self, reason: str) -> None:
@@ -121,36 +97,57 @@ class Report:
             self._instruments.refusals.add(1, {**self._labels, **labels, "guard.side": self._telemetry.side})
 
     @harmless
-    def _end_span(self, status: str, failed: bool, attributes: Mapping[str, str | float | None]) -> None:
-        self._annotate(attributes)
-        if self._owned:
-            self._annotate({"rpc.status_code": status, "error.type": status if failed else None})
-            if failed:
-                self._span.set_status(trace.StatusCode.ERROR)
-            self._span.end()
+    def _end_span(self, outcome: Attributes, left: float | None) -> None:
+        span, attributes = self._span, self._at_end
+        if left is not None:
+            attributes["guard.time_left.exit"] = left
+        if self.borrowed:
+            self._annotate(attributes)
+            return
+        try:
+            if span.is_recording():
+                span.set_attributes({**attributes, **outcome})
+            if "error.type" in outcome:
+                span.set_status(trace.StatusCode.ERROR)
+        finally:
+            span.end()
 
-    def _outcome(self, status: str, failed: bool) -> Attributes:
-        return {**self._labels, "rpc.status_code": status, **({"error.type": status} if failed else {})}
+
+def _outcome(status: str, failed: bool) -> Attributes:
+    return {"rpc.status_code": status, "error.type": status} if failed else {"rpc.status_code": status}
+
+
+@harmless
+def _record(
+    histogram: metrics.Histogram, value: float, labels: Attributes, context: otel.Context | None = None
+) -> None:
+    histogram.record(value, labels, context)
+
+
+@harmless
+def _add(counter: metrics.Counter, amount: float, labels: Attributes) -> None:
+    counter.add(amount, labels)
 
 
 class ServerReport(Report):
-    @harmless
     def begin(self, metadata: Pairs, behavior: object, age: float) -> None:
-        current = trace.get_current_span()
-        if official.made(current, SpanKind.SERVER, self._method):
-            self._span = current
-        else:
-            kind = SpanKind.INTERNAL if official.wraps(behavior) else SpanKind.SERVER
-            self._start_span(kind, remote_context(metadata), age)
+        """`arrived` must follow. It starts the span, with all that is known by then."""
+        self._call = metadata, behavior, time.time_ns() - int(age * 1e9)
+
+    def arrived(self, left: float | None, source: str, priority: int, attempt: int, *, sent: bool) -> None:
+        attributes = self._on_entry(left, source, priority)
+        attributes["guard.attempt"] = attempt + 1
+        self._begin_span(*self._call, attributes)
+        if self._instruments and not sent:
+            _add(self._instruments.no_deadline, 1, self._labels)
+        elif self._instruments and left is not None:
+            _record(self._instruments.time_left, max(0.0, left), self._labels)
 
     @harmless
-    def arrived(self, left: float | None, source: str, priority: int, attempt: int, *, sent: bool) -> None:
-        self._describe(left, source, priority)
-        self._annotate({"guard.attempt": attempt + 1})
-        if self._instruments and not sent:
-            self._instruments.no_deadline.add(1, self._labels)
-        elif self._instruments and left is not None:
-            self._instruments.time_left.record(max(0.0, left), self._labels)
+    def _begin_span(self, metadata: Pairs, behavior: object, began: int, attributes: Attributes) -> None:
+        if not (otel.get_current() and self._borrow_span(_SERVER, attributes)):
+            self.context = remote_context(metadata)
+            self._start_span(_INTERNAL if official.wraps(behavior) else _SERVER, attributes, began)
 
     @harmless
     def ignored_deadline(self) -> None:
@@ -158,28 +155,21 @@ class ServerReport(Report):
         if self._instruments:
             self._instruments.ignored.add(1, self._labels)
 
-    @harmless
     def end(self, status: str, duration: float, left: float | None, abandoned: float) -> None:
-        failed = status in _SERVER_ERRORS
-        self._end_span(status, failed, {"guard.time_left.exit": left})
+        outcome = _outcome(status, status in _SERVER_ERRORS)
+        self._end_span(outcome, left)
         if self._instruments:
-            self._instruments.server_duration.record(duration, self._outcome(status, failed), self.context)
+            _record(self._instruments.server_duration, duration, self._labels | outcome, self.context)
             if abandoned:
-                self._instruments.abandoned.add(abandoned, self._labels)
+                _add(self._instruments.abandoned, abandoned, self._labels)
 
 
 class ClientReport(Report):
-    borrowed = False  # the official instrumentation's span is above us, and has sent its own context
-
     @harmless
     def begin(self, left: float | None, source: str, priority: int, *, spans_below: bool) -> None:
-        current = trace.get_current_span()
-        self.borrowed = official.made(current, SpanKind.CLIENT, self._method)
-        if self.borrowed:
-            self._span = current
-        else:
-            self._start_span(SpanKind.INTERNAL if spans_below else SpanKind.CLIENT, None, 0)
-        self._describe(left, source, priority)
+        attributes = self._on_entry(left, source, priority)
+        if not (otel.get_current() and self._borrow_span(_CLIENT, attributes)):
+            self._start_span(_INTERNAL if spans_below else _CLIENT, attributes)
 
     def attempted(self, number: int, status: str, duration: float, refused: str | None) -> None:
         facts: Attributes = {"guard.attempt": number, "rpc.status_code": status, "guard.duration": duration}
@@ -204,9 +194,9 @@ class ClientReport(Report):
         if self._instruments:
             self._instruments.fallbacks.add(1, {**self._labels, "guard.source": source})
 
-    @harmless
     def end(self, status: str, duration: float, left: float | None, attempts: int) -> None:
-        failed = status != "OK"
-        self._end_span(status, failed, {"guard.time_left.exit": left, "guard.attempts": attempts})
+        outcome = _outcome(status, status != "OK")
+        self._at_end["guard.attempts"] = attempts
+        self._end_span(outcome, left)
         if self._instruments:
-            self._instruments.client_duration.record(duration, self._outcome(status, failed), self.context)
+            _record(self._instruments.client_duration, duration, self._labels | outcome, self.context)
