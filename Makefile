@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Most tests wait more than they compute, so there are more workers than a small machine has cores.
 WORKERS ?= 6
-PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup
+# With no cached bytecode, each worker and each program that a test starts would compile the project again.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup
 
 .PHONY: demo test test-slow test-all lint protos soak bench bench-outbox
 

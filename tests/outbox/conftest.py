@@ -8,7 +8,7 @@ from tests.support.kafka import Kafka
 
 @pytest.fixture(scope="package")
 def kafka():
-    with Kafka(secure=True) as broker:
+    with Kafka(secure=True, light=True) as broker:
         yield broker
 
 

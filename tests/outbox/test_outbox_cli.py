@@ -191,7 +191,6 @@ def test_sigterm_in_an_outage_hands_the_batch_back_and_exports_metrics(outbox, e
     assert sql(engine, "SELECT held_until, delivered_at, failures FROM guard_outbox") == [(None, None, 0)] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 @on_postgres
 def test_tls_and_sasl_with_no_secret_on_the_command_line(outbox, engine, url, kafka, commands, tmp_path):

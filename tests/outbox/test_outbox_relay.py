@@ -33,7 +33,7 @@ from tests.outbox.tools import (
 )
 from tests.support.components import ROOT, eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.timeout(300)
 
 
 def relay_all(outbox, engine, kafka, **options):

@@ -72,7 +72,6 @@ def test_version_1_opens_whole(stored_v1, engine):
     assert batch.events[-1].stream == batch.events[0].stream  # a key's new events queue behind its old ones
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_version_1_is_relayed(stored_v1, engine, kafka):
     topic = kafka.new_topic(1)

@@ -79,8 +79,8 @@ class Redis:
 
 
 class Postgres:
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, fsync=True):
+        self.port, self.fsync = free_port(), fsync
         self.databases = 0
 
     def _run(self, name, *arguments):
@@ -91,6 +91,7 @@ class Postgres:
 
     def start(self):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
+        options += f" -c fsync={self.fsync}"
         self._run("pg_ctl", "-D", "data", "-l", "log", "-o", options, "-w", "start")
 
     def stop(self, mode="fast"):

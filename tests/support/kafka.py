@@ -30,18 +30,20 @@ def fetch():
 
 
 class Kafka:
-    """`address` is plain text. With `secure`, `secure_address` wants TLS (`certificate`) and SASL/PLAIN."""
+    """`address` is plain text. With `secure`, `secure_address` wants TLS (`certificate`) and SASL/PLAIN.
 
-    def __init__(self, secure=False):
-        self.secure = secure
+    `light` turns off Java's optimising compiler, which costs a test more CPU than it saves.
+    """
+
+    def __init__(self, secure=False, light=False):
+        self.secure, self.light = secure, light
         self.port, self.controller_port, secure_port = free_port(), free_port(), free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.secure_address = f"127.0.0.1:{secure_port}"
         self.numbers = itertools.count(1)
 
     def _java(self, *arguments):
-        # The optimising compiler would use more CPU than it saves in so short a life.
-        options = ["-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
+        options = ["-Xmx512m", "-XX:+UseSerialGC", *(["-XX:TieredStopAtLevel=1"] if self.light else [])]
         return [program("java"), *options, "-cp", f"{JARS}/*", *arguments]
 
     def _configure(self):
