@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Most tests wait more than they compute, so there are more workers than a small machine has cores.
-WORKERS ?= 6
+# Tests often wait, so four workers suit two cores. Each more costs seconds of CPU to start.
+WORKERS ?= 4
 # With no cached bytecode, each worker and each program that a test starts would compile the project again.
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup
 

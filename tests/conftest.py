@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -16,6 +18,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "kafka" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("kafka"))
+
+
+def pytest_collection_finish():
+    """Full collections would walk every module and test, stalling the servers' threads each time."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

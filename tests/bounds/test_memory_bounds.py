@@ -1,4 +1,4 @@
-"""100,000 made-up names each. They go to the interceptors themselves, as real calls would take minutes."""
+"""Up to 100,000 made-up names each. They go straight to the interceptors: real calls would take minutes."""
 
 import gc
 import sys
@@ -79,8 +79,13 @@ def blocks():
     return sys.getallocatedblocks()
 
 
+@pytest.fixture(params=[9000, pytest.param(MANY, marks=pytest.mark.slow)])
+def count(request):
+    return request.param
+
+
 def assert_flat(call, settle_at, meters=None, count=MANY):
-    """One kept object for each name would be tens of thousands of blocks."""
+    """One kept object for each name would be 6,000 blocks or more."""
     for number in range(settle_at):
         call(number)
     series, before = meters and meters.series(), blocks()
@@ -96,11 +101,11 @@ def assert_flat(call, settle_at, meters=None, count=MANY):
     ["/made.Up{}/Method", "/grpc.health.v1.Health/Check{}", "/grpc.health.v1.Health\0{}/Check"],
     ids=["services", "methods", "a known service, then a null"],
 )
-def test_made_up_methods_on_a_server(name):
+def test_made_up_methods_on_a_server(name, count):
     pytest.importorskip("grpc_health.v1.health_pb2")
     guard = ServerGuard({"*": ServerPolicy(bulkhead=Bulkhead(4), rate_limit=RateLimit(1e9))})
     interceptor = guard.interceptor()
-    assert_flat(lambda number: serve(interceptor, name.format(number)), 3000, count=MANY // 3)
+    assert_flat(lambda number: serve(interceptor, name.format(number)), 3000, count=min(count, MANY // 3))
     assert len(guard.snapshot()["methods"]) == METHODS + 1
     assert len(guard.snapshot()["compartments"]) <= METHODS + 1
 
@@ -137,11 +142,12 @@ def test_a_configured_method_keeps_its_policy_after_a_flood(rig):
     ]
 
 
-def test_made_up_bulkhead_callers():
+def test_made_up_bulkhead_callers(count):
     interceptor = ServerGuard({"*": ServerPolicy(bulkhead=Bulkhead(4, per="who"))}).interceptor()
-    assert_flat(lambda number: serve(interceptor, "/a.B/C", ("who", str(number))), 100)
+    assert_flat(lambda number: serve(interceptor, "/a.B/C", ("who", str(number))), 100, count=count)
 
 
+@pytest.mark.slow
 def test_made_up_rate_limit_keys_on_a_server():
     interceptor = ServerGuard(
         {"*": ServerPolicy(rate_limit=RateLimit(1e-3, burst=9, per="who"))}

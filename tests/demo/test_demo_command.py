@@ -28,6 +28,7 @@ def test_a_named_scenario_prints_figures_and_waterfalls_and_writes_the_report(de
     assert 'id="deadline"' in report.read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_with_no_trace_sampled_the_figures_still_come(demo, tmp_path):
     run = demo("--report", "my report.html", "healthy", OTEL_TRACES_SAMPLER="always_off")
     assert "Answers in time" in run.finish()
@@ -74,7 +75,7 @@ def test_an_unknown_otlp_protocol_is_named(capsys, monkeypatch):
     assert "'http/json'; use grpc or http/protobuf" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("missing", ["grpc_health", "confluent_kafka"])
+@pytest.mark.parametrize("missing", ["grpc_health", pytest.param("confluent_kafka", marks=pytest.mark.slow)])
 def test_without_the_extra_the_command_says_what_to_install(missing, tmp_path):
     program = f"import sys; sys.modules[{missing!r}] = None; import demo_chain.__main__"
     run = subprocess.run(

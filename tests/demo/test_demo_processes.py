@@ -23,7 +23,11 @@ def assert_all_end(processes):
     assert not left
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda n: n.name,
+)
 @pytest.mark.parametrize(
     ("arguments", "moment"),
     [
@@ -48,7 +52,10 @@ def test_a_signal_leaves_nothing_behind(demo, arguments, moment, number):
     assert "Traceback" not in run.errors
 
 
-@pytest.mark.parametrize(("arguments", "moment"), [(["serve"], "Ctrl-C"), (["healthy"], r"\[1/1\]")])
+@pytest.mark.parametrize(
+    ("arguments", "moment"),
+    [(["serve"], "Ctrl-C"), pytest.param(["healthy"], r"\[1/1\]", marks=pytest.mark.slow)],
+)
 def test_the_loss_of_a_hop_is_named_and_ends_the_rest(demo, arguments, moment):
     run = demo(*arguments)
     run.wait_for(moment)

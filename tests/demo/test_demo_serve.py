@@ -48,6 +48,7 @@ def test_the_chain_answers_with_reflection_and_health_on_loopback_only(demo):
     assert listening == ["127.0.0.1"] * 3
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_named(demo):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -116,7 +117,7 @@ def collector(protocol):
     made.stop()
 
 
-@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+@pytest.mark.parametrize("protocol", ["grpc", pytest.param("http/protobuf", marks=pytest.mark.slow)])
 def test_every_hop_exports_spans_and_metrics(demo, collector):
     run = demo(
         "serve", OTEL_METRIC_EXPORT_INTERVAL="200", OTEL_BSP_SCHEDULE_DELAY="200", **collector.environment

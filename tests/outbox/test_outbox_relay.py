@@ -266,6 +266,7 @@ def test_an_expired_event_is_a_dead_letter_until_requeued(outbox, engine, kafka)
     assert records[-1].headers() == [("x-event-id", expired.encode())]
 
 
+@pytest.mark.slow
 def test_relays_share_the_work_without_duplicates(outbox, engine, kafka):
     topic = kafka.new_topic()
     with engine.begin() as connection:
