@@ -24,12 +24,14 @@ demo: $(VENV)/ready
 test: $(VENV)/ready
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# Each of these runs several busy processes.
-test-slow: WORKERS = 2
+# A long proof runs several busy processes.
+test-slow test-all: WORKERS = 2
+
 test-slow: $(VENV)/ready
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: test test-slow
+test-all: $(VENV)/ready
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/bench-ready
 	$(BIN)/ruff check .
