@@ -22,8 +22,9 @@ tests/integration/test_grpcio_facts.py pins each of them.
   If it takes longer, a stream whose caller has read those headers is not retried.
 - A sync server runs each call in a new `contextvars.Context`. If it stopped, a guarded call would still
   replace the deadline that the last one left on its thread.
-- A request that cannot be serialized, a request iterator that raises and invalid metadata each fail with a
-  fixed text (`is_callers_fault`). If one changes, such failures count toward the breaker like a server's.
+- A message that cannot be serialized or parsed, a request over the channel's size limit, a request iterator
+  or call credentials that raise, and invalid metadata each fail with a fixed text (`is_callers_fault`). If
+  one changes, such failures count toward the breaker like a server's.
 - A write that fails on an aio call sets a status with a fixed text (`is_failed_write`), which the server's
   own replaces if it comes later. If either changes, the caller sees that INTERNAL, as with no guard.
 - A sync server uses only `submit` of a pool, and calls it on the thread that has just run the interceptors.
@@ -52,7 +53,15 @@ UNKNOWN: Any = object()
 STATUS_LAG = 0.025
 DROPPING_CANCELS = not hasattr(getattr(getattr(aio, "_channel", None), "Channel", None), "_register_call")
 
-_CALLERS_FAULTS = ("Exception serializing request!", "Exception iterating requests!", "Invalid metadata")
+_CALLERS_FAULTS = (
+    "Exception serializing request!",
+    "Exception deserializing request!",
+    "Exception deserializing response!",
+    "Exception iterating requests!",
+    "Invalid metadata",
+    "CLIENT: Sent message larger than max",
+    "Getting metadata from plugin failed",
+)
 _FAILED_WRITE = "Internal error from Core"
 _LOCAL_CANCELLATIONS = ("Locally cancelled by application!", "Cancelled upon garbage collection!")
 _CLOSED_CHANNEL = ("Cannot invoke RPC", "Channel is closed")
@@ -78,7 +87,7 @@ def handed_on(task: asyncio.Task[Any]) -> bool:
 
 
 def is_callers_fault(error: Any) -> bool:
-    return hasattr(error, "details") and error.details() in (*_CALLERS_FAULTS, _FAILED_WRITE)
+    return hasattr(error, "details") and str(error.details()).startswith((*_CALLERS_FAULTS, _FAILED_WRITE))
 
 
 def is_failed_write(error: Any) -> bool:

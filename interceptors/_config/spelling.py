@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from .. import _checks as checks
+from .._policies.written import KnowsWritten, written
 from . import durations
 from .schema import Field, fields_of
 
@@ -43,13 +44,15 @@ def setting(field: Field, item: object) -> str:
     if item is None:
         return "false"
     if field.table is not None:
-        pairs = [(name, each, getattr(item, name)) for name, each in fields_of(field.table).items()]
+        fields = fields_of(field.table)
+        names = written(item) if isinstance(item, KnowsWritten) else fields
+        pairs = [(name, fields[name], getattr(item, name)) for name in names]
         given = [
             f"{name} = {setting(each, inner)}"
             for name, each, inner in pairs
             if inner is not None or each.can_be_off
         ]
-        return f"{{ {', '.join(given)} }}"
+        return f"{{ {', '.join(given)} }}" if given else "true"
     if field.is_duration and isinstance(item, float):
         return value(durations.spell(item))
     return checks.without_passwords(value(sorted(item) if isinstance(item, frozenset) else item))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from interceptors import Breaker
-from interceptors._policies.breaker import Circuit
+from interceptors._policies.breaker import Circuit, Failed
 from interceptors.testing import ManualClock
 
 ERROR = RuntimeError("down")
@@ -23,14 +23,14 @@ class Bench:
             if outcome == ".":
                 self.circuit.succeeded(permit)
             else:
-                self.circuit.failed(permit, ERROR, in_run=outcome == "x")
+                self.circuit.failed(permit, ERROR, Failed(in_run=outcome == "x"))
         return self.circuit.current_state
 
 
 def test_a_run_of_failures_opens_it():
-    bench = Bench(failure_rate=None)
+    bench = Bench(failure_rate=None, consecutive_failures=10)
     assert bench.play("x" * 9 + "." + "x" * 9 + "?" * 30) == "closed" and bench.circuit.fail_counter == 9
-    assert bench.circuit.failed(bench.circuit.admit(), ERROR) == "open"
+    assert bench.circuit.failed(bench.circuit.admit(), ERROR, Failed()) == "open"
     assert bench.circuit.admit() is None and bench.changes == ["open"]
 
 
@@ -39,7 +39,7 @@ def test_a_run_of_failures_opens_it():
     [(".x" * 10, "open"), ("x." * 9 + "x", "closed"), (".." + ".x" * 10, "closed"), ("?" * 20, "open")],
 )
 def test_half_of_twenty_calls_open_it(outcomes, state):
-    assert Bench().play(outcomes) == state
+    assert Bench(failure_rate=0.5).play(outcomes) == state
 
 
 @pytest.mark.parametrize(("pause", "state"), [(0.5, "open"), (9.9, "open"), (10.1, "closed")])
@@ -122,7 +122,7 @@ def test_a_probe_is_replaced_once_released_or_too_old():
     assert lost is not None and circuit.admit() is None
     bench.clock.advance(0.5)
     assert circuit.admit() is not None
-    assert circuit.failed(lost, ERROR) is None and circuit.current_state == "half-open"
+    assert circuit.failed(lost, ERROR, Failed()) is None and circuit.current_state == "half-open"
 
 
 def test_closing_forgets_the_past():
@@ -130,7 +130,7 @@ def test_closing_forgets_the_past():
     old = bench.circuit.admit()
     bench.play("xx")
     bench.circuit.close()
-    bench.circuit.failed(old, ERROR)
+    bench.circuit.failed(old, ERROR, Failed())
     assert bench.play("x") == "closed"
     bench.circuit.close()
     assert bench.changes == ["open", "closed"]
@@ -199,8 +199,8 @@ def test_only_calls_since_the_last_change_can_make_the_next(steps):
             bench.clock.advance(number / 50)
         elif step in "sfr" and out:
             (permit, era), now = out.pop(number % len(out)), len(bench.changes)
-            {"s": circuit.succeeded, "r": circuit.release, "f": lambda p: circuit.failed(p, ERROR)}[step](
-                permit
-            )
+            {"s": circuit.succeeded, "r": circuit.release, "f": lambda p: circuit.failed(p, ERROR, Failed())}[
+                step
+            ](permit)
             assert len(bench.changes) == now or (era == now and step != "r")
         assert sum(permit.probe and era == len(bench.changes) for permit, era in out) <= 2

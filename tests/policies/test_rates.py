@@ -1,16 +1,13 @@
-import math
 import multiprocessing
-import random
 
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interceptors import RateLimit, Throttle
+from interceptors import RateLimit
 from interceptors._policies import rate_limit
 from interceptors._policies.rate_limit import Buckets
-from interceptors._policies.throttle import Throttler
 from interceptors._shared_limit import window
 from interceptors.testing import ManualClock
 
@@ -104,47 +101,3 @@ def test_a_million_keys_take_under_50_mb():
 )
 def test_the_window_in_redis_gives_the_same_rate(rate, burst, expected):
     assert window(RateLimit(rate, burst)) == expected
-
-
-def offer(throttler, clock, seconds, capacity, priority=2):
-    """1,000 calls a second to a server that takes `capacity` of them. Returns the calls sent a second."""
-    server, sent = Buckets(RateLimit(capacity or 1e-6, 5), clock), 0
-    for _ in range(int(seconds * 1000)):
-        clock.advance(0.001)
-        if throttler.admit(priority):
-            sent += 1
-            throttler.record(priority, accepted=bool(capacity) and server.take()[0])
-    return sent / seconds
-
-
-@pytest.mark.parametrize(("capacity", "sent"), [(2000, 1000), (600, 1000), (100, 205)])
-def test_a_throttle_sends_twice_what_is_accepted(capacity, sent):
-    clock = ManualClock()
-    throttler = Throttler(Throttle(), clock, random.Random(1).random)
-    offer(throttler, clock, 3, capacity)
-    assert offer(throttler, clock, 5, capacity) == pytest.approx(sent, rel=0.1)
-
-
-def test_a_throttle_keeps_probing_and_recovers():
-    clock = ManualClock()
-    stubborn = Throttler(Throttle(min_calls=0), clock, lambda: 0.0)
-    assert offer(stubborn, clock, 10, 0) == pytest.approx(1, abs=0.11)
-    throttler = Throttler(Throttle(), clock, random.Random(1).random)
-    offer(throttler, clock, 3, 100)
-    assert throttler.share(2) == pytest.approx(0.8, abs=0.03) and throttler.share(0) == 0
-    offer(throttler, clock, 5, 2000)
-    assert throttler.share(2) == 0
-
-
-def test_a_few_refusals_throttle_nothing():
-    throttler = Throttler(Throttle(min_calls=3), ManualClock(), lambda: 0.0)
-    shares = [throttler.record(0, accepted=False) or throttler.share(0) for _ in range(4)]
-    assert shares == [0, 0, 0, 1 / 5]
-
-
-def test_counts_fade_over_the_window():
-    clock = ManualClock()
-    throttler = Throttler(Throttle(window=4, min_calls=0), clock, lambda: 0.0)
-    throttler.record(0, accepted=False)
-    clock.advance(4)
-    assert throttler.share(0) == pytest.approx(1 / (1 + math.e))

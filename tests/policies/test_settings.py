@@ -105,7 +105,9 @@ def test_policies_are_frozen_values():
         spelled.max_attempts = 9
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("interceptors/_policies/*.py")), ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("interceptors/_policies/**/*.py")), ids=lambda file: file.name
+)
 def test_policies_import_no_io(file):
     imports = [
         line.split()[1] for line in file.read_text().splitlines() if line.startswith(("import ", "from "))

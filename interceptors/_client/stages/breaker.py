@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import logging
+import math
 import random
+from enum import Enum, auto
 from typing import Any, Self
 
 from ... import _grpcio, _wire
 from ... import _log as log
 from ..._config.table import Resolved
 from ..._plans.plans import Plan, States
-from ..._policies.breaker import CLOSED, HALF_OPEN, OPEN, Circuit, Permit
+from ..._policies.breaker import CLOSED, HALF_OPEN, OPEN, STAYS_OPEN, Circuit, Failed, Permit
 from ..._policies.latency import Latency
 from ..._refusals import Refused
 from ..attempt import REQUEST_STREAM, Attempt, Stage
 
 _SHEDDING = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH)
+_CLIENTS_REFUSALS = (_wire.BREAKER_OPEN, _wire.THROTTLED)  # from another guard beneath this one
+_ASK_AGAIN = 0.2  # seconds, for a `wait_for_ready` call
+
+
+class _Ending(Enum):
+    ALIVE = auto()
+    FAILED = auto()
+    SAYS_NOTHING = auto()
 
 
 class BreakerStage(Stage):
@@ -48,60 +58,86 @@ class BreakerStage(Stage):
         return cls(circuit, plan.latency)
 
     def admit(self, attempt: Attempt, now: float) -> Refused | float | None:
-        circuit = self.circuit
+        circuit, call = self.circuit, attempt.call
         if (held := attempt.permits.get(self)) is not None:  # it has waited for a later stage since
-            if held is circuit.closed_permit or (held.probe and circuit.current_state == HALF_OPEN):
+            if circuit.renew(held):
                 return None
             attempt.give_back((self,))
-        if (permit := circuit.admit()) is None:
+        timeout = math.inf if call.at is None else call.at - now
+        if (permit := circuit.admit(timeout, (lambda: attempt.number > 0) if call.shape else None)) is None:
+            if call.wait_for_ready:
+                return _ASK_AGAIN
             why = f"the circuit breaker is open; next probe in {circuit.reopens_in():.1f} s"
             return Refused(_wire.BREAKER_OPEN, why)
         attempt.permits[self] = permit
         if permit.probe:
+            attempt.wants_headers |= circuit.adaptive
             _report(attempt, HALF_OPEN)
         return None
 
-    def answered(self, attempt: Attempt, permit: Permit) -> None:
-        """A stream is judged at its end, unless it is a probe: other calls are waiting for the verdict."""
-        if permit.probe and attempt.call.shape:
-            self._judge_good(attempt, permit)
+    def heard(self, attempt: Attempt, permit: Permit | None) -> None:
+        if permit is not None and permit.probe and self.circuit.adaptive:
+            self._judge_early(attempt, permit)
 
-    def settle(self, attempt: Attempt, permit: Permit) -> None:
-        if attempt.code == "OK":
+    def answered(self, attempt: Attempt, permit: Permit | None) -> None:
+        """Under thresholds a stream is judged at its end, unless other calls are waiting for the verdict."""
+        if attempt.call.shape and permit is not None and (permit.probe or self.circuit.adaptive):
+            self._judge_early(attempt, permit)
+
+    def _judge_early(self, attempt: Attempt, permit: Permit) -> None:
+        attempt.permits[self] = None  # how the stream ends says nothing more
+        self._judge_good(attempt, permit)
+
+    def settle(self, attempt: Attempt, permit: Permit | None) -> None:
+        if permit is None:
+            return
+        ending = _Ending.ALIVE if attempt.code == "OK" else self._ending(attempt)
+        if ending is _Ending.ALIVE:
             self._judge_good(attempt, permit)
-        elif attempt.error is None or not self._tells_of_the_server(attempt):
+        elif ending is _Ending.SAYS_NOTHING or attempt.error is None:
             self.circuit.release(permit)
-        elif attempt.code in self.circuit.policy.codes:
-            _report(attempt, self.circuit.failed(permit, attempt.error, in_run=attempt.code != "UNKNOWN"))
         else:
-            self._judge_good(attempt, permit)
+            in_run, timed_out = attempt.code != "UNKNOWN", attempt.code == "DEADLINE_EXCEEDED"
+            failed = Failed(_age(attempt), timed_out, in_run)
+            _report(attempt, self.circuit.failed(permit, attempt.error, failed))
 
-    def _tells_of_the_server(self, attempt: Attempt) -> bool:
-        if (failure := attempt.failure) is None or failure.code == "CANCELLED":
-            return False
+    def _ending(self, attempt: Attempt) -> _Ending:
+        """The table of endings in docs/breakers.md."""
+        circuit, failure = self.circuit, attempt.failure
+        if failure is None or failure.code == "CANCELLED" or _grpcio.is_callers_fault(attempt.error):
+            return _Ending.SAYS_NOTHING
         if (refusal := failure.refused or failure.downstream) is not None:
             if refusal in _SHEDDING:
-                self.circuit.note_overload()
-            return False
+                circuit.note_overload()
+            from_server = failure.refused not in _CLIENTS_REFUSALS
+            return _Ending.ALIVE if from_server and circuit.adaptive else _Ending.SAYS_NOTHING
+        stream = attempt.call.shape and circuit.adaptive
         if failure.code == "DEADLINE_EXCEEDED":
             usual = self._latency.quantiles(attempt.call.clock())[1]
             hurried = attempt.timeout is not None and attempt.timeout < usual
-            # Not a stream that ran until its deadline, nor a call that had little chance.
-            return not (attempt.latency is not None or hurried or self.circuit.overloaded())
-        return not (failure.code in ("INTERNAL", "UNKNOWN") and _grpcio.is_callers_fault(attempt.error))
+            if stream or attempt.latency is not None or hurried or circuit.overloaded():
+                return _Ending.SAYS_NOTHING
+        if failure.code not in circuit.failure_codes:
+            return _Ending.ALIVE
+        return _Ending.SAYS_NOTHING if stream and _age(attempt) >= STAYS_OPEN else _Ending.FAILED
 
     def _judge_good(self, attempt: Attempt, permit: Permit) -> None:
         circuit = self.circuit
         if (slow := circuit.policy.slow_call) is not None and attempt.call.shape != REQUEST_STREAM:
-            took = attempt.call.clock() - attempt.sent_at if attempt.latency is None else attempt.latency
+            took = _age(attempt) if attempt.latency is None else attempt.latency
             if took > slow:
-                _report(attempt, circuit.failed(permit, TimeoutError(f"a slow call: {took:.3f} s")))
+                error = TimeoutError(f"a slow call: {took:.3f} s")
+                _report(attempt, circuit.failed(permit, error, Failed(took)))
                 return
         if (changed := circuit.succeeded(permit)) is not None:
             _report(attempt, changed)
 
     def snapshot(self) -> dict[str, Any]:
         return {"breaker": self.circuit.current_state}
+
+
+def _age(attempt: Attempt) -> float:
+    return attempt.call.clock() - attempt.sent_at
 
 
 def _report(attempt: Attempt, state: str | None) -> None:

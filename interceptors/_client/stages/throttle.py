@@ -8,7 +8,7 @@ from typing import Self
 from ... import _wire
 from ..._config.table import Resolved
 from ..._plans.plans import Plan, States
-from ..._policies.throttle import Throttler
+from ..._policies.throttle import Slice, Throttler
 from ..._refusals import Refused
 from ..attempt import Attempt, Stage
 
@@ -29,17 +29,17 @@ class ThrottleStage(Stage):
         )
 
     def admit(self, attempt: Attempt, now: float) -> Refused | None:
-        priority = attempt.call.priority
-        if self in attempt.permits or self._throttler.admit(priority):
-            attempt.permits[self] = priority
-            return None
-        share = self._throttler.share(priority)
-        return Refused(_wire.THROTTLED, f"the server is overloaded, so {share:.0%} of calls are held back")
+        if self not in attempt.permits:
+            if (sent_in := self._throttler.admit(attempt.call.priority)) is None:
+                return Refused(_wire.THROTTLED, "held back, as the server is refusing most calls")
+            attempt.permits[self] = sent_in
+        return None
 
-    def settle(self, attempt: Attempt, permit: int) -> None:
+    def settle(self, attempt: Attempt, permit: Slice) -> None:
+        priority = attempt.call.priority
         if attempt.code == "OK":
-            self._throttler.record(permit, accepted=True)
+            self._throttler.record(priority, permit, accepted=True)
         elif (failure := attempt.failure) is not None and failure.code != "CANCELLED":
             refusal = failure.refused or failure.downstream
             overloaded = refusal in _OVERLOAD or failure.code == "RESOURCE_EXHAUSTED"
-            self._throttler.record(permit, accepted=not overloaded)
+            self._throttler.record(priority, permit, accepted=not overloaded, shed=refusal == _wire.SHED)

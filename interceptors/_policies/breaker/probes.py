@@ -1,0 +1,73 @@
+"""Which calls an open breaker lets through. The circuit calls these under its lock."""
+
+from __future__ import annotations
+
+from .. import Random
+from .permit import Permit
+from .settings import Breaker
+
+_INTERVAL = 0.2  # seconds between steady probes
+_SAVED = 10  # unused turns, so that a slow caller is hardly ever refused
+_JITTER = 0.2
+_LONGEST_WAIT = 8  # times open_for
+_PROBE_LIFE = 10.0
+
+
+def _jittered(seconds: float, random: Random) -> float:
+    return seconds * (1 - _JITTER * random())
+
+
+class SteadyProbes:
+    """The default: a few probes a second, however long the outage and whether or not earlier ones have ended.
+
+    Callers with short deadlines could take every probe and fail on a healthy backend. So a call also goes if
+    it has over twice the time of any that has timed out.
+    """
+
+    def __init__(self, now: float, random: Random, timed_out: float | None) -> None:
+        self._random = random
+        self._longest_tried = timed_out
+        self._latest: Permit | None = None
+        self.due = now + _jittered(_INTERVAL, random)
+
+    def admit(self, now: float, timeout: float) -> Permit | None:
+        if self._longest_tried is not None and timeout > 2 * self._longest_tried:
+            self._longest_tried = timeout
+        elif now < self.due:
+            return None
+        self.due = min(now, max(self.due, now - _SAVED * _INTERVAL)) + _jittered(_INTERVAL, self._random)
+        self._latest = Permit(self, probe=True)
+        return self._latest
+
+    def released(self, permit: Permit, now: float) -> None:
+        if permit is self._latest:
+            self.due = min(self.due, now)
+
+
+class TimedProbes:
+    """For written settings and for `open()`: a wait, and then `probes` calls that must all succeed."""
+
+    def __init__(self, policy: Breaker, now: float, random: Random, openings: int | None) -> None:
+        """`openings` just before this one each double the wait. With None there is no wait."""
+        self.policy = policy
+        growth = 0 if openings is None else min(2 ** min(openings, _LONGEST_WAIT), _LONGEST_WAIT)
+        self.due = now + _jittered(policy.open_for * growth, random)
+        self.running: dict[Permit, float] = {}  # until each is replaced
+        self._passed: set[Permit] = set()
+
+    def admit(self, now: float, timeout: float) -> Permit | None:
+        self.running = {probe: until for probe, until in self.running.items() if until > now}
+        if now < self.due or len(self.running) + len(self._passed) >= self.policy.probes:
+            return None
+        permit = Permit(self, probe=True)
+        self.running[permit] = now + max(_PROBE_LIFE, self.policy.open_for)
+        return permit
+
+    def released(self, permit: Permit, now: float) -> None:
+        self.running.pop(permit, None)
+
+    def passed(self, permit: Permit) -> bool:
+        """Whether that was the last one needed. A probe counts even if it was so slow as to be replaced."""
+        self.running.pop(permit, None)
+        self._passed.add(permit)
+        return len(self._passed) >= self.policy.probes
