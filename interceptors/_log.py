@@ -37,6 +37,11 @@ def sparingly(topic: Hashable, level: int, message: str, *values: object, trace:
         pass
 
 
+def fault(name: str) -> None:
+    """Logs the exception that is being handled, which the call is to survive."""
+    sparingly(name, logging.ERROR, "%s failed; the call goes on without it", name, trace=True)
+
+
 def harmless(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
     """Makes a fault in `function` a log line and a result of None."""
 
@@ -45,8 +50,7 @@ def harmless(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
         try:
             return function(*arguments, **named)
         except Exception:
-            name = function.__qualname__
-            sparingly(name, logging.ERROR, "%s failed; the call goes on without it", name, trace=True)
+            fault(function.__qualname__)
             return None
 
     return guarded

@@ -21,6 +21,7 @@ from .._policies import Clock, Random
 from .._policies.skew import LISTEN_EVERY
 from .._refusals import Failure, Refusal, Refused
 from .._scope import CURRENT
+from .._telemetry.propagation import with_trace_headers
 from .._telemetry.reports import ClientReport
 from .._wire import DEADLINE, NORMAL
 from . import outgoing
@@ -92,14 +93,14 @@ class ClientCall:
         if telemetry.on:
             self._begin_report()
         elif get_current():
-            self.metadata = outgoing.with_trace_headers(self.metadata, None)
+            self.metadata = with_trace_headers(self.metadata, None)
 
     def _begin_report(self) -> None:
         plan, spans_below = self.plan, self.method.spans_below
         self.report = report = ClientReport(plan.telemetry, plan.name, plan.enforce)
         report.begin(self.time_left(), self._source, self.priority, spans_below=spans_below)
         if not report.borrowed:
-            self.metadata = outgoing.with_trace_headers(self.metadata, report.context)
+            self.metadata = with_trace_headers(self.metadata, report.context)
             self.attempt_context = report.context if spans_below else None
 
     def time_left(self) -> float | None:

@@ -6,13 +6,10 @@ import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from opentelemetry.context import Context
-
 from .. import _wire
 from .._grpcio import NO_DEADLINE
 from .._refusals import Refused
 from .._scope import EMPTY, Scope
-from .._telemetry.reports import trace_headers
 from .plan import ClientPlan
 
 
@@ -64,9 +61,3 @@ def with_idempotency_key(metadata: Any) -> Any:
     if any(key == _wire.IDEMPOTENCY_KEY for key, _ in metadata):
         return metadata
     return (*metadata, (_wire.IDEMPOTENCY_KEY, str(uuid.uuid4())))
-
-
-def with_trace_headers(metadata: Any, context: Context | None) -> Any:
-    if not (headers := trace_headers(context)):
-        return metadata
-    return (*(pair for pair in metadata if pair[0] not in headers), *headers.items())

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import logging
 import re
+from typing import Any
 
 from opentelemetry import context as otel
 from opentelemetry import propagate, trace
 
-from .._log import harmless, sparingly
+from .._log import fault, harmless, sparingly
 from .._wire import Pairs
 
 _LISTS = ("tracestate", "baggage")  # W3C lets a sender split these over several entries
@@ -46,16 +47,22 @@ def _metadata_key(header: str) -> str | None:
     return key if _SENDABLE_KEY.fullmatch(key := header.lower()) else None
 
 
-@harmless
-def trace_headers(context: otel.Context | None) -> dict[str, str]:
+def with_trace_headers(metadata: Any, context: otel.Context | None) -> Any:
+    """The metadata, with the trace context in place of any entries of the same names."""
     injected: dict[str, str] = {}
-    propagate.inject(injected, context)
     headers = {}
-    for header, value in injected.items():
-        key = _metadata_key(header)
-        if key and value.isascii() and value.isprintable() and len(value) <= _LONGEST_VALUE:
-            headers[key] = value
-        else:
-            message = "The trace header %r was not sent: it must be printable ASCII of at most 4096 bytes"
-            sparingly("trace header", logging.WARNING, message, header.lower())
-    return headers
+    try:
+        propagate.inject(injected, context)
+        for header, value in injected.items():
+            key = _metadata_key(header)
+            if key and value.isascii() and value.isprintable() and len(value) <= _LONGEST_VALUE:
+                headers[key] = value
+            else:
+                message = "The trace header %r was not sent: it must be printable ASCII of at most 4096 bytes"
+                sparingly("trace header", logging.WARNING, message, header.lower())
+    except Exception:
+        fault("Sending the trace context")
+        return metadata
+    if metadata:
+        return (*[pair for pair in metadata if pair[0] not in headers], *headers.items())
+    return tuple(headers.items())

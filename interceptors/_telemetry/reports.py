@@ -1,6 +1,7 @@
 """The span and the measurements of one call. They exist only while an SDK is listening.
 
-Each call into the SDK is costly, so a healthy call sets its span's attributes twice: at its start and end.
+Every function call here shows in the `cost` benchmark. So a healthy call sets its span's attributes only at
+its start and its end, and its steps catch their own faults, which is cheaper than `harmless`.
 """
 
 from __future__ import annotations
@@ -11,13 +12,12 @@ from opentelemetry import context as otel
 from opentelemetry import metrics, trace
 from opentelemetry.trace import SpanKind
 
-from .._log import harmless
+from .._log import fault, harmless
 from .._wire import PRIORITIES, Pairs
 from . import official
 from .hub import Telemetry
 from .metrics import Attributes, method_label
 from .propagation import remote_context as remote_context
-from .propagation import trace_headers as trace_headers
 
 # As the semantic conventions have it, any other code is the caller's fault.
 _SERVER_ERRORS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS")
@@ -25,48 +25,66 @@ _SERVER_ERRORS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "
 _CLIENT, _SERVER, _INTERNAL = SpanKind.CLIENT, SpanKind.SERVER, SpanKind.INTERNAL
 
 
-class Report:
-    """A fault in the tracer leaves the metrics, and the other way round: each has its own `harmless` step."""
+@harmless
+def _record(
+    histogram: metrics.Histogram, value: float, labels: Attributes, context: otel.Context | None = None
+) -> None:
+    histogram.record(value, labels, context)
 
-    context: otel.Context | None = None  # with our span current
-    borrowed = False  # the span is the official instrumentation's, which ends it and sends its context
-    _span: trace.Span = trace.INVALID_SPAN
+
+@harmless
+def _add(counter: metrics.Counter, amount: float, labels: Attributes) -> None:
+    counter.add(amount, labels)
+
+
+class Report:
+    """A fault in the tracer leaves the metrics, and a fault in the meter leaves the span."""
 
     def __init__(self, telemetry: Telemetry, method: str, enforced: bool) -> None:
         self._telemetry = telemetry
         self._instruments = telemetry.instruments
         self._method = method
         self._enforced = enforced
-        self._name = name = method_label(method)
-        self._labels: Attributes = {**telemetry.labels, "rpc.system.name": "grpc", "rpc.method": name}
-        self._at_end: Attributes = {}  # the span's attributes that are not yet set
+        self._span: trace.Span = trace.INVALID_SPAN
+        self._at_end: Attributes = {}  # attributes of the span that are not yet set
+        self.context: otel.Context | None = None  # with our span current
+        self.borrowed = False  # the span is the official instrumentation's, which sends its own context
+        if self._instruments:
+            name = method_label(method)
+            self._labels: Attributes = {**telemetry.labels, "rpc.system.name": "grpc", "rpc.method": name}
 
-    def _on_entry(self, left: float | None, source: str, priority: int) -> Attributes:
-        attributes: Attributes = {
-            "guard.deadline.source": "none" if left is None else source,
-            "guard.priority": PRIORITIES[priority],
-            "guard.enforced": self._enforced,
-        }
+    def _open_span(
+        self,
+        attributes: Attributes,
+        left: float | None,
+        source: str,
+        priority: int,
+        kind: SpanKind,
+        parent: otel.Context | None,
+        began: int | None,
+    ) -> None:
+        """Adds what both sides know on entry to `attributes`, and starts a span unless one is borrowed."""
+        telemetry = self._telemetry
+        attributes["guard.deadline.source"] = "none" if left is None else source
+        attributes["guard.priority"] = PRIORITIES[priority]
+        attributes["guard.enforced"] = self._enforced
         if left is not None:
             attributes["guard.time_left.entry"] = left
-        return attributes
-
-    def _borrow_span(self, kind: SpanKind, attributes: Attributes) -> bool:
-        current = trace.get_current_span()
-        if official.made(current, kind, self._method):
-            self._span, self.borrowed = current, True
-            self._annotate({**self._telemetry.labels, **attributes})
-        return self.borrowed
-
-    def _start_span(self, kind: SpanKind, attributes: Attributes, began: int | None = None) -> None:
-        """Its parent is in `context`."""
-        if (tracer := self._telemetry.tracer) is not None:
-            span = tracer.start_span(
-                self._name, self.context, kind, self._labels | attributes, start_time=began
-            )
+        if telemetry.labels:
+            attributes.update(telemetry.labels)
+        if self.borrowed:
+            self._annotate(attributes)
+        elif telemetry.tracer is not None:
+            attributes["rpc.system.name"] = "grpc"
+            attributes["rpc.method"] = name = method_label(self._method)
+            span = telemetry.tracer.start_span(name, parent, kind, attributes, start_time=began)
             if span.get_span_context().is_valid:  # a disabled SDK must not cut the trace
                 self._span = span
-                self.context = trace.set_span_in_context(span, self.context)
+                self.context = trace.set_span_in_context(span, parent)
+
+    def _borrow_span(self, kind: SpanKind, ambient: otel.Context) -> None:
+        if official.made(current := trace.get_current_span(ambient), kind, self._method):
+            self._span, self.borrowed = current, True
 
     @harmless
     def _annotate(self, attributes: Attributes) -> None:
@@ -84,9 +102,8 @@ class Report:
         else:
             self._at_end["guard.queue_wait"] = seconds
         if self._instruments:
-            _record(
-                self._instruments.queue_wait, seconds, {**self._labels, "guard.side": self._telemetry.side}
-            )
+            labels = {**self._labels, "guard.side": self._telemetry.side}
+            _record(self._instruments.queue_wait, seconds, labels)
 
     @harmless
     def refused(self, reason: str) -> None:
@@ -96,37 +113,28 @@ class Report:
         if self._instruments:
             self._instruments.refusals.add(1, {**self._labels, **labels, "guard.side": self._telemetry.side})
 
-    @harmless
-    def _end_span(self, outcome: Attributes, left: float | None) -> None:
+    def _end_span(self, status: str, failed: bool, left: float | None) -> None:
         span, attributes = self._span, self._at_end
         if left is not None:
             attributes["guard.time_left.exit"] = left
         if self.borrowed:
             self._annotate(attributes)
             return
+        attributes["rpc.status_code"] = status
+        if failed:
+            attributes["error.type"] = status
         try:
-            if span.is_recording():
-                span.set_attributes({**attributes, **outcome})
-            if "error.type" in outcome:
-                span.set_status(trace.StatusCode.ERROR)
-        finally:
-            span.end()
+            try:
+                span.set_attributes(attributes)
+                if failed:
+                    span.set_status(trace.StatusCode.ERROR)
+            finally:
+                span.end()
+        except Exception:
+            fault("Ending a span")
 
-
-def _outcome(status: str, failed: bool) -> Attributes:
-    return {"rpc.status_code": status, "error.type": status} if failed else {"rpc.status_code": status}
-
-
-@harmless
-def _record(
-    histogram: metrics.Histogram, value: float, labels: Attributes, context: otel.Context | None = None
-) -> None:
-    histogram.record(value, labels, context)
-
-
-@harmless
-def _add(counter: metrics.Counter, amount: float, labels: Attributes) -> None:
-    counter.add(amount, labels)
+    def _outcome(self, status: str, failed: bool) -> Attributes:
+        return {**self._labels, "rpc.status_code": status, **({"error.type": status} if failed else {})}
 
 
 class ServerReport(Report):
@@ -135,19 +143,19 @@ class ServerReport(Report):
         self._call = metadata, behavior, time.time_ns() - int(age * 1e9)
 
     def arrived(self, left: float | None, source: str, priority: int, attempt: int, *, sent: bool) -> None:
-        attributes = self._on_entry(left, source, priority)
-        attributes["guard.attempt"] = attempt + 1
-        self._begin_span(*self._call, attributes)
+        metadata, behavior, began = self._call
+        try:
+            if ambient := otel.get_current():
+                self._borrow_span(_SERVER, ambient)
+            self.context = parent = None if self.borrowed else remote_context(metadata)
+            kind = _INTERNAL if official.wraps(behavior) else _SERVER
+            self._open_span({"guard.attempt": attempt + 1}, left, source, priority, kind, parent, began)
+        except Exception:
+            fault("Starting a span")
         if self._instruments and not sent:
             _add(self._instruments.no_deadline, 1, self._labels)
         elif self._instruments and left is not None:
             _record(self._instruments.time_left, max(0.0, left), self._labels)
-
-    @harmless
-    def _begin_span(self, metadata: Pairs, behavior: object, began: int, attributes: Attributes) -> None:
-        if not (otel.get_current() and self._borrow_span(_SERVER, attributes)):
-            self.context = remote_context(metadata)
-            self._start_span(_INTERNAL if official.wraps(behavior) else _SERVER, attributes, began)
 
     @harmless
     def ignored_deadline(self) -> None:
@@ -156,24 +164,32 @@ class ServerReport(Report):
             self._instruments.ignored.add(1, self._labels)
 
     def end(self, status: str, duration: float, left: float | None, abandoned: float) -> None:
-        outcome = _outcome(status, status in _SERVER_ERRORS)
-        self._end_span(outcome, left)
+        failed = status in _SERVER_ERRORS
+        self._end_span(status, failed, left)
         if self._instruments:
-            _record(self._instruments.server_duration, duration, self._labels | outcome, self.context)
+            _record(self._instruments.server_duration, duration, self._outcome(status, failed), self.context)
             if abandoned:
                 _add(self._instruments.abandoned, abandoned, self._labels)
 
 
 class ClientReport(Report):
-    @harmless
     def begin(self, left: float | None, source: str, priority: int, *, spans_below: bool) -> None:
-        attributes = self._on_entry(left, source, priority)
-        if not (otel.get_current() and self._borrow_span(_CLIENT, attributes)):
-            self._start_span(_INTERNAL if spans_below else _CLIENT, attributes)
+        try:
+            if ambient := otel.get_current():
+                self._borrow_span(_CLIENT, ambient)
+            self._open_span({}, left, source, priority, _INTERNAL if spans_below else _CLIENT, ambient, None)
+        except Exception:
+            fault("Starting a span")
 
     def attempted(self, number: int, status: str, duration: float, refused: str | None) -> None:
         facts: Attributes = {"guard.attempt": number, "rpc.status_code": status, "guard.duration": duration}
-        self.event("guard.attempt", {**facts, "guard.refused": refused} if refused else facts)
+        if refused:
+            facts["guard.refused"] = refused
+        try:
+            if not self.borrowed or self._span.is_recording():
+                self._span.add_event("guard.attempt", facts)
+        except Exception:
+            fault("Adding an attempt to a span")
 
     @harmless
     def retried(self) -> None:
@@ -195,8 +211,8 @@ class ClientReport(Report):
             self._instruments.fallbacks.add(1, {**self._labels, "guard.source": source})
 
     def end(self, status: str, duration: float, left: float | None, attempts: int) -> None:
-        outcome = _outcome(status, status != "OK")
+        failed = status != "OK"
         self._at_end["guard.attempts"] = attempts
-        self._end_span(outcome, left)
+        self._end_span(status, failed, left)
         if self._instruments:
-            _record(self._instruments.client_duration, duration, self._labels | outcome, self.context)
+            _record(self._instruments.client_duration, duration, self._outcome(status, failed), self.context)

@@ -285,3 +285,18 @@ def test_callers_cannot_put_their_text_into_attributes(rig, sdk, monkeypatch):
     assert [span.attributes["rpc.method"] for span in spans] == [METHOD, *["_OTHER"] * 3]
     assert not any("junk" in span.to_json() for span in spans)
     assert sdk.point("guard.server.no_deadline", rpc_method="_OTHER").value == 3
+
+
+def test_a_sampler_sees_what_is_known_on_entry(rig, sdk, monkeypatch):
+    seen, decide = {}, sdk.tracers.sampler.should_sample
+
+    def should_sample(parent, trace_id, name, kind, attributes, *more):
+        seen[kind.name] = dict(attributes)
+        return decide(parent, trace_id, name, kind, attributes, *more)
+
+    monkeypatch.setattr(sdk.tracers.sampler, "should_sample", should_sample)
+    client = rig.client(rig.server(**sdk.providers), **sdk.providers)
+    assert client.call(timeout=30, metadata=[("x-request-priority", "high")]).code is Code.OK
+    for kind in ("CLIENT", "SERVER"):
+        assert (seen[kind]["rpc.method"], seen[kind]["guard.priority"]) == (METHOD, "high")
+        assert 0 < seen[kind]["guard.time_left.entry"] < 31
