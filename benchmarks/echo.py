@@ -20,9 +20,10 @@ from interceptors import ClientGuard, ClientPolicy, ServerGuard, ServerPolicy
 
 from . import clients
 from .host import on_loop
-from .tables import HAND
+from .tables import HAND, PLAIN
 
 DEFAULTS, AS_INTERCEPTOR = "default guards", "default guards, `interceptor()`"
+AS_AIO_INTERCEPTORS = "default guards, `aio_interceptors()`"
 SDK, EMPTY = "default guards, SDK on", "one empty interceptor"
 TRACING, OFFICIAL = "default guards, tracing only", "official instrumentation"
 UNARY, TIMED, DOWN, UP = "no deadline", "with a deadline", "response stream", "request stream"
@@ -132,21 +133,21 @@ class _AioPassOn(grpc.aio.UnaryUnaryClientInterceptor):
 
 
 def _channel(kind: str, contender: str, port: int, methods: int) -> Any:
-    target = clients.address(port)
-    if contender == OFFICIAL and kind == "aio":
-        return grpc.aio.insecure_channel(target, interceptors=_official("aio_client_interceptors"))
-    if contender == OFFICIAL:
-        intercept = importlib.import_module("opentelemetry.instrumentation.grpc.grpcext").intercept_channel
-        return intercept(grpc.insecure_channel(target), _official("client_interceptor"))
-    if contender not in (DEFAULTS, AS_INTERCEPTOR, SDK, TRACING, EMPTY):
-        return (clients.sync_channel if kind == "sync" else clients.aio_channel)(contender, port)
     guard = ClientGuard(**_settings(contender, ClientPolicy, methods))
+    if contender in (DEFAULTS, SDK, TRACING):
+        channel: Any = _channel(kind, PLAIN, port, methods)
+        return guard.intercept(channel)
+    if contender not in (AS_INTERCEPTOR, AS_AIO_INTERCEPTORS, OFFICIAL, EMPTY):
+        return (clients.sync_channel if kind == "sync" else clients.aio_channel)(contender, port)
     if kind == "aio":
         interceptors: Any = [_AioPassOn()] if contender == EMPTY else guard.aio_interceptors()
-        return grpc.aio.insecure_channel(target, interceptors=interceptors)
-    channel = grpc.insecure_channel(target)
-    if contender in (DEFAULTS, SDK, TRACING):
-        return guard.intercept(channel)
+        if contender == OFFICIAL:
+            interceptors = _official("aio_client_interceptors")
+        return grpc.aio.insecure_channel(clients.address(port), interceptors=interceptors)
+    channel = grpc.insecure_channel(clients.address(port))
+    if contender == OFFICIAL:
+        grpcext = importlib.import_module("opentelemetry.instrumentation.grpc.grpcext")
+        return grpcext.intercept_channel(channel, _official("client_interceptor"))
     return grpc.intercept_channel(channel, _PassOn() if contender == EMPTY else guard.interceptor())
 
 

@@ -7,18 +7,30 @@ import time
 
 from .. import echo, stats
 from ..clients import available
-from ..echo import AS_INTERCEPTOR, DEFAULTS, DOWN, EMPTY, OFFICIAL, SDK, TIMED, TRACING, UNARY, UP
+from ..echo import (
+    AS_AIO_INTERCEPTORS,
+    AS_INTERCEPTOR,
+    DEFAULTS,
+    DOWN,
+    EMPTY,
+    OFFICIAL,
+    SDK,
+    TIMED,
+    TRACING,
+    UNARY,
+    UP,
+)
 from ..lab import Cell, Key, Lab, Record, Rounds
 from ..tables import HAND, KIT, NATIVE, PLAIN, Column, Table, percent
 
 CALLS = 40  # of a turn
 SIDES = {
     "sync client": (DEFAULTS, AS_INTERCEPTOR, SDK, TRACING, OFFICIAL, EMPTY, NATIVE, HAND),
-    "aio client": (DEFAULTS, SDK, TRACING, OFFICIAL, EMPTY, NATIVE, HAND, KIT),
+    "aio client": (DEFAULTS, AS_AIO_INTERCEPTORS, SDK, TRACING, OFFICIAL, EMPTY, NATIVE, HAND, KIT),
     "sync server": (DEFAULTS, SDK, TRACING, OFFICIAL, HAND),
     "aio server": (DEFAULTS, SDK, TRACING, OFFICIAL, HAND),
 }
-_ON_STREAMS = (PLAIN, DEFAULTS, AS_INTERCEPTOR, SDK)
+_ON_STREAMS = (PLAIN, DEFAULTS, AS_INTERCEPTOR, AS_AIO_INTERCEPTORS, SDK)
 _MEASURED, _PEER = 0, 1  # hosts
 
 RATIO = {mode: Column(mode, "{:.2f}x", -1, 0.04) for mode in (UNARY, TIMED, DOWN, UP)}
@@ -74,7 +86,7 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
             figures[CALL if mode == UNARY else MESSAGE] = statistics.median(costs)
         table.put(side, name, figures)
     for side in SIDES:
-        most = 1.25 if side == "aio client" else 1.15
+        most = 1.12 if side == "aio client" else 1.15
         table.require(f"Cost on the {side}", [DEFAULTS], [RATIO[UNARY], RATIO[TIMED]], "at most", most, side)
     return [table, *_tracing(cells)]
 
