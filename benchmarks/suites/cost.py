@@ -31,6 +31,7 @@ SIDES = {
     "aio server": (DEFAULTS, SDK, TRACING, OFFICIAL, HAND),
 }
 _ON_STREAMS = (PLAIN, DEFAULTS, AS_INTERCEPTOR, AS_AIO_INTERCEPTORS, SDK)
+_ROUNDS = {UNARY: 50, TIMED: 50, DOWN: 25, UP: 25}  # streams have no target, so they need less precision
 _MEASURED, _PEER = 0, 1  # hosts
 
 RATIO = {mode: Column(mode, "{:.2f}x", -1, 0.04) for mode in (UNARY, TIMED, DOWN, UP)}
@@ -42,13 +43,14 @@ NOISE = percent("largest standard error", 0)
 async def measure(lab: Lab) -> list[Record]:
     records = []
     for side, contenders in SIDES.items():
-        cells: dict[Key, Cell] = {}
-        for mode in RATIO:
+        for mode, rounds in _ROUNDS.items():
             names = [name for name in available(*contenders) if mode in (UNARY, TIMED) or name in _ON_STREAMS]
             if names := [name for name in names if lab.wants((side, name, mode))]:
-                for name in (PLAIN, *names):
-                    cells[f"{side}/{mode}", name] = await contender(lab, side, name, mode)
-        records += await lab.interleave(cells, rounds=50, select=False)
+                cells: dict[Key, Cell] = {
+                    (f"{side}/{mode}", name): await contender(lab, side, name, mode)
+                    for name in (PLAIN, *names)
+                }
+                records += await lab.interleave(cells, rounds, select=False)
         lab.close()
     return records
 
