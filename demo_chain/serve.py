@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import grpc
 
-from interceptors import Breaker, Bulkhead, ClientPolicy, Fallback, RateLimit, ServerPolicy
+from interceptors import Bulkhead, ClientPolicy, Fallback, RateLimit, ServerPolicy
 
 from .chain import Chain
 from .generated import shop_pb2 as shop
@@ -26,12 +26,7 @@ def _unknown_stock(request: object, error: object) -> shop.Stock:
 _PLAN = Plan(
     client=Guarded(outbound={"demo.Gateway/Browse": ClientPolicy(fallback=Fallback(_unknown_stock))}),
     a=Guarded(),
-    b=Guarded(
-        outbound={
-            "*": ClientPolicy(breaker=Breaker(open_for=2.0)),
-            "demo.Payments": ClientPolicy(idempotency_key=True),
-        }
-    ),
+    b=Guarded(outbound={"demo.Payments": ClientPolicy(idempotency_key=True)}),
     c=Guarded(
         inbound={
             "demo.Inventory": ServerPolicy(bulkhead=Bulkhead(WORKERS)),

@@ -20,6 +20,7 @@ from .generated import shop_pb2_grpc as rpc
 from .plan import WORK, WORKERS, Entry
 
 _OWN_WORK = 0.01  # seconds, in every handler but Inventory's
+_GIVING_UP = 0.08  # seconds that Inventory spends on a database that is down
 _LONGEST_DELAY_MS = 5000
 
 
@@ -91,7 +92,10 @@ class Inventory(rpc.InventoryServicer):
 
     def Check(self, request: shop.Item, context: grpc.ServicerContext) -> shop.Stock:
         left = _time_left("C")
-        if self._world.down or self._unlucky(request):
+        if down := self._world.down:
+            with self._connections:
+                time.sleep(_GIVING_UP)
+        if down or self._unlucky(request):
             context.abort(grpc.StatusCode.UNAVAILABLE, "the database is not reachable")
         seconds = WORK + _delay(request.trouble.delay_at_c_ms)
         with self._connections:

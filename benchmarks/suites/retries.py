@@ -30,7 +30,7 @@ SUCCESS = percent("success, C flaky", margin=0.003)
 async def measure(lab: Lab) -> list[Record]:
     chains = [("sync", GUARDS), *(("aio", client) for client in available(GUARDS, *_OTHERS))]
     cells: dict[Key, Cell] = {
-        (f"{kind} chain", client, case): partial(_chain, lab, kind, client, case)
+        (f"{kind} chain", client, case): partial(chain, lab, kind, client, case)
         for kind, client in chains
         for case in _CASES
         if case != BREAKERS or client not in (NATIVE, NAIVE)
@@ -38,7 +38,7 @@ async def measure(lab: Lab) -> list[Record]:
     return await lab.interleave(cells, rounds=1)
 
 
-async def _chain(lab: Lab, kind: str, client: str, case: str, seed: int) -> Record:
+async def chain(lab: Lab, kind: str, client: str, case: str, seed: int) -> Record:
     failing, count, rate, breakers = _CASES[case]
     if case == DOWN and client in (HAND, KIT, NAIVE):
         count, rate = 40, 15  # with no budget the rate changes nothing, and 27 times more fills the cores

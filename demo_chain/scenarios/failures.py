@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from interceptors import Breaker, ClientPolicy, Fallback
+import statistics
+
+from interceptors import ClientPolicy, Fallback
 
 from ..load import Call, Traffic
 from ..measures import (
@@ -20,9 +22,6 @@ from ..measures import (
 )
 from ..plan import Guarded, Plain, Plan
 from .base import Scenario, Trouble
-
-# The default of 5 s is longer than a whole scenario.
-_QUICK_BREAKER = Guarded(outbound={"*": ClientPolicy(breaker=Breaker(open_for=0.5))})
 
 
 class Healthy(Scenario):
@@ -94,7 +93,35 @@ class Flaky(Scenario):
         )
 
 
-_OUTAGE = Trouble("C is down", 0.5, 1.75)
+def _keeps_up(off: Run, on: Run) -> bool:
+    return on.success() > 0 and on.success() >= 0.95 * off.success()
+
+
+class Partial(Scenario):
+    name = "partial"
+    title = "C fails most calls"
+    story = (
+        "Each call to C has a 60% chance of failing, with the same draws in both runs. A breaker that opened "
+        "now would turn a partial outage into a whole one. The guards keep calling, and retry what their "
+        "budget allows."
+    )
+    aim = "at least 95% of the answers that come without guards"
+    traffic = (Traffic(0, 2.5, 40, failure_rate=0.6),)
+    figures = (ANSWERED, REACHED_C)
+
+    def holds(self, off: Run, on: Run) -> bool:
+        return _keeps_up(off, on)
+
+    def verdict(self, off: Run, on: Run) -> str:
+        return f"{ANSWERED.text(on)} were answered with guards and {ANSWERED.text(off)} without."
+
+
+_OUTAGE = Trouble("C is down", 0.5, 4.5)
+
+
+def _waiting(run: Run) -> float:
+    waits = [call.ended - call.sent for call in run.calls if not call.answered]
+    return statistics.median(waits) if waits else 0.0
 
 
 def _amplification(run: Run) -> float:
@@ -108,30 +135,34 @@ class Outage(Scenario):
     name = "outage"
     title = "C is down, then back"
     story = (
-        "C answers UNAVAILABLE for a while, and the client, A and B may each make three attempts. Retry "
-        "loops multiply. With guards only B retries, until its breaker opens; the price is a wait for the "
-        "next probe."
+        "C's database is down, and each call takes 80 ms to fail. The client, A and B may each make three "
+        "attempts. Retry loops multiply until C's queue is longer than any caller waits. With guards only B "
+        "retries, until its breaker opens. Then callers hear at once, and a few probes a second find C's "
+        "return."
     )
-    aim = "at most 1.2 calls to C for each request during the outage, and recovery within 1 s"
-    traffic = (Traffic(0, 3.5, 20),)
+    aim = (
+        "under one call to C for each request while it is down, recovery within 1 s, and 95% as many answers"
+    )
+    traffic = (Traffic(0, 6.5, 24),)
     trouble, outage = _OUTAGE, True
     off = Plan(Plain(attempts=3), Plain(attempts=3), Plain(attempts=3), Plain())
-    on = Plan(_QUICK_BREAKER, _QUICK_BREAKER, _QUICK_BREAKER, Guarded())
     _each = Figure("Calls to C for each request, while down", _amplification, "{:.1f}".format, "less")
     _recovery = Figure("Time to recover", lambda run: run.recovery(_OUTAGE.end), duration, "less")
-    figures = (_each, _recovery, ANSWERED, WASTED, REACHED_C)
+    _wait = Figure("Median wait for an error", _waiting, duration, "less")
+    figures = (_each, _wait, _recovery, ANSWERED, WASTED, REACHED_C)
 
     def holds(self, off: Run, on: Run) -> bool:
-        return self._each.read(on) <= 1.2 and self._recovery.read(on) <= 1.0
+        return self._each.read(on) < 1 and self._recovery.read(on) <= 1.0 and _keeps_up(off, on)
 
     def verdict(self, off: Run, on: Run) -> str:
         return (
             f"While down, C got {self._each.text(on)} calls for each request with guards, "
-            f"and {self._each.text(off)} without."
+            f"and {self._each.text(off)} without. An error took {self._wait.text(on)} with guards, "
+            f"and {self._wait.text(off)} without."
         )
 
     def typical(self, off: Call, on: Call) -> bool:
-        return _OUTAGE.start + 0.5 < on.due < _OUTAGE.end - 0.3
+        return _OUTAGE.start + 1 < on.due < _OUTAGE.end - 0.3
 
 
 def _everyone(metadata: object) -> str:
@@ -153,8 +184,8 @@ class Degrade(Scenario):
     traffic = (Traffic(0, 2.5, 24, items=10),)
     trouble, outage = Trouble("C is down", 0.75, 1.75), True
     _fallback = ClientPolicy(fallback=Fallback(last_good=True, scope=_everyone))
-    _client = Guarded(outbound={**_QUICK_BREAKER.outbound, "demo.Gateway/Browse": _fallback})
-    on = Plan(_client, _QUICK_BREAKER, _QUICK_BREAKER, Guarded())
+    _client = Guarded(outbound={"demo.Gateway/Browse": _fallback})
+    on = Plan(_client, Guarded(), Guarded(), Guarded())
     _stale = Figure("Answers marked as degraded", lambda run: len(_degraded(run).calls), count)
     figures = (ANSWERED, _stale, WASTED, REACHED_C)
     charts = (GOODPUT, Chart("Degraded answers", lambda run: _degraded(run).answer_times()))

@@ -70,6 +70,12 @@ def test_guarded_retries_stay_within_their_budget():
     result = run("outage")
     assert result.on.arrivals() <= 1.1 * len(result.on.calls) + 20
     assert result.off.arrivals() > result.on.arrivals()
+    assert result.on.success() >= 0.95 * result.off.success()
+
+
+def test_a_partial_outage_stays_partial():
+    result = run("partial")
+    assert result.on.success() >= 0.9 * result.off.success() > 0
 
 
 def test_only_the_unguarded_chain_charges_twice():

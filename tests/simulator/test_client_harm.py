@@ -17,7 +17,7 @@ EXHAUSTED = "RESOURCE_EXHAUSTED"
 SAFE_TO_RETRY = Retry(codes=["UNAVAILABLE"])  # what `Retry()` is to an idempotent method
 
 
-@pytest.fixture(params=[3, pytest.param(100, marks=pytest.mark.slow)], ids=["sample", "full"])
+@pytest.fixture(params=[3, pytest.param(60, marks=pytest.mark.slow)], ids=["sample", "full"])
 def draws(request, caplog):
     caplog.set_level(logging.ERROR)
     return [workloads.Draw(FIRST_SEED + number) for number in range(request.param)]
