@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import grpc
@@ -10,7 +11,7 @@ from grpc import aio
 from opentelemetry import context as otel
 
 from .. import _grpcio
-from .._client.attempt import REQUEST_STREAM, RESPONSE_STREAM, UNARY, Attempt
+from .._client.attempt import REQUEST_STREAM, RESPONSE_STREAM, UNARY
 from .._client.call import ClientCall
 from .._client.outgoing import Method
 from .._client.plan import ClientPlan
@@ -30,52 +31,10 @@ class _MultiCallable:
         self._calls = channel._guard_calls
         self._loop = _grpcio.loop_of(channel)
         self._inner = inner
+        self._path = path
         spans_below = any(map(official.wraps, _grpcio.interceptors_of(channel)))
         self._method = Method(path, self._shape, refusing, spans_below)
 
-    def _begin(
-        self,
-        request: Any,
-        timeout: float | None,
-        metadata: Any,
-        credentials: Any,
-        wait_for_ready: bool | None,
-        compression: Any,
-    ) -> Any:
-        if self._calls.closed:
-            raise aio.UsageError("Channel is closed.")
-        method, inner = self._method, self._inner
-        call = ClientCall(self._plans[method.path], method, request, timeout, metadata, wait_for_ready)
-
-        def send(request: Any, attempt: Attempt) -> Any:
-            pairs = attempt.metadata
-            return inner(
-                request,
-                timeout=attempt.timeout,
-                metadata=aio.Metadata(*pairs)
-                if metadata and type(metadata) is aio.Metadata
-                else pairs or None,
-                credentials=credentials,
-                wait_for_ready=wait_for_ready,
-                compression=compression,
-            )
-
-        driver = Driver(call, send, request, self._loop, self._calls)
-        if (attempt := driver.start()) is not None:
-            token = None if call.attempt_context is None else otel.attach(call.attempt_context)
-            try:
-                rpc = send(request, attempt)
-            except BaseException as fault:
-                call.abort(attempt, fault)
-                raise
-            finally:
-                if token is not None:
-                    otel.detach(token)
-            driver.follow(attempt, rpc)
-        return self._handle(driver)
-
-
-class _UnaryRequest(_MultiCallable):
     def __call__(
         self,
         request: Any,
@@ -86,7 +45,27 @@ class _UnaryRequest(_MultiCallable):
         wait_for_ready: bool | None = None,
         compression: Any = None,
     ) -> Any:
-        return self._begin(request, timeout, metadata, credentials, wait_for_ready, compression)
+        if self._calls.closed:
+            raise aio.UsageError("Channel is closed.")
+        send = self._inner
+        if credentials is not None or wait_for_ready is not None or compression is not None:
+            send = partial(
+                send, credentials=credentials, wait_for_ready=wait_for_ready, compression=compression
+            )
+        call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, wait_for_ready)
+        driver = Driver(call, send, request, metadata, self._loop, self._calls)
+        if (attempt := driver.start()) is not None:
+            token = None if call.attempt_context is None else otel.attach(call.attempt_context)
+            try:
+                rpc = driver.send(attempt)
+            except BaseException as fault:
+                call.abort(attempt, fault)
+                raise
+            finally:
+                if token is not None:
+                    otel.detach(token)
+            driver.follow(attempt, rpc)
+        return self._handle(driver)
 
 
 class _StreamRequest(_MultiCallable):
@@ -101,14 +80,21 @@ class _StreamRequest(_MultiCallable):
         wait_for_ready: bool | None = None,
         compression: Any = None,
     ) -> Any:
-        return self._begin(request_iterator, timeout, metadata, credentials, wait_for_ready, compression)
+        return super().__call__(
+            request_iterator,
+            timeout=timeout,
+            metadata=metadata,
+            credentials=credentials,
+            wait_for_ready=wait_for_ready,
+            compression=compression,
+        )
 
 
-class _UnaryUnary(_UnaryRequest, aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
+class _UnaryUnary(_MultiCallable, aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
     _shape, _handle = UNARY, handle.UnaryUnaryCall
 
 
-class _UnaryStream(_UnaryRequest, aio.UnaryStreamMultiCallable):  # type: ignore[type-arg]
+class _UnaryStream(_MultiCallable, aio.UnaryStreamMultiCallable):  # type: ignore[type-arg]
     _shape, _handle = RESPONSE_STREAM, handle.UnaryStreamCall
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from grpc import aio
 
-from .._client.attempt import REQUEST_STREAM, RESPONSE_STREAM, UNARY, Attempt
+from .._client.attempt import REQUEST_STREAM, RESPONSE_STREAM, UNARY
 from .._client.call import ClientCall
 from .._client.outgoing import Method
 from .._client.plan import ClientPlan
@@ -30,19 +30,16 @@ class _Interceptor:
         method = Method(name, shape, refusing)
         call = ClientCall(self._plans[name], method, request, timeout, given, details.wait_for_ready)
 
-        async def send(request: Any, attempt: Attempt) -> Any:
-            if not (attempt.metadata or given or attempt.timeout != timeout):
+        async def send(request: Any, *, timeout: float | None, metadata: Any) -> Any:
+            if not (metadata or given or timeout != details.timeout):
                 return await continuation(details, request)
-            # An older grpcio passes a caller's pairs on as they are, and Metadata would sort them by key.
-            as_given = given and not isinstance(given, aio.Metadata)
-            metadata = attempt.metadata if as_given else aio.Metadata(*attempt.metadata)
-            rest = details.credentials, details.wait_for_ready
-            return await continuation(aio.ClientCallDetails(name, attempt.timeout, metadata, *rest), request)
+            rest = metadata or aio.Metadata(), details.credentials, details.wait_for_ready
+            return await continuation(aio.ClientCallDetails(name, timeout, *rest), request)
 
-        driver = Driver(call, send, request, asyncio.get_running_loop(), self._calls)
+        driver = Driver(call, send, request, given, asyncio.get_running_loop(), self._calls)
         if (attempt := driver.start()) is not None:
             try:
-                rpc = await send(request, attempt)
+                rpc = await driver.send(attempt)
             except aio.AioRpcError as error:
                 rpc = Ended(error)
             except BaseException as fault:

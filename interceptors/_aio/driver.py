@@ -11,8 +11,10 @@ import contextvars
 import inspect
 import logging
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeAlias
 
+from grpc import aio
 from opentelemetry import context as otel
 
 from .. import _grpcio, _threads
@@ -24,8 +26,8 @@ from .outcomes import Ended, noted
 from .status import error_of, ran_at_once
 from .waiting import Signal
 
-Send: TypeAlias = Callable[[Any, Attempt], Any]
-"""Sends a request for an attempt. Returns grpcio's call or, in an interceptor, a coroutine that gives it."""
+Send: TypeAlias = Callable[..., Any]
+"""Takes a request, `timeout` and `metadata`. Returns grpcio's call or, in an interceptor, a coroutine for it."""
 
 
 class Calls:
@@ -47,17 +49,24 @@ class Driver:
     status: Ended | None = None  # the server's, where a failed write may replace the rpc's own
     refusal: Refusal | None = None
     _failed: Any = None  # the last rpc that failed
-    _stopping = False
+    _stopping = _has_spawned = False
     _signal: Signal | None = None
     _changed: asyncio.Event | None = None
     _tasks: frozenset[asyncio.Task[None]] = frozenset()
     _callbacks: tuple[Callable[[], object], ...] = ()
 
     def __init__(
-        self, call: ClientCall, send: Send, request: Any, loop: asyncio.AbstractEventLoop, calls: Calls
+        self,
+        call: ClientCall,
+        send: Send,
+        request: Any,
+        metadata: Any,
+        loop: asyncio.AbstractEventLoop,
+        calls: Calls,
     ) -> None:
         self.call = call
         self._send = send
+        self._given = metadata
         self._request = request
         self._loop = loop
         self._calls = calls
@@ -69,7 +78,7 @@ class Driver:
     # Sending
 
     def start(self) -> Attempt | None:
-        """Returns the first attempt if it may go at once. The adapter sends it, and calls `follow`."""
+        """Returns the first attempt if it may go at once. The adapter then calls `send` and `follow`."""
         step = self.call.next()
         if isinstance(step, Attempt):
             if self.call.shape:
@@ -82,19 +91,28 @@ class Driver:
             self._resume()
         return None
 
+    def send(self, attempt: Attempt) -> Any:
+        # An older grpcio passes a caller's pairs on as they are, and Metadata would sort them by key.
+        metadata, given = attempt.metadata or None, self._given
+        if metadata and (not given or isinstance(given, aio.Metadata)):
+            metadata = aio.Metadata(*metadata)
+        return self._send(self._request, timeout=attempt.timeout, metadata=metadata)
+
     def follow(self, attempt: Attempt, rpc: Any) -> None:
         if attempt.settled or self.over:
             rpc.cancel()
             return
         self._rpcs[attempt] = rpc
         if self.attempt is None:
-            self._turn_to(attempt, rpc)
-        if rpc.done():  # an interceptor's own answer takes no callbacks
+            self.attempt, self.rpc = attempt, rpc
+            if self._changed is not None:
+                self.notify()
+        try:
+            rpc.add_done_callback(partial(self.ended, attempt))
+        except NotImplementedError:  # an interceptor beneath us has answered by itself
             self.ended(attempt)
-        else:
-            rpc.add_done_callback(lambda _: self.ended(attempt))
-            if attempt.wants_headers and self.call.shape:
-                self._spawn(self._listen(attempt, rpc))
+        if attempt.wants_headers and self.call.shape and not attempt.settled:
+            self._spawn(self._listen(attempt, rpc))
         if self.call.wants_more:
             self._resume()
 
@@ -117,7 +135,7 @@ class Driver:
                 await signal.wait(step)
             else:
                 try:
-                    rpc = self._send(self._request, step)
+                    rpc = self.send(step)
                     rpc = await rpc if inspect.iscoroutine(rpc) else rpc
                 except Exception as fault:
                     rpc = Ended(fault)
@@ -127,6 +145,7 @@ class Driver:
         task = self._loop.create_task(coroutine, context=self._variables.copy())
         task.add_done_callback(self._task_ended)
         self._tasks |= {task}
+        self._has_spawned = True
         self._calls.waiting.add(self)
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
@@ -136,7 +155,7 @@ class Driver:
 
     # The end of an attempt
 
-    def ended(self, attempt: Attempt) -> None:
+    def ended(self, attempt: Attempt, _: object = None) -> None:
         """Its rpc is done."""
         rpc = self._rpcs.get(attempt)
         if rpc is None or (attempt is self.reading and not rpc.cancelled()):
@@ -235,16 +254,17 @@ class Driver:
         self._end(rpc)
 
     def _end(self, rpc: Any) -> None:
-        self.over = True
+        self.over, self.attempt, self.rpc = True, None, rpc
         self._failed = self._request = None
-        self._turn_to(None, rpc)
+        if self._changed is not None:
+            self.notify()
         while self._rpcs:
             if (loser := self._rpcs.popitem()[1]) is not rpc:
                 loser.cancel()
-        if self._tasks:
+        if self._has_spawned:
+            self._calls.waiting.discard(self)
             for task in self._tasks:
                 task.cancel()
-        self._calls.waiting.discard(self)
         if self._callbacks:
             callbacks, self._callbacks = self._callbacks, ()
             for callback in callbacks:
@@ -262,8 +282,7 @@ class Driver:
 
     def _turn_to(self, attempt: Attempt | None, rpc: Any) -> None:
         self.attempt, self.rpc = attempt, rpc
-        if self._changed is not None:
-            self.notify()
+        self.notify()
 
     def notify(self) -> None:
         changed, self._changed = self._changed, None

@@ -114,9 +114,6 @@ class _Handle:
                 continue
             if first and attempt is not None:
                 driver.reading = None
-                if not call.shape and not attempt.wants_trailers:
-                    driver.succeeded(attempt, result, None)
-                    return result
                 if result is not aio.EOF and not driver.over:
                     call.answered(attempt, asked_at)
                     driver.notify()
@@ -156,7 +153,21 @@ class _Handle:
 
 class _UnaryResponse(_Handle):
     def __await__(self) -> Generator[Any, None, Any]:
-        return self._do(_itself, reads=True).__await__()
+        driver = self._driver
+        attempt, rpc = driver.attempt, driver.rpc
+        if attempt is not None and not (driver.call.shape or attempt.wants_trailers):  # the short way
+            driver.reading = attempt
+            try:
+                response = yield from rpc.__await__()
+            except BaseException as error:
+                driver.reading = None
+                if isinstance(error, GeneratorExit):
+                    raise
+                yield from self._recover(attempt, rpc, error).__await__()
+            else:
+                driver.succeeded(attempt, response, None)
+                return response
+        return (yield from self._do(_itself, reads=True).__await__())
 
 
 def _itself(rpc: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Callable, Generator
 from typing import Any
 
 import grpc
@@ -83,6 +83,9 @@ class Ended:
         if isinstance(self.error, aio.AioRpcError):  # grpcio's own calls say so whoever cancelled
             return self.error.code() is grpc.StatusCode.CANCELLED
         return self.error is None and self._response is None
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        callback(self)
 
     def _ask(self, name: str, otherwise: Any) -> Any:
         if self.error is not None and not hasattr(self.error, name):

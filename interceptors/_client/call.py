@@ -34,6 +34,7 @@ from .retrying import Retries
 class ClientCall:
     # Defaults live on the class, so that the common call sets few of them.
     priority = NORMAL
+    _source = "call"  # of the deadline
     metadata: Any = ()
     report: ClientReport | None = None
     attempt_context: Context | None = None  # to be current while sending, for spans made beneath us
@@ -76,7 +77,9 @@ class ClientCall:
         self._running: list[Attempt] = []
         scope = CURRENT.get()
         self._inbound = scope.inbound
-        self.at, self._source = outgoing.earliest_deadline(plan, shape, timeout, scope, now)
+        self.at: float | None = None
+        if timeout is not None or scope.at is not None or plan.timeout is not None:
+            self.at, self._source = outgoing.earliest_deadline(plan, shape, timeout, scope, now)
         if metadata or scope.priority is not None:
             self.metadata, self.priority = outgoing.own_metadata(plan, metadata or (), scope, self.at)
         if plan.fallback is not None and not shape:
