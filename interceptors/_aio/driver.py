@@ -27,7 +27,9 @@ from .status import error_of, ran_at_once
 from .waiting import Signal
 
 Send: TypeAlias = Callable[..., Any]
-"""Takes a request, `timeout` and `metadata`. Returns grpcio's call or, in an interceptor, a coroutine for it."""
+"""Takes a request, `timeout` and `metadata`. Returns grpcio's call, or an interceptor's coroutine."""
+
+_NO_TASKS: frozenset[asyncio.Task[None]] = frozenset()
 
 
 class Calls:
@@ -40,20 +42,6 @@ class Calls:
 
 class Driver:
     """An `rpc` is grpcio's call object for one attempt."""
-
-    # Defaults live on the class, so that the common call sets few of them.
-    attempt: Attempt | None = None  # that the caller's operations go to; None between attempts and at the end
-    rpc: Any = None  # that attempt's, and at the end the one that has the last word
-    over = False
-    reading: Attempt | None = None  # the caller awaits its response or first message, and will report on it
-    status: Ended | None = None  # the server's, where a failed write may replace the rpc's own
-    refusal: Refusal | None = None
-    _failed: Any = None  # the last rpc that failed
-    _stopping = _has_spawned = False
-    _signal: Signal | None = None
-    _changed: asyncio.Event | None = None
-    _tasks: frozenset[asyncio.Task[None]] = frozenset()
-    _callbacks: tuple[Callable[[], object], ...] = ()
 
     def __init__(
         self,
@@ -71,6 +59,17 @@ class Driver:
         self._loop = loop
         self._calls = calls
         self._rpcs: dict[Attempt, Any] = {}  # under way
+        self.attempt: Attempt | None = None  # that the caller's operations go to, while one is under way
+        self.rpc: Any = None  # that attempt's, and at the end the one that has the last word
+        self.reading: Attempt | None = None  # the caller awaits its first answer, and will report on it
+        self.over = self._stopping = self._has_spawned = False
+        self.status: Ended | None = None  # the server's, where a failed write may replace the rpc's own
+        self.refusal: Refusal | None = None
+        self._failed: Any = None  # the last rpc that failed
+        self._signal: Signal | None = None
+        self._changed: asyncio.Event | None = None
+        self._tasks = _NO_TASKS
+        self._callbacks: tuple[Callable[[], object], ...] = ()
         self._variables = contextvars.copy_context()
         if call.attempt_context is not None:
             self._variables.run(otel.attach, call.attempt_context)
@@ -249,7 +248,7 @@ class Driver:
         try:
             self._loop.call_soon_threadsafe(self.call.cancel)
         except RuntimeError:  # the loop has closed, and nobody is left to tell
-            self._tasks, self._changed = frozenset(), None
+            self._tasks, self._changed = _NO_TASKS, None
             _threads.later(0, self.call.cancel)
         self._end(rpc)
 

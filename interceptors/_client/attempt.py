@@ -41,36 +41,27 @@ class Call(Protocol):
 class Attempt:
     """Owns its permits from the first stage that admits it until `settle`. Times are on the call's clock."""
 
-    # Defaults live on the class, so that the common attempt sets few of them.
-    number = 0
-    """Counts from 1, in the order of sending. 0 for an attempt that has not been sent."""
-    sent_at = 0.0
-    timeout: float | None = None
-    metadata: Any = ()
-    cut_short = False
-    """Its timeout is `Retry.attempt_timeout`, and ends before the call's deadline."""
-    sent_wall: float | None = None
-    """The wall clock when it was sent, if it carries an absolute deadline."""
-    shift = 0.0
-    """Seconds of clock-skew correction in that deadline."""
-    wants_trailers = False
-    """Those of a good answer are fetched only on request, as that is a large part of our cost."""
-    wants_headers = False
-    """A stage sets this to have `heard` called. Listening costs a task or a thread."""
-    has_headers = False
-    latency: float | None = None
-    """Seconds until the response or a stream's first message. None while there has been neither."""
-    code: str | None = None
-    """The name of the status that it ended with. None if it was never sent, or we cancelled it."""
-    error: BaseException | None = None
-    failure: Failure | None = None
-    """What the error's status says. None for an error with no status, whose code is UNKNOWN."""
-    settled = False
-
     def __init__(self, call: Call, began: float) -> None:
         self.call = call
         self.began = began
         self.permits: dict[Stage, Any] = {}
+        self.settled = False
+
+        self.number = 0  # counts from 1, in the order of sending; 0 while it has not been sent
+        self.sent_at = 0.0
+        self.timeout: float | None = None
+        self.metadata: Any = ()
+        self.cut_short = False  # its timeout is `Retry.attempt_timeout`, which ends before the deadline
+        self.sent_wall: float | None = None  # the wall clock then, if it carries an absolute deadline
+        self.shift = 0.0  # seconds of clock-skew correction in that deadline
+        self.wants_trailers = False  # of a good answer: fetching them is a large part of our cost
+        self.wants_headers = False  # a stage sets it to have `heard` called, which costs a task or a thread
+
+        self.has_headers = False
+        self.latency: float | None = None  # until the response or a stream's first message, once it has come
+        self.code: str | None = None  # of the status that ended it; None if it was unsent or we cancelled it
+        self.error: BaseException | None = None
+        self.failure: Failure | None = None  # None for an error with no status, whose code is UNKNOWN
 
     def settle(self) -> None:
         self.settled = True

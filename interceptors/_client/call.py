@@ -32,28 +32,12 @@ from .retrying import Retries
 
 
 class ClientCall:
-    # Defaults live on the class, so that the common call sets few of them.
-    priority = NORMAL
-    _source = "call"  # of the deadline
-    metadata: Any = ()
-    report: ClientReport | None = None
-    attempt_context: Context | None = None  # to be current while sending, for spans made beneath us
-    degrader: Degrader | None = None
-    attempts = 0  # that have been sent
-    committed = False  # the caller has seen a part of one attempt, so no other may follow
-    finished = False
-    status = "CANCELLED"
-    on_wake: Callable[[], object] | None = None  # an adapter sets it before a wait, and then checks `woken`
-    woken = False
-    wants_more = True  # another attempt is planned, and has yet to ask the stages
-    has_waited = False  # for a stage or a retry, so that its attempts are sent later than the caller asked
-    _due = -math.inf  # when that attempt may ask them
-    _unsent: Attempt | None = None  # waiting for a stage
-    _sent_at = math.inf  # of the latest attempt
-    _retries: Retries | None = None
-    _may_have_run = 0  # attempts sent, less those that a server refused with a promise
-    _error: BaseException | None = None  # the latest
-    _failure: Failure | None = None
+    __slots__ = (
+        "_due", "_error", "_failure", "_inbound", "_may_have_run", "_random", "_retries", "_running",
+        "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context", "attempts", "began", "clock",
+        "committed", "degrader", "finished", "has_waited", "metadata", "method", "on_wake", "plan",
+        "priority", "report", "shape", "status", "wait_for_ready", "wants_more", "woken",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -74,10 +58,32 @@ class ClientCall:
         self.clock = clock
         self._random = random
         self._timeout = timeout
+        self.metadata: Any = ()
+        self.priority = NORMAL
+        self.at: float | None = None
+        self._source = "call"  # of the deadline
+        self.report: ClientReport | None = None
+        self.attempt_context: Context | None = None  # to be current while sending, for spans made beneath us
+        self.degrader: Degrader | None = None
+
+        self.wants_more = True  # another attempt is planned, and has yet to ask the stages
+        self._due = self._sent_at = now  # when it may ask them, and when the latest was sent
+        self._unsent: Attempt | None = None  # waiting for a stage
         self._running: list[Attempt] = []
+        self.attempts = 0  # that have been sent
+        self._may_have_run = 0  # the same, less those that a server refused with a promise
+        self._retries: Retries | None = None
+        self.on_wake: Callable[[], object] | None = None  # set by an adapter, which then checks `woken`
+        self.woken = False
+        self.has_waited = False  # for a stage or a retry
+        self.committed = False  # the caller has seen a part of one attempt, so no other may follow
+        self._error: BaseException | None = None  # the latest
+        self._failure: Failure | None = None
+        self.status = "CANCELLED"
+        self.finished = False
+
         scope = CURRENT.get()
         self._inbound = scope.inbound
-        self.at: float | None = None
         if timeout is not None or scope.at is not None or plan.timeout is not None:
             self.at, self._source = outgoing.earliest_deadline(plan, shape, timeout, scope, now)
         if metadata or scope.priority is not None:
@@ -365,5 +371,5 @@ class ClientCall:
 
     def _count_overrun(self) -> None:
         """An observed call that was sent in time, and then ran past a deadline that we would have set."""
-        if self._source != "call" and self.at is not None and self._sent_at < self.at < self.clock():
+        if self._source != "call" and self.attempts and self.at and self._sent_at < self.at < self.clock():
             self.plan.count(Refused(_wire.EXPIRED, f"it ran past the {self._source} deadline"), self.report)

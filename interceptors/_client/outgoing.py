@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .. import _wire
 from .._grpcio import NO_DEADLINE
@@ -13,7 +14,8 @@ from .._scope import EMPTY, Scope
 from .plan import ClientPlan
 
 
-class Method(NamedTuple):
+@dataclass(slots=True)
+class Method:
     """What an adapter knows of a method before any call."""
 
     path: str | bytes
