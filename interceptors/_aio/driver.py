@@ -267,7 +267,10 @@ class Driver:
         if self._callbacks:
             callbacks, self._callbacks = self._callbacks, ()
             for callback in callbacks:
-                self.add_callback(callback)
+                try:
+                    self.add_callback(callback)
+                except Exception:
+                    log.LOGGER.exception("A call's done callback failed")
 
     def add_callback(self, callback: Callable[[], object]) -> None:
         if not self.over:

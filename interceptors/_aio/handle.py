@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -12,7 +13,6 @@ from grpc import aio
 
 from .. import _grpcio
 from .._client.attempt import REQUEST_STREAM, Attempt
-from .._log import LOGGER
 from .driver import Driver
 from .outcomes import noted
 
@@ -46,18 +46,10 @@ class _Handle:
         return self._driver.call.time_remaining()
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        if self.done():
+        if self._driver.over and self.done():
             callback(self)
-            return
-        variables = contextvars.copy_context()
-
-        def run() -> None:
-            try:
-                variables.run(callback, self)
-            except Exception:
-                LOGGER.exception("A call's done callback failed")
-
-        self._driver.add_callback(run)
+        else:
+            self._driver.add_callback(partial(contextvars.copy_context().run, callback, self))
 
     async def code(self) -> Any:
         return await (await self._driver.final()).code()

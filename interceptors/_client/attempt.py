@@ -39,7 +39,7 @@ class Call(Protocol):
 
 
 class Attempt:
-    """Owns its permits from the first stage that admits it until `settle`. Times are on the call's clock."""
+    """Owns its permits from the first stage that admits it until it is settled. Times are on the call's clock."""
 
     def __init__(self, call: Call, began: float) -> None:
         self.call = call
@@ -63,16 +63,9 @@ class Attempt:
         self.error: BaseException | None = None
         self.failure: Failure | None = None  # None for an error with no status, whose code is UNKNOWN
 
-    def settle(self) -> None:
-        self.settled = True
-        permits = self.permits
-        while permits:
-            stage, permit = permits.popitem()
-            stage.settle(self, permit)
-
     def give_back(self, stages: tuple[Stage, ...]) -> None:
         """Returns the permits of these stages before it has been sent."""
-        for stage in stages:
+        for stage in reversed(stages):
             if stage in self.permits:
                 stage.settle(self, self.permits.pop(stage))
 
@@ -101,7 +94,7 @@ class Stage:
         """A stream's headers have come, and no status with them. Certain only with `wants_headers`."""
 
     def answered(self, attempt: Attempt, permit: Any) -> None:
-        """The response has come, or the caller has read a stream's first message."""
+        """A streaming call has given its first answer. A unary one is just settled, with its `latency`."""
 
     def settle(self, attempt: Attempt, permit: Any) -> None:
         """The attempt is over, or will not be sent on this permit. `attempt.code` says how it ended."""

@@ -30,13 +30,15 @@ from .degrade import Degrader
 from .plan import ClientPlan
 from .retrying import Retries
 
+_CALLER_LEFT = Refused(_wire.CANCELLED, "not sent, as the inbound call that it serves was cancelled")
+
 
 class ClientCall:
     __slots__ = (
-        "_due", "_error", "_failure", "_inbound", "_may_have_run", "_random", "_retries", "_running",
+        "_due", "_error", "_failure", "_inbound", "_never_ran", "_random", "_retries", "_running",
         "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context", "attempts", "began", "clock",
         "committed", "degrader", "finished", "has_waited", "metadata", "method", "on_wake", "plan",
-        "priority", "report", "shape", "status", "wait_for_ready", "wants_more", "woken",
+        "priority", "report", "shape", "status", "wait_for_ready", "wants_more",
     )  # fmt: skip
 
     def __init__(
@@ -67,14 +69,13 @@ class ClientCall:
         self.degrader: Degrader | None = None
 
         self.wants_more = True  # another attempt is planned, and has yet to ask the stages
-        self._due = self._sent_at = now  # when it may ask them, and when the latest was sent
+        self._due = now  # when it may ask them
         self._unsent: Attempt | None = None  # waiting for a stage
         self._running: list[Attempt] = []
         self.attempts = 0  # that have been sent
-        self._may_have_run = 0  # the same, less those that a server refused with a promise
+        self._never_ran = 0  # of those: refused by a server with that promise, or stopped by a closed channel
         self._retries: Retries | None = None
-        self.on_wake: Callable[[], object] | None = None  # set by an adapter, which then checks `woken`
-        self.woken = False
+        self.on_wake: Callable[[], object] | None = None  # how an adapter's wait is ended
         self.has_waited = False  # for a stage or a retry
         self.committed = False  # the caller has seen a part of one attempt, so no other may follow
         self._error: BaseException | None = None  # the latest
@@ -138,7 +139,6 @@ class ClientCall:
         )
 
     def wake(self) -> None:
-        self.woken = True
         if (on_wake := self.on_wake) is not None:
             on_wake()
 
@@ -151,75 +151,87 @@ class ClientCall:
     def next(self) -> Attempt | float | BaseException:
         """An attempt to send, the seconds to wait for (infinite while only attempts run), or the error.
 
+        A wait ends early by `on_wake`. An adapter that sets it only once told to wait must then ask again.
         After an error the call is finished, unless it has a `degrader`, whose answer goes to `degraded`.
         """
-        now, attempt, self.woken = self.clock(), self._unsent, False
-        if attempt is None:
-            if not self.wants_more:
-                return math.inf if self._running else self._give_up(local=False)
-            if now < self._due:
-                return self._due - now
+        now, plan, at = self.clock(), self.plan, self.at
+        if (attempt := self._unsent) is None:
+            if not self.wants_more or now < self._due:
+                return self._rest(now)
             self._unsent = attempt = Attempt(self, now)
             self.wants_more = False
-        if (verdict := self._admit(attempt, now)) is not None:
-            if not isinstance(verdict, Refused):
-                self.has_waited = True
-                return verdict if self.at is None else min(verdict, self.at - now)
-            if self._running:  # a further attempt was only a hope
-                self._drop_unsent()
-                return math.inf
-            self.plan.count(verdict, self.report)
-            if self.plan.enforce:
-                return self._refuse(verdict)
-            attempt.give_back(self.plan.stages)
-        self._unsent = None
-        self._stamp(attempt, now)
+        verdict: Refused | float | None = None
+        if at is not None and not at > now:
+            verdict = self._expired(now - at)
+        elif self._inbound is not None and self._inbound.caller_left():
+            verdict = _CALLER_LEFT
+        else:
+            for stage in plan.stages:
+                if (verdict := stage.admit(attempt, now)) is not None:
+                    if plan.enforce or isinstance(verdict, Refused):
+                        attempt.give_back(plan.stages[plan.stages.index(stage) + 1 :])  # none held in a wait
+                        break
+                    verdict = None
+        if verdict is not None:
+            if (step := self._hold_back(attempt, verdict, now)) is not None:
+                return step
+        elif self.report is not None and (plan.queues or now > attempt.began):
+            self.report.waited(now - attempt.began)
+
+        attempt.metadata, attempt.sent_at, self._unsent = self.metadata, now, None
+        if at is not None or self.attempts or plan.attempt_timeout or not plan.enforce:
+            self._stamp(attempt, now)
+        attempt.number = self.attempts = self.attempts + 1
+        self._running.append(attempt)
         return attempt
 
-    def _admit(self, attempt: Attempt, now: float) -> Refused | float | None:
-        plan = self.plan
-        if self.at is not None and not self.at > now:
-            late = (now - self.at) * 1000
-            return Refused(
-                _wire.EXPIRED, f"not sent, as the {self._source} deadline passed {late:.0f} ms ago"
-            )
-        if self._inbound is not None and self._inbound.caller_left():
-            return Refused(_wire.CANCELLED, "not sent, as the inbound call that it serves was cancelled")
-        for stage in plan.stages:
-            verdict = stage.admit(attempt, now)
-            if verdict is not None and (plan.enforce or isinstance(verdict, Refused)):
-                attempt.give_back(plan.stages[plan.stages.index(stage) + 1 :])  # no slot is held in a wait
-                return verdict
-        if self.report is not None and (plan.queues or now > attempt.began):
-            self.report.waited(now - attempt.began)
+    def _rest(self, now: float) -> float | BaseException:
+        if self.wants_more:
+            return self._due - now
+        return math.inf if self._running else self._give_up(local=False)
+
+    def _expired(self, late: float) -> Refused:
+        return Refused(
+            _wire.EXPIRED, f"not sent, as the {self._source} deadline passed {late * 1000:.0f} ms ago"
+        )
+
+    def _hold_back(
+        self, attempt: Attempt, verdict: Refused | float, now: float
+    ) -> float | BaseException | None:
+        """None for a call that is only observed, and goes all the same."""
+        if not isinstance(verdict, Refused):
+            self.has_waited = True
+            return verdict if self.at is None else min(verdict, self.at - now)
+        if self._running:  # they decide, without this one
+            self._drop_unsent()
+            return math.inf
+        self.plan.count(verdict, self.report)
+        if self.plan.enforce:
+            return self._refuse(verdict)
+        attempt.give_back(self.plan.stages)
         return None
 
     def _stamp(self, attempt: Attempt, now: float) -> None:
-        """Gives an admitted attempt its timeout and metadata."""
-        plan, at, metadata = self.plan, self.at, self.metadata
-        if plan.enforce:
-            cap = plan.attempt_timeout
-            if cap is not None and not self.shape and (at is None or now + cap < at):
-                at, attempt.cut_short = now + cap, True
-            if self.attempts:
-                metadata += ((_wire.ATTEMPT, str(self.attempts)),)
-                if self._retries is not None:
-                    self._retries.sent()
-            if at is not None:
-                attempt.timeout = left = at - now
-                attempt.sent_wall = wall = time()
-                skew = plan.skew
-                attempt.shift = shift = skew.shift
-                metadata += ((DEADLINE, str(int((wall + left + shift) * 1e6))),)
-                if shift or now >= skew.listen_at:
-                    skew.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
-        else:
-            attempt.timeout = self._timeout
-        attempt.metadata = metadata
-        attempt.sent_at = self._sent_at = now
-        attempt.number = self.attempts = self.attempts + 1
-        self._may_have_run += 1
-        self._running.append(attempt)
+        """Gives an admitted attempt its timeout, and the metadata that differs between attempts."""
+        plan, at = self.plan, self.at
+        if not plan.enforce:
+            attempt.timeout, self._sent_at = self._timeout, now
+            return
+        cap = plan.attempt_timeout
+        if cap is not None and not self.shape and (at is None or now + cap < at):
+            at, attempt.cut_short = now + cap, True
+        if self.attempts:
+            attempt.metadata += ((_wire.ATTEMPT, str(self.attempts)),)
+            if self._retries is not None:
+                self._retries.sent()
+        if at is not None:
+            attempt.timeout = left = at - now
+            attempt.sent_wall = wall = time()
+            skew = plan.skew
+            attempt.shift = shift = skew.shift
+            attempt.metadata += ((DEADLINE, str(int((wall + left + shift) * 1e6))),)
+            if shift or now >= skew.listen_at:
+                skew.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
 
     # News of an attempt
 
@@ -235,9 +247,9 @@ class ClientCall:
         self.committed = True
 
     def answered(self, attempt: Attempt, asked_at: float | None = None) -> None:
-        """The response, or a stream's first message, has come.
+        """The caller, which began to read at `asked_at`, has a stream's first message.
 
-        `asked_at` is when the caller began to read. The message may have been there long before that.
+        The message may have been there long before that.
         """
         if attempt.latency is None and not attempt.settled:
             self.committed = True
@@ -250,7 +262,11 @@ class ClientCall:
         """`response` is needed only with a `degrader`, and `trailers` only if the attempt wants them."""
         if attempt.settled:
             return
-        self.answered(attempt)
+        if self.shape:
+            self.answered(attempt)
+        else:
+            attempt.latency = took = self.clock() - attempt.sent_at
+            self.plan.latency.record(took)
         self.status = attempt.code = "OK"
         self._settle(attempt)
         if trailers:
@@ -266,7 +282,7 @@ class ClientCall:
         attempt.error = self._error = error
         attempt.failure = self._failure = failure = Failure.of(error, self.method.name)
         attempt.code = "UNKNOWN" if failure is None else failure.code
-        self._may_have_run -= failure is not None and not failure.may_have_run
+        self._never_ran += failure is not None and not failure.may_have_run
         self._settle(attempt)
         attempt.error = None  # its traceback leads back to the attempt
         skewed = failure is not None and self._read_server_time(attempt, failure.trailers)
@@ -280,7 +296,7 @@ class ClientCall:
     def closed(self, attempt: Attempt, cancelled: BaseException) -> None:
         """The channel has closed, so the attempt did not go. With no earlier error, the call's is this."""
         if not attempt.settled:
-            self._may_have_run -= 1
+            self._never_ran += 1
             self._settle(attempt)
             self._drop_unsent()
             if self._error is None:
@@ -288,7 +304,11 @@ class ClientCall:
 
     def _settle(self, attempt: Attempt) -> None:
         self._running.remove(attempt)
-        attempt.settle()
+        attempt.settled = True
+        permits = attempt.permits
+        while permits:
+            stage, permit = permits.popitem()
+            stage.settle(attempt, permit)
         if self.report is not None and attempt.code is not None:
             refused = None if attempt.failure is None else attempt.failure.refused
             self.report.attempted(attempt.number, attempt.code, self.clock() - attempt.sent_at, refused)
@@ -296,7 +316,7 @@ class ClientCall:
     def _drop_unsent(self) -> None:
         attempt, self._unsent, self.wants_more = self._unsent, None, False
         if attempt is not None:
-            attempt.settle()
+            attempt.give_back(self.plan.stages)
 
     def _read_server_time(self, attempt: Attempt, trailers: dict[str, Any]) -> bool:
         """True if the server's clock proves that it saw too early a deadline."""
@@ -322,7 +342,9 @@ class ClientCall:
         self.status = "UNKNOWN" if failure is None else failure.code
         if failure is not None:
             refused = failure.refused
-            _refusals.note(error, Refusal(refused, local, self._may_have_run > 0) if refused else None)
+            _refusals.note(
+                error, Refusal(refused, local, self.attempts > self._never_ran) if refused else None
+            )
         if self.degrader is not None and not self.degrader.applies(failure):
             self.degrader = None
         if self.degrader is None:

@@ -24,11 +24,14 @@ from .handle import Handle
 from .outcomes import Ended
 
 
-def _wait(call: ClientCall, seconds: float) -> None:
-    woken = threading.Event()
-    call.on_wake = woken.set
-    if not call.woken:
-        woken.wait(min(seconds, threading.TIMEOUT_MAX))
+def _wait(call: ClientCall) -> Attempt | BaseException:
+    """Returns the call's next step that is not a wait."""
+    while True:
+        woken = threading.Event()
+        call.on_wake = woken.set
+        if isinstance(step := call.next(), Attempt | BaseException):
+            return step
+        woken.wait(min(step, threading.TIMEOUT_MAX))
 
 
 class _Method:
@@ -54,10 +57,12 @@ class _Method:
         call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, options[1])
         token = None if call.attempt_context is None else otel.attach(call.attempt_context)
         try:
-            while not isinstance(step := call.next(), BaseException):
+            while True:
+                step = call.next()
                 if not isinstance(step, Attempt):
-                    _wait(call, step)
-                    continue
+                    step = step if isinstance(step, BaseException) else _wait(call)
+                    if isinstance(step, BaseException):
+                        break
                 try:
                     if with_call or step.wants_trailers:
                         response, ended = self._inner.with_call(

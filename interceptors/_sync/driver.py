@@ -38,6 +38,7 @@ class Driver:
         self.call = call
         self._kept = call.keep(request)
         self._send = send
+        call.on_wake = self._resume
         self._variables = contextvars.copy_context()
         if call.attempt_context is not None:
             self._variables.run(otel.attach, call.attempt_context)
@@ -93,10 +94,7 @@ class Driver:
     def _wait(self, seconds: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self.call.on_wake = self._resume
-        if self.call.woken:
-            self._resume()
-        elif seconds < math.inf:
+        if seconds < math.inf:
             self._timer = _threads.later(seconds, self._resume)
 
     # The end of an attempt, and of the call

@@ -44,4 +44,6 @@ class BulkheadStage(Stage):
         self._gate.answered(permit.ticket, late=False)
 
     def settle(self, attempt: Attempt, permit: _Entry) -> None:
+        if attempt.code == "OK" and not attempt.call.shape:
+            self.answered(attempt, permit)
         self._gate.leave(permit.ticket)
