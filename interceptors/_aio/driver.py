@@ -11,7 +11,6 @@ import contextvars
 import inspect
 import logging
 from collections.abc import Callable, Coroutine
-from functools import partial
 from typing import Any, TypeAlias
 
 from grpc import aio
@@ -38,6 +37,21 @@ class Calls:
     def __init__(self) -> None:
         self.closed = False
         self.waiting: set[Driver] = set()
+
+
+class _DoneCallback:
+    """Lets go once called. grpcio keeps its callbacks in a cycle, which only the collector frees."""
+
+    __slots__ = ("_attempt", "_driver")
+
+    def __init__(self, driver: Driver, attempt: Attempt) -> None:
+        self._driver: Driver | None = driver
+        self._attempt: Any = attempt
+
+    def __call__(self, rpc: object) -> None:
+        driver, attempt, self._driver, self._attempt = self._driver, self._attempt, None, None
+        if driver is not None:
+            driver.ended(attempt)
 
 
 class Driver:
@@ -107,7 +121,7 @@ class Driver:
             if self._changed is not None:
                 self.notify()
         try:
-            rpc.add_done_callback(partial(self.ended, attempt))
+            rpc.add_done_callback(_DoneCallback(self, attempt))
         except NotImplementedError:  # an interceptor beneath us has answered by itself
             self.ended(attempt)
         if attempt.wants_headers and self.call.shape and not attempt.settled:
@@ -154,7 +168,7 @@ class Driver:
 
     # The end of an attempt
 
-    def ended(self, attempt: Attempt, _: object = None) -> None:
+    def ended(self, attempt: Attempt) -> None:
         """Its rpc is done."""
         rpc = self._rpcs.get(attempt)
         if rpc is None or (attempt is self.reading and not rpc.cancelled()):

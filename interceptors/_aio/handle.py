@@ -106,7 +106,7 @@ class _Handle:
                 continue
             if first and attempt is not None:
                 driver.reading = None
-                if result is not aio.EOF and not driver.over:
+                if call.shape and result is not aio.EOF and not driver.over:
                     call.answered(attempt, asked_at)
                     driver.notify()
                 if rpc.done():

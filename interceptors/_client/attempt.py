@@ -39,7 +39,7 @@ class Call(Protocol):
 
 
 class Attempt:
-    """Owns its permits from the first stage that admits it until it is settled. Times are on the call's clock."""
+    """Owns its permits until it is settled. Times are on the call's clock."""
 
     def __init__(self, call: Call, began: float) -> None:
         self.call = call

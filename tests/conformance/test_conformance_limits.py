@@ -202,7 +202,7 @@ def test_every_slot_comes_back(rig, shape):
     client = rig.client(server, {"*": ClientPolicy(retry=None, breaker=None)})
     for wave in range(1, 4):
         release.clear()
-        mute = silent if shape[0] == "S" and rig.client_kind != "aio" else lambda: b"hello"
+        mute = silent if shape[0] == "S" and not rig.client_kind.startswith("aio") else lambda: b"hello"
         calls = [client.start(shape, body) for body in (b"a", mute(), b"garbage", b"abort", mute())]
         calls += [client.start(shape, body) for body in (b"b", b"garbage", b"c", b"d", b"e")]
         for pending in calls[1:5:3] + calls[-wave:]:

@@ -7,7 +7,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 from interceptors import ClientGuard, ClientPolicy
 from tests.idempotency.serving import PAY, connected, running_loop, serve, stub, trailers, unary
 
-WAYS = ["call", "with_call", "future", "interceptor", "interceptor future", "aio"]
+WAYS = ["call", "with_call", "future", "interceptor", "interceptor future", "aio", "aio interceptors"]
 
 
 class Backend:
@@ -49,7 +49,7 @@ def connect(backend, way):
 
         def connect(guard=None, **policy):
             guard = guard or ClientGuard({PAY: ClientPolicy(**policy)})
-            send = (_aio if way == "aio" else _sync)(stack, guard, backend.address, way)
+            send = (_aio if "aio" in way else _sync)(stack, guard, backend.address, way)
 
             def ask(text="a", timeout=30, **metadata):
                 pairs = [(key.replace("_", "-"), value) for key, value in metadata.items()]
@@ -87,7 +87,10 @@ def _sync(stack, guard, address, way):
 
 def _aio(stack, guard, address, way):
     async def open_channel():
-        channel = grpc.aio.insecure_channel(address, interceptors=guard.aio_interceptors())
+        if way == "aio":
+            channel = guard.intercept(grpc.aio.insecure_channel(address))
+        else:
+            channel = grpc.aio.insecure_channel(address, interceptors=guard.aio_interceptors())
         await channel.channel_ready()
         return channel
 

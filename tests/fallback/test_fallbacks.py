@@ -117,7 +117,7 @@ def test_an_async_function_is_for_aio(backend, connect, way):
 
     backend.script = ["UNAVAILABLE"]
     ask = connect(fallback=Fallback(later))
-    assert ask() == "spare a UNAVAILABLE" if way == "aio" else code_of(ask) == "UNAVAILABLE"
+    assert ask() == "spare a UNAVAILABLE" if "aio" in way else code_of(ask) == "UNAVAILABLE"
 
 
 def test_the_function_runs_under_the_callers_deadline(backend, connect):

@@ -28,7 +28,7 @@ trace.set_tracer_provider(SDK.tracers)
 RETRY = {"*": ClientPolicy(retry=Retry(codes=["UNAVAILABLE"], initial_backoff=0.001))}
 
 
-@pytest.fixture(params=["sync-sync", "interceptor-sync", "aio-aio"])
+@pytest.fixture(params=["sync-sync", "interceptor-sync", "aio-aio", "aio_interceptors-aio"])
 def rig(request):
     with Rig(*request.param.split("-")) as rig:
         yield rig
@@ -62,7 +62,7 @@ def theirs(span):
 
 def annotated(rig):
     """The client span that carries the guard's attributes."""
-    return SDK.span("CLIENT" if rig.client_kind == "aio" else "INTERNAL")
+    return SDK.span("CLIENT" if rig.client_kind == "aio_interceptors" else "INTERNAL")
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -70,7 +70,7 @@ def test_no_second_rpc_span(rig, shape):
     server = serve(rig)
     assert dial(rig, server).call(shape, timeout=30).messages == [b"ok"]
 
-    SDK.spans(2 if rig.client_kind == "aio" else 3)
+    SDK.spans(2 if rig.client_kind == "aio_interceptors" else 3)
     sent, served, call = SDK.span("CLIENT"), SDK.span("SERVER"), annotated(rig)
     assert theirs(sent) and theirs(served)
     assert served.parent.span_id == sent.context.span_id
@@ -88,7 +88,7 @@ def test_retries(rig, shape):
     call = annotated(rig)
     assert [event["guard.attempt"] for event in events(call, "guard.attempt")] == [1, 2, 3]
     assert [span.attributes["guard.attempt"] for span in SDK.spans(3, "SERVER")] == [1, 2, 3]
-    if rig.client_kind != "aio":
+    if rig.client_kind != "aio_interceptors":
         assert {span.parent.span_id for span in SDK.spans(3, "CLIENT")} == {call.context.span_id}
 
 

@@ -44,7 +44,7 @@ class StackedServer(Server):
 class StackedClient(Client):
     def __init__(self, rig, target, interceptors, *, guard, credentials=None, **settings):
         """The first interceptor is the outermost. It does not wait for a connection."""
-        self.kind, self.guard, self._rig = rig.client_kind, guard, rig
+        self.kind, self.guard, self._rig = rig.client_kind.removesuffix("_interceptors"), guard, rig
 
         def connect(module, **more):
             if credentials is None:
@@ -52,6 +52,9 @@ class StackedClient(Client):
             return module.secure_channel(target, credentials, **settings, **more)
 
         async def connect_aio():
+            if rig.client_kind == "aio" and interceptors and interceptors[0] is guard:
+                beneath = [each for part in interceptors[1:] for each in part.aio()]
+                return guard.intercept(connect(grpc.aio, interceptors=beneath))
             parts = [guard.aio_interceptors() if each is guard else each.aio() for each in interceptors]
             return connect(grpc.aio, interceptors=[each for part in parts for each in part])
 

@@ -62,8 +62,10 @@ class Call:
             call.cancel()
         return None
 
-    async def aio(self, channel):
-        call = self._start(getattr(channel, self.shape)(self.method))
+    async def aio(self, channels):
+        """`channels` are the wrapper, which most calls take, and one with interceptors."""
+        wrapped = self.style < 4
+        call = self._start(getattr(channels[not wrapped], self.shape)(self.method))
 
         async def responses():
             return [response async for response in call] if self.shape.endswith("stream") else [await call]
@@ -77,7 +79,8 @@ class Call:
                 # grpcio itself cancels a call that ends just as it sends the last request.
                 raise grpc.aio.AioRpcError(grpc.StatusCode.CANCELLED, None, None) from None
             finally:
-                call.cancel()  # grpcio can lose the cancellation of a reader
+                if not wrapped:
+                    call.cancel()  # with interceptors, grpcio can lose the cancellation of a reader
         reader = asyncio.create_task(responses() if self.reads_first else asyncio.sleep(0))
         try:
             await asyncio.sleep(self.leaves_after)
@@ -89,9 +92,10 @@ class Call:
 
 
 def connect(guard, port):
-    """A backend's sync channels and its aio one."""
+    """A backend's sync channels and its aio ones."""
     target = f"127.0.0.1:{port}"
     options = [(f"grpc.{name}_reconnect_backoff_ms", 200) for name in ("initial", "max")]
     plain = grpc.insecure_channel(target, options)
     sync = guard.intercept(plain), grpc.intercept_channel(plain, guard.interceptor())
-    return sync, grpc.aio.insecure_channel(target, options, interceptors=guard.aio_interceptors())
+    intercepted = grpc.aio.insecure_channel(target, options, interceptors=guard.aio_interceptors())
+    return sync, (guard.intercept(grpc.aio.insecure_channel(target, options)), intercepted)

@@ -101,5 +101,6 @@ class Load:
     async def close(self):
         for sync, aio in self._channels.values():
             sync[0].close()
-            await aio.close()
+            for channel in aio:
+                await channel.close()
         self._pool.shutdown(wait=False)

@@ -42,6 +42,18 @@ def path(method):
     return f"/{method}" if "/" in method else f"/rig.Service/{method}"
 
 
+def aio_interceptors(intercept):
+    """One for each shape, from `async def intercept(continuation, details, request)`."""
+    return [
+        type(
+            name,
+            (getattr(grpc.aio, f"{name.title().replace('_', '')}ClientInterceptor"),),
+            {f"intercept_{name}": staticmethod(intercept)},
+        )()
+        for name in _FACTORIES.values()
+    ]
+
+
 class Abort(Exception):
     """Raised by a test's handler to have the server's own `context.abort` called."""
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from .scripts import Cue, settled
+from .scripts import PATIENCE, Cue, settled
 
 _FAULT = object()
 
@@ -58,6 +58,7 @@ class _Caller:
         if script.ending != "cancel_at_once":
             await self.play.handler_ready.wait(self.on_loop)
         self.saw(("under way", await self.state()))
+        await self.meddle()
         self.play.caller_ready.give()
         if script.ending == "drop":
             del self.call
@@ -67,13 +68,16 @@ class _Caller:
             if step == "unread_response":
                 await self.play.handler_done.wait(self.on_loop)
                 self.saw((step, await _outcome(self.receive)))
-        if script.ending != "cancel_waiter":
+        if script.ending not in ("cancel_waiter", "time_out") or script.client == "aio":
             self.saw(("end", await _outcome(self.receive)))
         self.saw(("status", await _status(self.call)))
         await called_back.wait(self.on_loop)
         self.saw(("callbacks", [call is self.call for call in callbacks]))
         self.saw(("over", await self.state(), self.call.cancel()))
         await self.afterwards()
+
+    async def meddle(self):
+        """Does what should leave a running call as it is."""
 
     def stop_sending(self):
         self.outbox.put_nowait(None)
@@ -184,7 +188,38 @@ class AioCaller(_Caller):
         return await anext(aiter(self.call), grpc.aio.EOF)
 
     async def state(self):
-        return {"flags": (self.call.done(), self.call.cancelled())}
+        call, kinds = self.call, ("UnaryUnaryCall", "UnaryStreamCall", "StreamUnaryCall", "StreamStreamCall")
+        return {
+            "flags": (call.done(), call.cancelled()),
+            "kinds": [kind for kind in kinds if isinstance(call, getattr(grpc.aio, kind))],
+            "deadline": self.script.client == "aio" and call.time_remaining() is not None,
+        }
+
+    async def meddle(self):
+        script, call = self.script, self.call
+        if script.ending == "cancel_at_once":
+            return
+        for question in (call.code, call.details, call.trailing_metadata):
+            self.saw(("impatient", await _outcome(lambda ask=question: asyncio.wait_for(ask(), 0.001))))
+        if script.client == "aio_interceptors":  # grpcio's intercepted call stands between
+            return
+        done = dict(script.steps)
+        if script.streams_requests and (script.style != "read_write" or "half_close" in done):
+            self.saw(("wrong write", await _outcome(lambda: call.write(b"late"))))
+            self.saw(("done writing", await _outcome(call.done_writing)))
+        if script.client == "aio" and "response" in done:
+            mixed = (lambda: aiter(call)) if script.style == "read_write" else call.read
+            self.saw(("mixed styles", await _outcome(mixed)))
+
+    async def end(self):
+        if self.script.ending == "time_out":
+            self.saw(("timed out", await _outcome(lambda: asyncio.wait_for(self.receive(), 0.001))))
+        elif self.script.ending == "close_with_grace":
+            await self.channel.close(PATIENCE)
+        else:
+            await super().end()
+        if self.script.ending.startswith("close") and self.script.client == "aio":
+            self.saw(("closed", await self.state(), await _outcome(lambda: self.method(b"another"))))
 
     async def cancel_waiter(self):
         waiter = asyncio.create_task(self.receive())
@@ -194,7 +229,11 @@ class AioCaller(_Caller):
         self.saw(("waiter", await _outcome(waiter.result)))
 
     async def afterwards(self):
+        if self.script.client != "aio_interceptors":
+            self.saw(("again", await _outcome(self.receive)))
         if self.script.ending != "cancel_at_once":  # then grpcio's own waits for ever
             self.saw(("connection", await _outcome(self.call.wait_for_connection)))
         if self.script.streams_requests and self.script.style == "read_write":
+            if self.script.client != "aio_interceptors":
+                self.saw(("done writing", await _outcome(self.call.done_writing)))
             self.saw(("late write", await _outcome(lambda: self.call.write(b"late"))))

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import grpc
 
 SERVERS = ("sync", "aio", "plain")
-CLIENTS = ("intercept", "interceptor", "aio")
+# `aio` is `intercept` on an aio channel. For `aio_above`, that channel has an interceptor, guarded or not.
+CLIENTS = ("intercept", "interceptor", "aio", "aio_above", "aio_interceptors")
 SHAPES = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
-CALLER_ENDINGS = ("cancel", "cancel_at_once", "cancel_waiter", "drop", "close", "bad_iterator")
+CALLER_ENDINGS = ("cancel", "cancel_at_once", "cancel_waiter", "drop", "close", "bad_iterator", "time_out")
 PATIENCE = 20
 
 ERRORS = [code for code in grpc.StatusCode if code is not grpc.StatusCode.OK]
@@ -43,6 +44,10 @@ class Script:
         return self.shape.endswith("stream")
 
     @property
+    def on_loop(self):
+        return self.client.startswith("aio")
+
+    @property
     def caller_ends(self):
         return self.ending in CALLER_ENDINGS
 
@@ -70,7 +75,7 @@ def _steps(rng, shape, client, style):
     if rng.random() < 0.5:
         at = rng.randint(0, names.index("response") if "response" in names else len(names))
         early = style not in ("call", "with_call") and shape != "unary_unary"  # these get them at the end
-        awaited = rng.random() < 0.6 or client == "aio"  # there a status can overtake them
+        awaited = rng.random() < 0.6 or client.startswith("aio")  # there a status can overtake them
         names.insert(at, "awaited_headers" if early and awaited else "headers")
     if shape.startswith("stream") and rng.random() < 0.6:
         names.append("half_close")
@@ -89,7 +94,9 @@ def _endings(shape, server, client, style, steps):
         endings += ["unserializable"]
     if style not in ("call", "with_call"):
         endings += ["cancel", "cancel", "cancel_at_once", "cancel_waiter", "close"]
-        if client != "aio":
+        if client.startswith("aio"):
+            endings += ["time_out", "close_with_grace"]
+        else:
             endings += ["drop"]  # grpcio's own tasks keep an aio call alive
     if shape.startswith("stream") and style != "read_write" and "half_close" not in dict(steps):
         endings += ["bad_iterator"]
@@ -98,7 +105,7 @@ def _endings(shape, server, client, style, steps):
 
 def make(seed, server, client, shape):
     rng = random.Random(f"{seed} {server} {client} {shape}")
-    if client == "aio":
+    if client.startswith("aio"):
         style = rng.choice(["iterate", "read_write"])
     else:
         style = (

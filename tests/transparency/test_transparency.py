@@ -80,7 +80,7 @@ def view(play, keys):
 def test_guards_change_only_what_is_documented(theatres, server, client, shape):
     for seed in SEEDS:
         script = scripts.make(seed, server, client, shape)
-        if script.ending == "close" and client == "aio" and not CLOSE_CANCELS:
+        if script.ending.startswith("close") and script.on_loop and not CLOSE_CANCELS:
             continue
         expected = view(theatres["bare"].play(script), ())
         for name in ("both", ("roomy", "server only", "roomy", "client only")[seed % 4]):
@@ -97,6 +97,6 @@ def test_the_scripts_reach_every_ending_and_step():
         for client in scripts.CLIENTS
         for shape in scripts.SHAPES
     ]
-    assert len({script.ending for script in made}) == 16
+    assert len({script.ending for script in made}) == 18
     assert len({step for script in made for step, _ in script.steps}) == 7
     assert {script.code for script in made} == set(scripts.ERRORS)

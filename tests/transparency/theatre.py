@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from tests.support.rig import aio_interceptors
+
 from .callers import AioCaller, SyncCaller
 from .handlers import Stage
 from .scripts import PATIENCE, Play, finish
@@ -67,7 +69,7 @@ class Theatre:
         target = f"127.0.0.1:{self._sync_port if script.server == 'sync' else self._aio_port}"
         guard = self._client_guard = self._make_client_guard and self._make_client_guard()
         try:
-            if script.client == "aio":
+            if script.on_loop:
                 self._loop.run(self._call_aio(play, target, method, guard))
             else:
                 self._call_sync(play, target, method, guard)
@@ -85,10 +87,17 @@ class Theatre:
         finish(_perform(SyncCaller(play, channel, method)))
 
     async def _call_aio(self, play, target, method, guard):
-        async with grpc.aio.insecure_channel(
-            target, interceptors=guard and guard.aio_interceptors()
-        ) as channel:
+        client = play.script.client
+        interceptors = aio_interceptors(_pass_on) if client == "aio_above" else None
+        if guard and client == "aio_interceptors":
+            interceptors, guard = guard.aio_interceptors(), None
+        plain = grpc.aio.insecure_channel(target, interceptors=interceptors)
+        async with guard.intercept(plain) if guard else plain as channel:
             await _perform(AioCaller(play, channel, method))
+
+
+async def _pass_on(continuation, details, request):
+    return await continuation(details, request)
 
 
 async def _perform(caller):

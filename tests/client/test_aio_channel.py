@@ -1,0 +1,272 @@
+"""What an aio caller sees of `intercept`, beside the plain channel and the interceptors."""
+
+import asyncio
+import gc
+
+import grpc
+import pytest
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from interceptors import Bulkhead, ClientGuard, ClientPolicy, Retry, _grpcio, deadline
+from tests.support.components import eventually
+from tests.support.rig import WAIT, Code, Rig, aio_interceptors, failing, path
+
+ONE_SLOT = {"*": ClientPolicy(bulkhead=Bulkhead(1))}
+plain_and_wrapped = pytest.mark.parametrize("way", ["plain", "intercept"])
+every_way = pytest.mark.parametrize("way", ["plain", "intercept", "aio_interceptors"])
+
+
+@pytest.fixture
+def rig():
+    with Rig("aio", "sync") as rig:
+        yield rig
+
+
+def connect(way, server, guard=None, interceptors=()):
+    """`interceptors` come before the guard's own, and beneath the wrapper."""
+    guard = guard or ClientGuard()
+    interceptors = [*interceptors, *(guard.aio_interceptors() if way == "aio_interceptors" else ())]
+    channel = grpc.aio.insecure_channel(server.target, interceptors=interceptors)
+    return guard.intercept(channel) if way == "intercept" else channel
+
+
+def in_use(guard):
+    return guard.snapshot()["compartments"]["rig.Service"]["in_use"]
+
+
+@plain_and_wrapped
+def test_a_message_may_be_changed_once_it_is_written(rig, way):
+    """Case 31."""
+    server = rig.server(lambda visit: b"".join(visit.requests))
+
+    async def main():
+        async with connect(way, server) as channel:
+            call, message = channel.stream_unary(path("SU"), request_serializer=bytes)(), bytearray(1)
+            for message[0] in b"123456":
+                await call.write(message)
+            await call.done_writing()
+            return await call
+
+    assert rig.run(main()) == b"123456"
+
+
+@plain_and_wrapped
+def test_a_late_write_and_a_second_read_raise(rig, way):
+    """Case 32."""
+    release = rig.event()
+    server = rig.server(lambda visit: release.wait(WAIT) and failing(Code.NOT_FOUND)(visit))
+
+    async def main():
+        async with connect(way, server) as channel:
+            call = channel.stream_stream(path("SS"))(timeout=100)
+            await call.write(b"one")
+            await call.done_writing()
+            with pytest.raises(asyncio.InvalidStateError, match="half closed"):
+                await call.write(b"two")
+            assert 50 < call.time_remaining() <= 100
+            release.set()
+            for _ in range(2):
+                with pytest.raises(grpc.aio.AioRpcError, match="NOT_FOUND"):
+                    await call.read()
+
+    rig.run(main())
+
+
+@every_way
+def test_giving_up_on_the_code_leaves_the_call_running(rig, way):
+    """Case 33."""
+    handler, release = rig.holding()
+    server = rig.server(handler)
+
+    async def main():
+        async with connect(way, server) as channel:
+            call = channel.unary_unary(path("UU"))(b"")
+            await asyncio.to_thread(server.visited, 1)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(call.code(), 0.01)
+            release.set()
+            return await call
+
+    assert rig.run(main()) == b"ok"
+
+
+@plain_and_wrapped
+@pytest.mark.parametrize("shape", ["UU", "US"])
+def test_cancelling_or_closing_right_after_the_call(rig, way, shape):
+    """Case 34."""
+    server = rig.server()
+
+    async def main():
+        channel = connect(way, server)
+        stub = (channel.unary_unary if shape == "UU" else channel.unary_stream)(path(shape))
+        first, second = stub(b""), stub(b"")
+        assert first.cancel() and first.cancelled() and not first.cancel()
+        await channel.close()
+        assert second.cancelled() or _grpcio.DROPPING_CANCELS  # an older grpcio does not know its calls
+        with pytest.raises(grpc.aio.UsageError):
+            stub(b"")
+
+    rig.run(main())
+
+
+@plain_and_wrapped
+def test_a_call_just_before_a_graceful_close_is_answered(rig, way):
+    """Case 34."""
+    server = rig.server()
+
+    async def main():
+        channel = connect(way, server)
+        call = channel.unary_unary(path("UU"))(b"")
+        await channel.close(grace=WAIT)
+        return await call
+
+    assert rig.run(main()) == b"ok"
+
+
+def test_a_graceful_close_serves_the_queue_too(rig):
+    server = rig.server()
+
+    async def main():
+        channel = connect("intercept", server, ClientGuard(ONE_SLOT))
+        calls = [channel.unary_unary(path("UU"))(b"") for _ in range(3)]
+        await channel.close(grace=WAIT)
+        return [await call for call in calls]
+
+    assert rig.run(main()) == [b"ok"] * 3
+
+
+@every_way
+def test_writing_works_with_an_interceptor_that_returns_its_own_responses(rig, way):
+    """Case 35."""
+    server = rig.server(lambda visit: visit.requests)
+
+    async def shouting(continuation, details, requests):
+        return (message.upper() async for message in await continuation(details, requests))
+
+    async def main():
+        async with connect(way, server, interceptors=aio_interceptors(shouting)) as channel:
+            call = channel.stream_stream(path("SS"))()
+            await call.write(b"echo")
+            await call.done_writing()
+            return [message async for message in call], await call.code()
+
+    assert rig.run(main()) == ([b"ECHO"], Code.OK)
+
+
+def test_a_queued_call_sends_its_request_and_writes_as_they_were(rig):
+    handler, release = rig.holding()
+    server = rig.server(handler)
+
+    async def main():
+        async with connect("intercept", server, ClientGuard(ONE_SLOT)) as channel:
+            stub, request = channel.unary_unary(path("UU"), request_serializer=bytes), bytearray(b"2")
+            calls = [stub(b"1"), stub(request), channel.stream_unary(path("SU"))()]
+            request[:] = b"changed"
+            asyncio.get_running_loop().call_soon(release.set)
+            await calls[2].write(b"3")
+            await calls[2].done_writing()
+            return [await call for call in calls]
+
+    assert rig.run(main()) == [b"ok"] * 3
+    assert sorted(visit.requests for visit in server.visits) == [[b"1"], [b"2"], [b"3"]]
+
+
+def test_a_call_that_nobody_awaits_is_retried_and_returns_its_slot(rig):
+    server = rig.server(failing(Code.UNAVAILABLE, 1))
+    policy = ClientPolicy(bulkhead=Bulkhead(1), retry=Retry(codes=["UNAVAILABLE"], initial_backoff=0))
+    client = rig.client(server, {"*": policy})
+
+    async def fire():
+        client.stub("UU")(b"")
+
+    rig.run(fire())
+    gc.collect()
+    server.visited(2)
+    eventually(lambda: in_use(client.guard) == 0)
+
+
+def test_a_stream_that_is_dropped_half_read_ends_when_grpcios_own_would(rig):
+    def endless(visit):
+        yield b"first"
+        visit.ended.wait(WAIT)
+
+    server, guard = rig.server(endless), ClientGuard(ONE_SLOT)
+
+    async def main():
+        for way in ("plain", "intercept"):
+            async with connect(way, server, guard) as channel:
+                await channel.unary_stream(path("US"))(b"").read()
+                gc.collect()
+                ended = server.visits[-1].ended.wait
+                assert await asyncio.to_thread(ended, WAIT if _grpcio.DROPPING_CANCELS else 0.05) == (
+                    _grpcio.DROPPING_CANCELS
+                )
+
+    rig.run(main())
+    eventually(lambda: in_use(guard) == 0)
+
+
+def test_invalid_metadata_fails_the_call_and_returns_its_slot(rig):
+    server, guard = rig.server(), ClientGuard(ONE_SLOT)
+
+    async def error_of(way):
+        async with connect(way, server, guard) as channel:
+            with pytest.raises(Exception) as caught:
+                await channel.unary_unary(path("UU"))(b"", metadata=[("a", 1)])
+            return caught.type, way == "plain" or in_use(guard) == 0
+
+    assert rig.run(error_of("intercept")) == rig.run(error_of("plain"))
+
+
+def test_an_interceptor_beneath_sees_each_attempt_and_may_answer_by_itself(rig):
+    server, seen = rig.server(failing(Code.UNAVAILABLE)), []
+
+    async def beneath(continuation, details, request):
+        seen.append(sorted(key for key, _ in details.metadata))
+        return b"cached" if len(seen) > 1 else await continuation(details, request)
+
+    async def main():
+        guard = ClientGuard({"*": ClientPolicy(retry=Retry(codes=["UNAVAILABLE"], initial_backoff=0))})
+        async with connect("intercept", server, guard, aio_interceptors(beneath)) as channel:
+            with deadline.after(WAIT):
+                return await channel.unary_unary(path("UU"))(b"")
+
+    assert rig.run(main()) == b"cached"
+    assert seen == [["x-request-deadline"], ["x-request-attempt", "x-request-deadline"]]
+
+
+def test_generated_stubs_and_channel_state(rig):
+    async def main():
+        server = grpc.aio.server()
+        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+        plain = grpc.aio.insecure_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+        await server.start()
+        async with ClientGuard().intercept(ClientGuard().intercept(plain)) as channel:
+            assert isinstance(channel, grpc.aio.Channel)
+            assert channel.get_state(try_to_connect=True) is grpc.ChannelConnectivity.IDLE
+            await channel.wait_for_state_change(grpc.ChannelConnectivity.IDLE)
+            await channel.channel_ready()
+            stub, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest()
+            answers = [await stub.Check(request), await stub.Watch(request).read()]
+            assert _grpcio.loop_of(channel) is plain._loop
+            assert channel._unary_unary_interceptors is plain._unary_unary_interceptors
+        await server.stop(0)
+        return [answer.status for answer in answers], plain.get_state()
+
+    serving = health_pb2.HealthCheckResponse.SERVING
+    assert rig.run(main()) == ([serving] * 2, grpc.ChannelConnectivity.SHUTDOWN)
+
+
+def test_a_call_may_be_made_before_the_loop_runs(rig):
+    server = rig.server()
+
+    def main():
+        with asyncio.Runner() as runner:
+            loop = runner.get_loop()
+            channel = connect("intercept", server, ClientGuard(ONE_SLOT))
+            calls = [channel.unary_unary(path("UU"))(b"") for _ in range(2)]
+            responses = [loop.run_until_complete(call) for call in calls]
+            loop.run_until_complete(channel.close())
+            return responses
+
+    assert rig.threads.submit(main).result(WAIT) == [b"ok"] * 2
