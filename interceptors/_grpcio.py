@@ -1,6 +1,6 @@
 """Every reliance on grpcio's experimental or private behaviour, and what happens if it changes.
 
-tests/integration/test_grpcio_facts.py pins each of them.
+tests/integration/test_grpcio_facts.py and tests/client pin each of them.
 
 - A handler function's `experimental_thread_pool` chooses its pool (`direct`). If it is ignored, calls reach
   the server's own pool, where the cap still holds and a warning names `guard.executor`.
@@ -15,6 +15,8 @@ tests/integration/test_grpcio_facts.py pins each of them.
   interceptors (`interceptors_of`); if not, a call under the official instrumentation gets two client spans.
 - A newer aio channel keeps its calls alive with `_register_call`, and an older one lets the collector cancel
   a dropped stream (`DROPPING_CANCELS`). If the name goes, a stream that is read and dropped is cancelled.
+- An intercepted aio call has an `INTERCEPTORS_TASK`. Only an older grpcio needs it watched, so that an
+  attempt ends when an interceptor beneath the guard crashes.
 - A closed channel raises with a fixed text (`is_closed_channel`). If it changes, a call that was waiting
   raises that error. A locally cancelled aio call has fixed details (`is_local_cancellation`). If they change,
   it counts as cancelled by the server, which is retried only if `Retry.codes` lists CANCELLED.
@@ -50,6 +52,7 @@ _Class = TypeVar("_Class", bound=type)
 
 NO_DEADLINE = 1e9  # a sync server reports none as about 9e18 seconds
 UNKNOWN: Any = object()
+INTERCEPTORS_TASK = "_interceptors_task"
 STATUS_LAG = 0.025
 DROPPING_CANCELS = not hasattr(getattr(getattr(aio, "_channel", None), "Channel", None), "_register_call")
 

@@ -11,6 +11,7 @@ import contextvars
 import inspect
 import logging
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeAlias
 
 from grpc import aio
@@ -105,10 +106,10 @@ class Driver:
         return None
 
     def send(self, attempt: Attempt) -> Any:
-        # An older grpcio passes a caller's pairs on as they are, and Metadata would sort them by key.
         metadata, given = attempt.metadata or None, self._given
-        if metadata and (not given or isinstance(given, aio.Metadata)):
-            metadata = aio.Metadata(*metadata)
+        if metadata:  # of the caller's kind: an older grpcio sorts only some kinds by key
+            metadata = aio.Metadata(*metadata) if not given or isinstance(given, aio.Metadata) else metadata
+            metadata = list(metadata) if isinstance(given, list) and given else metadata
         return self._send(self._request, timeout=attempt.timeout, metadata=metadata)
 
     def follow(self, attempt: Attempt, rpc: Any) -> None:
@@ -124,6 +125,8 @@ class Driver:
             rpc.add_done_callback(_DoneCallback(self, attempt))
         except NotImplementedError:  # an interceptor beneath us has answered by itself
             self.ended(attempt)
+        if (task := getattr(rpc, _grpcio.INTERCEPTORS_TASK, None)) is not None:
+            task.add_done_callback(partial(self._intercepted, attempt))
         if attempt.wants_headers and self.call.shape and not attempt.settled:
             self._spawn(self._listen(attempt, rpc))
         if self.call.wants_more:
@@ -175,6 +178,12 @@ class Driver:
             return
         if not ran_at_once(self._read_status(attempt, rpc)):
             self._spawn(self._read_status(attempt, rpc))
+
+    def _intercepted(self, attempt: Attempt, task: asyncio.Task[Any]) -> None:
+        """An older grpcio calls no done callback when an interceptor raises an error that has no status."""
+        error = None if task.cancelled() else task.exception()
+        if error is not None and not isinstance(error, aio.AioRpcError):
+            self.failed(attempt, error)
 
     async def _read_status(self, attempt: Attempt, rpc: Any) -> None:
         try:

@@ -130,7 +130,7 @@ class _Handle:
                 return  # it lost to another attempt
             if rpc.done() and not driver.over:
                 driver.cancel()
-        if attempt is not None and rpc.done():
+        if attempt is not None and not attempt.settled and rpc.done():
             driver.ended(attempt)
         if not isinstance(error, Exception) or (isinstance(error, _MISUSE) and rpc is driver.rpc):
             raise error

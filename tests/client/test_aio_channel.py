@@ -148,7 +148,9 @@ def test_writing_works_with_an_interceptor_that_returns_its_own_responses(rig, w
             call = channel.stream_stream(path("SS"))()
             await call.write(b"echo")
             await call.done_writing()
-            return [message async for message in call], await call.code()
+            seen = [message async for message in call], await call.code()
+            await asyncio.sleep(0)  # an older grpcio's `close` fails if its own task has yet to end
+            return seen
 
     assert rig.run(main()) == ([b"ECHO"], Code.OK)
 
@@ -270,3 +272,34 @@ def test_a_call_may_be_made_before_the_loop_runs(rig):
             return responses
 
     assert rig.threads.submit(main).result(WAIT) == [b"ok"] * 2
+
+
+def test_closing_the_channel_beneath_ends_calls_without_a_retry(rig):
+    server = rig.server(rig.holding()[0])
+    policy = ClientPolicy(bulkhead=Bulkhead(1), retry=Retry(codes=["CANCELLED"], initial_backoff=0))
+    guard = ClientGuard({"*": policy})
+
+    async def main():
+        plain = connect("plain", server)
+        calls = [guard.intercept(plain).unary_unary(path("UU"))(b"") for _ in range(2)]
+        await asyncio.to_thread(server.visited, 1)
+        await plain.close()
+        return [(await call.code(), call.cancelled()) for call in calls]
+
+    assert rig.run(main()) == [(Code.CANCELLED, True)] * 2
+    eventually(lambda: in_use(guard) == 0)
+    assert guard.snapshot()["methods"]["rig.Service/UU"]["retries"] == 0
+
+
+def test_a_crash_beneath_ends_a_call_that_nobody_awaits(rig):
+    async def broken(*_):
+        raise RuntimeError("a bug")
+
+    async def main():
+        async with connect("intercept", server, guard, aio_interceptors(broken)) as channel:
+            with pytest.raises(RuntimeError, match="a bug"):
+                await channel.unary_unary(path("UU"))(b"").code()
+
+    server, guard = rig.server(), ClientGuard(ONE_SLOT)
+    rig.run(main())
+    assert in_use(guard) == 0
