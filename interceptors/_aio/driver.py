@@ -1,7 +1,6 @@
 """Takes an aio call through its attempts, and follows each to its end whether or not anyone awaits it.
 
-A call whose first attempt is sent at once and is its last has no task of ours. Tasks are for waits, later
-attempts and fallbacks.
+The common call has no task of ours. Tasks are for waits, later attempts, fallbacks, and streams with a slot.
 """
 
 from __future__ import annotations
@@ -127,8 +126,11 @@ class Driver:
             self.ended(attempt)
         if (task := getattr(rpc, _grpcio.INTERCEPTORS_TASK, None)) is not None:
             task.add_done_callback(partial(self._intercepted, attempt))
-        if attempt.wants_headers and self.call.shape and not attempt.settled:
-            self._spawn(self._listen(attempt, rpc))
+        if self.call.shape and not attempt.settled:
+            if attempt.wants_headers:
+                self._spawn(self._listen(attempt, rpc))
+            if self.call.plan.gate is not None:  # a loop that shuts down cancels the task, and frees the slot
+                self._spawn(self.final())
         if self.call.wants_more:
             self._resume()
 
@@ -157,7 +159,7 @@ class Driver:
                     rpc = Ended(fault)
                 self.follow(step, rpc)
 
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         task = self._loop.create_task(coroutine, context=self._variables.copy())
         task.add_done_callback(self._task_ended)
         self._tasks |= {task}

@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from interceptors import Bulkhead, ClientGuard, ClientPolicy, Retry, _grpcio, deadline
 from tests.support.components import eventually
-from tests.support.rig import WAIT, Code, Rig, aio_interceptors, failing, path
+from tests.support.rig import FACTORIES, WAIT, Code, Rig, aio_interceptors, failing, path
 
 ONE_SLOT = {"*": ClientPolicy(bulkhead=Bulkhead(1))}
 plain_and_wrapped = pytest.mark.parametrize("way", ["plain", "intercept"])
@@ -303,3 +303,25 @@ def test_a_crash_beneath_ends_a_call_that_nobody_awaits(rig):
     server, guard = rig.server(), ClientGuard(ONE_SLOT)
     rig.run(main())
     assert in_use(guard) == 0
+
+
+@pytest.mark.parametrize("way", ["intercept", "aio_interceptors"])
+@pytest.mark.parametrize("shape", ["UU", "US", "SU", "SS"])
+def test_a_loop_that_ends_with_calls_open_leaves_no_slot(rig, way, shape):
+    def handler(visit):
+        visit.context.send_initial_metadata(())
+        return holding(visit)
+
+    holding, guard, kept = rig.holding()[0], ClientGuard(ONE_SLOT), []
+    server = rig.server(handler)
+
+    async def main():
+        channel = connect(way, server, guard)
+        stub = getattr(channel, FACTORIES[shape])(path(shape))
+        kept.extend(stub(b"" if shape[0] == "U" else [b""]) for _ in range(2))
+        await (asyncio.to_thread(server.visited, 1) if shape == "UU" else kept[0].initial_metadata())
+
+    rig.threads.submit(asyncio.run, main()).result(WAIT)
+    eventually(
+        lambda: guard.snapshot()["compartments"]["rig.Service"] == {"in_use": 0, "limit": 1, "waiting": 0}
+    )

@@ -21,7 +21,7 @@ SHAPES = ("UU", "US", "SU", "SS")
 WAIT = 20  # for what must happen: only a failing test takes this long
 Code = grpc.StatusCode
 
-_FACTORIES = dict(zip(SHAPES, ("unary_unary", "unary_stream", "stream_unary", "stream_stream"), strict=True))
+FACTORIES = dict(zip(SHAPES, ("unary_unary", "unary_stream", "stream_unary", "stream_stream"), strict=True))
 
 
 def _declare_idempotent_service():
@@ -50,7 +50,7 @@ def aio_interceptors(intercept):
             (getattr(grpc.aio, f"{name.title().replace('_', '')}ClientInterceptor"),),
             {f"intercept_{name}": staticmethod(intercept)},
         )()
-        for name in _FACTORIES.values()
+        for name in FACTORIES.values()
     ]
 
 
@@ -145,7 +145,7 @@ class Server(grpc.GenericRpcHandler):
         if shape not in SHAPES:
             return None
         make = self._async_behavior if self.kind == "aio" else self._plain_behavior
-        factory = getattr(grpc, f"{_FACTORIES[shape]}_rpc_method_handler")
+        factory = getattr(grpc, f"{FACTORIES[shape]}_rpc_method_handler")
         return factory(make(method, shape), request_deserializer=_parse)
 
     def _plain_behavior(self, method, shape):
@@ -242,7 +242,7 @@ class Client:
         self._rig.run(self.channel.close()) if self.kind == "aio" else self.channel.close()
 
     def stub(self, method):
-        return getattr(self.channel, _FACTORIES[method[-2:]])(path(method))
+        return getattr(self.channel, FACTORIES[method[-2:]])(path(method))
 
     def state(self, method="UU"):
         return self.guard.snapshot()["methods"][path(method)[1:]]
