@@ -10,6 +10,7 @@ from .attempt import REQUEST_STREAM, Attempt
 from .plan import ClientPlan
 
 _SKEW_REPEATS = 2
+_SLOW = 0.2  # of an attempt's time
 
 
 class Retries:
@@ -73,7 +74,8 @@ class Retries:
         delay = retry.delay(policy, attempts, failure.pushback, self._random)
         if at is not None and now + delay + plan.latency.quantiles(now)[0] >= at:
             return self._withhold("deadline")
-        if plan.budget is not None and not plan.budget.withdraw():
+        costly = policy.budget is retry.DEFAULT_BUDGET and _was_slow(attempt, now)
+        if plan.budget is not None and not plan.budget.withdraw(costly=costly):
             return self._withhold("budget")
         plan.counts["retries" if plan.enforce else "would_retry"] += 1
         self._unsent = True
@@ -90,3 +92,9 @@ class Retries:
 
 def _cut_short(attempt: Attempt) -> bool:
     return attempt.cut_short and attempt.code == "DEADLINE_EXCEEDED"
+
+
+def _was_slow(attempt: Attempt, now: float) -> bool:
+    """It may have stood in a queue, which retries would lengthen until every call is late."""
+    timeout = attempt.timeout
+    return timeout is not None and not attempt.cut_short and now - attempt.sent_at > _SLOW * timeout

@@ -39,9 +39,16 @@ class Budget:
         with self._lock:
             self._add(self._policy.ratio)
 
-    def withdraw(self) -> bool:
+    def withdraw(self, *, costly: bool = False) -> bool:
+        """A `costly` retry needs over half of the burst, and spends a token even when it is withheld.
+
+        So such retries stop altogether while failures outrun the budget.
+        """
         with self._lock:
             self._add(0)
+            if costly and self._tokens <= self._policy.burst / 2:
+                self._tokens = max(0.0, self._tokens - 1)
+                return False
             if self._tokens < 1 - 1e-9:  # ten deposits of 0.1 make a whole token
                 return False
             self._tokens -= 1

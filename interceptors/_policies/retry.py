@@ -9,7 +9,7 @@ from . import Random
 from .budget import Budget, RetryBudget
 
 JITTER = 0.2
-_DEFAULT_BUDGET = RetryBudget()
+DEFAULT_BUDGET = RetryBudget()
 
 
 @dataclass(frozen=True, init=False)
@@ -35,7 +35,7 @@ class Retry:
         initial_backoff: checks.Duration = 0.05,
         max_backoff: checks.Duration = 2.0,
         attempt_timeout: checks.Duration | None = None,
-        budget: RetryBudget | None = _DEFAULT_BUDGET,
+        budget: RetryBudget | None = DEFAULT_BUDGET,
     ) -> None:
         checks.freeze(
             self,

@@ -88,3 +88,9 @@ def test_the_time_needed_is_the_slow_end_unless_that_is_most_of_the_deadline(giv
     for sample in range(100):
         latency.record(sample)
     assert latency.needed(0, given) == needed
+
+
+def test_costly_retries_stop_while_failures_outrun_the_budget():
+    budget = Budget(RetryBudget(), ManualClock())
+    made = [budget.deposit() or budget.withdraw(costly=True) for _ in range(100)]
+    assert made == [True] * 6 + [False] * 94

@@ -1,6 +1,6 @@
 """The default client policies beside no guard, over seeded random workloads.
 
-The rules were tuned on seeds below 1,000. These are others: a few in each run, and many when slow tests run.
+The rules were tuned on seeds below 20,000. These are others: a few in each run, and many when slow tests run.
 """
 
 import logging
@@ -12,7 +12,7 @@ from interceptors import Breaker, Retry, Throttle
 from tests.simulator import client_workloads as workloads
 from tests.simulator.client_model import REOPEN_AFTER, guarded, plain
 
-FIRST_SEED = 10_000
+FIRST_SEED = 20_000
 EXHAUSTED = "RESOURCE_EXHAUSTED"
 SAFE_TO_RETRY = Retry(codes=["UNAVAILABLE"])  # what `Retry()` is to an idempotent method
 

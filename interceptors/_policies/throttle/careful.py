@@ -15,7 +15,7 @@ _SLICE = 0.1  # seconds
 
 # Refusals are paid for with tokens. An accepted call earns one, and so does time.
 _FREE_PER_SECOND = 20
-_MOST_TOKENS, _MOST_DEBT = 10, 5
+_MOST_TOKENS, _MOST_DEBT = 10, 1  # more debt would leave a small server idle while it is paid off
 
 _FLOODED = 1 / 3  # a server that accepts more of the calls than this gets them all
 _FIRST_SLICES = 5  # measured before any call is held back
@@ -69,8 +69,7 @@ class Careful:
             self._earn(now, 1)
             self._credit += _MAY_LOSE
             return
-        # Debt from measuring would leave the server idle while it is paid off.
-        self._earn(now, -1 if sent_in.holding or self._tokens > 0 else 0)
+        self._earn(now, -1)
         self._shedding = shed
         self._credit -= sent_in.holding
         sent_in.accepted -= 1
