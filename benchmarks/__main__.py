@@ -18,7 +18,9 @@ from .suites import NAMES
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=NAMES, help="run this one and only print its tables")
+    parser.add_argument(
+        "suite", nargs="?", choices=("harm", *NAMES), help="run this one and only print its tables"
+    )
     parser.add_argument("--only", metavar="PATTERN", default="", help="a regular expression for cell names")
     parser.add_argument("--rounds", metavar="N", type=int, help="instead of the suite's own number")
     parser.add_argument("--save", action="store_true", help="replace the suite's saved results, and redraw")
@@ -64,7 +66,7 @@ def main() -> None:
     hush()
     try:
         if not arguments.redraw:
-            names = [arguments.suite] if arguments.suite else NAMES
+            names = [name for name in NAMES if arguments.suite in (None, name, name.partition("_")[0])]
             asyncio.run(_run(names, Lab(arguments.only, arguments.rounds), save=publish))
         if publish:
             page.write({name: results.load(name) for name in NAMES})

@@ -39,13 +39,16 @@ class Lab:
         while self.hosts:
             self.hosts.popitem()[1].close()
 
+    def rounds(self, usual: int) -> int:
+        return self._rounds or usual
+
     def wants(self, key: Key) -> bool:
         return bool(self._only.search(" ".join(key).replace("`", "")))
 
     async def interleave(self, cells: dict[Key, Cell], rounds: int, *, select: bool = True) -> list[Record]:
         """Runs each cell once a round. Cells of one setup stay together, in a new order each time."""
         keys, records = [key for key in cells if not select or self.wants(key)], []
-        setups, rounds = [key[0] for key in keys], self._rounds or rounds
+        setups, rounds = [key[0] for key in keys], self.rounds(rounds)
         for seed in range(rounds):
             order = random.Random(seed).sample(keys, len(keys))
             for key in sorted(order, key=lambda key: setups.index(key[0])):

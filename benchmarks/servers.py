@@ -13,13 +13,15 @@ from typing import Any
 
 import grpc
 
-from interceptors import Bulkhead, ServerGuard, ServerPolicy, Shed
+from interceptors import Bulkhead, RateLimit, ServerGuard, ServerPolicy, Shed
 
 from . import clients, stats
 from .host import on_loop
 from .tables import HAND, LIMIT, PLAIN
 
 BARE, BULKHEAD, SHED = "`ServerGuard()`", "`Bulkhead(4)`", "`Shed()`"
+CAPPED_SHED, RATE_LIMIT = "`Shed(max_limit=4)`", "`RateLimit(1)`"
+HUNG = "hung"
 CONSTANT, LOG_NORMAL, CPU, INSTANT = "constant", "log-normal", "CPU-bound", "instant"
 WORK, OTHER, HEALTH = "/bench.Work/Do", "/bench.Other/Do", "/grpc.health.v1.Health/Check"
 KINDS = ("sync", "aio")
@@ -29,6 +31,8 @@ _POLICIES = {
     BARE: {},
     BULKHEAD: {"bench.Work": ServerPolicy(bulkhead=Bulkhead(WORKERS))},
     SHED: {"*": ServerPolicy(shed=Shed())},
+    CAPPED_SHED: {"*": ServerPolicy(shed=Shed(max_limit=WORKERS))},
+    RATE_LIMIT: {"*": ServerPolicy(rate_limit=RateLimit(1))},
 }
 _RELAY_THREADS, _SPARE_THREADS = 64, 8
 
@@ -55,7 +59,7 @@ class _Service(grpc.GenericRpcHandler):
         self.spec = spec
         self.arrivals: list[float] = []
         self.burn = BURN
-        self.stopping = False
+        self.stopping = threading.Event()
         self.random = random.Random(seed)
         waits = stats.log_normal(WAIT, seed) if spec.handler == LOG_NORMAL else itertools.repeat(WAIT)
         self.waits = itertools.cycle([*itertools.islice(waits, 2000)])  # unlike a generator, thread-safe
@@ -81,7 +85,7 @@ class _Service(grpc.GenericRpcHandler):
 
     def compute(self) -> None:
         end = time.thread_time() + self.burn
-        while time.thread_time() < end and not self.stopping:
+        while time.thread_time() < end and not self.stopping.is_set():
             for number in range(2000):
                 number *= number
 
@@ -114,9 +118,11 @@ class _Sync(_Service):
             context.abort(grpc.StatusCode.UNAVAILABLE, "failing")
         if self.spec.handler == CPU:
             self.compute()
+        elif self.spec.handler == HUNG:
+            self.stopping.wait()
         elif self.spec.handler != INSTANT:
             with self.pool:
-                time.sleep(0 if self.stopping else next(self.waits))
+                time.sleep(0 if self.stopping.is_set() else next(self.waits))
         return b""
 
     def _pass_on(self, request: bytes, context: Any) -> Any:
@@ -159,6 +165,8 @@ class _Aio(_Service):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "failing")
         if self.spec.handler == CPU:
             self.compute()
+        elif self.spec.handler == HUNG:
+            await asyncio.Event().wait()
         elif self.spec.handler != INSTANT:
             async with self.pool:
                 await asyncio.sleep(next(self.waits))
@@ -207,7 +215,12 @@ def arrivals() -> list[float]:
     return _running[-1].arrivals
 
 
+def effort() -> tuple[float, int]:
+    """The process's CPU time so far, and how many calls have come."""
+    return time.process_time(), len(arrivals())
+
+
 def stop() -> None:
     service = _running.pop()
-    service.stopping = True
+    service.stopping.set()
     service.stop()

@@ -31,10 +31,18 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   own replaces if it comes later. If either changes, the caller sees that INTERNAL, as with no guard.
 - A sync server uses only `submit` of a pool, and calls it on the thread that has just run the interceptors.
   If the thread changed, `guard.executor` would run every call on its own threads, and the cap still hold.
+- `submit` is given grpcio's own event and state of the call (`sync_call`). They tell its deadline and peer,
+  and `_abort` refuses it on the spot. If any of that changes, a worker thread refuses it through its context,
+  at about twice the cost, and a waiting call has only its absolute deadline.
+- The server's own pool is a local variable of the function that runs the interceptors (`servers_pool`), and
+  tells its size (`pool_size`). If not, `Shed` starts from 32 threads, and a limit for each peer is checked on
+  a worker thread.
 - A sync context's experimental `code` and `trailing_metadata` give what the handler set (`status_set`). If
   they go, a handler's status and trailers are left as they are, and telemetry knows only whether it raised.
 - A sync context's `time_remaining` is over `NO_DEADLINE` with none. The documented None means the same.
 - A sync server lets go of a handler that it never calls. If it did not, such a call would go unreported.
+- An aio server awaits its first interceptor from compiled code, which has no frame (`is_outermost`). If that
+  changes, every refusal waits for its request and keeps its method's shape, as under an outer interceptor.
 - An aio server runs the interceptors and the handler in one task, which ends with the call. It then frees
   the call, so `peer` is asked only on the loop and before that. If the interceptors get a task of their own
   (`handed_on`), the handler still runs under its cap, and a limit for each peer counts all peers as one.
@@ -43,10 +51,14 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
 from __future__ import annotations
 
 import asyncio
+import inspect
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from grpc import aio
+import grpc
+from grpc import _server, aio
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -56,6 +68,7 @@ INTERCEPTORS_TASK = "_interceptors_task"
 STATUS_LAG = 0.025
 DROPPING_CANCELS = not hasattr(getattr(getattr(aio, "_channel", None), "Channel", None), "_register_call")
 
+_KNOWS_STATE = all(hasattr(_server, name) for name in ("_RPCState", "_abort", "_is_rpc_state_active"))
 _CALLERS_FAULTS = (
     "Exception serializing request!",
     "Exception deserializing request!",
@@ -76,12 +89,74 @@ def direct(wrapper: Any, behavior: object, pool: ThreadPoolExecutor | None) -> N
     wrapper.experimental_non_blocking = getattr(behavior, "experimental_non_blocking", False)
 
 
+def servers_pool() -> ThreadPoolExecutor | None:
+    """The pool that was given to `grpc.server`. To be asked from an interceptor."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals is not vars(_server):
+        frame = frame.f_back
+    while frame is not None and "thread_pool" not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    pool = frame and frame.f_locals.get("thread_pool")
+    return pool if isinstance(pool, ThreadPoolExecutor) else None
+
+
+def pool_size(pool: ThreadPoolExecutor | None) -> int:
+    return getattr(pool, "_max_workers", 32)
+
+
+class SyncCall:
+    """A sync server's call that no worker has taken, and which so has no context."""
+
+    __slots__ = ("_event", "_state")
+
+    def __init__(self, event: Any, state: Any) -> None:
+        self._event = event
+        self._state = state
+
+    def time_remaining(self) -> float | None:
+        left: float = self._event.call_details.deadline - time.time()
+        return None if left > NO_DEADLINE else max(left, 0.0)
+
+    def peer(self) -> str:
+        peer: bytes = self._event.call.peer()
+        return peer.decode(errors="replace")
+
+    def is_active(self) -> bool:
+        return bool(_server._is_rpc_state_active(self._state))
+
+    def abort(self, code: grpc.StatusCode, details: str, trailers: Any) -> bool:
+        """False if grpcio would not do it."""
+        state = self._state
+        try:
+            with state.condition:
+                state.trailing_metadata = trailers
+                _server._abort(state, self._event.call, code.value[0], details.encode())
+        except Exception:
+            return False
+        return True
+
+
+def sync_call(arguments: tuple[Any, ...], ours: type) -> SyncCall | None:
+    """From the arguments of `submit`. None if an outer interceptor wraps our handler, and must see it."""
+    if len(arguments) < 4 or type(arguments[3]) is not ours or not _KNOWS_STATE:
+        return None
+    _, event, state = arguments[:3]
+    known = isinstance(state, _server._RPCState) and hasattr(event, "call_details") and hasattr(event, "call")
+    return SyncCall(event, state) if known else None
+
+
 def status_set(context: Any) -> tuple[Any, Any]:
     """The code and the trailers that a sync handler has set. The trailers may be UNKNOWN."""
     try:
         return context.code(), context.trailing_metadata()
     except (AttributeError, NotImplementedError):
         return None, UNKNOWN
+
+
+def is_outermost() -> bool:
+    """Whether the aio server's interceptor that asks is awaited by grpcio, and not by another interceptor."""
+    awaiter = sys._getframe(1).f_back
+    return awaiter is None or not awaiter.f_code.co_flags & inspect.CO_COROUTINE
 
 
 def handed_on(task: asyncio.Task[Any]) -> bool:

@@ -30,6 +30,7 @@ from ._plans.server import ServerPlan
 from ._policies import Clock
 from ._sync import client as sync_client
 from ._sync import server as sync_server
+from ._sync.routes import DispatchingExecutor
 from ._telemetry.hub import Telemetry
 
 _Policy = TypeVar("_Policy", bound=Policy)
@@ -169,7 +170,7 @@ class ServerGuard(Guard[ServerPolicy, ServerPlan]):
         """A pool for `grpc.server` that keeps compartments apart when an outer interceptor hides them."""
         if max_workers is not None:
             checks.whole("executor: max_workers", max_workers, 1)
-        return sync_server.DispatchingExecutor(max_workers)
+        return DispatchingExecutor(max_workers)
 
 
 class ClientGuard(Guard[ClientPolicy, ClientPlan]):

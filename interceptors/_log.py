@@ -18,6 +18,11 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
+def due(topic: Hashable, level: int) -> bool:
+    """Whether `sparingly` would write a line now, and not only count one."""
+    return LOGGER.isEnabledFor(level) and time.monotonic() >= _topics.get(topic, (0.0, 0))[0]
+
+
 def sparingly(topic: Hashable, level: int, message: str, *values: object, trace: bool = False) -> None:
     """A topic outlives its owner, so it names one by a token such as `object()`: an `id` is used again."""
     if not LOGGER.isEnabledFor(level):

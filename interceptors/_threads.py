@@ -16,6 +16,7 @@ import functools
 import heapq
 import itertools
 import logging
+import math
 import os
 import queue
 import sys
@@ -185,13 +186,16 @@ class _Timers:
     def reset(self) -> None:
         self._new: deque[tuple[float, int, Timer]] = deque()
         self._wakeups: queue.SimpleQueue[None] | None = None  # made by the thread that waits on it
+        self._wakes_at = math.inf
         self._running = threading.Lock()  # never waited for
 
     def later(self, delay: float, job: Job) -> Timer:
         """Runs `job`, which must not block, after `delay` seconds."""
         timer = Timer(job)
-        self._new.append((time.monotonic() + delay, next(self._order), timer))
-        if (wakeups := self._wakeups) is not None:
+        due = time.monotonic() + delay
+        self._new.append((due, next(self._order), timer))
+        # Most timers are cancelled unused, so the thread is woken only for one that it would otherwise miss.
+        if due < self._wakes_at and (wakeups := self._wakeups) is not None:
             wakeups.put(None)
         # While the interpreter finalizes, Python 3.11 waits for ever for a new thread to start.
         if not sys.is_finalizing() and self._running.acquire(blocking=False):
@@ -206,14 +210,16 @@ class _Timers:
         sweep_at = 1024
         wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         while True:
-            self._wakeups = wakeups  # before `_new` is read, so that no timer goes unnoticed
+            # Before `_new` is read, so that no timer goes unnoticed.
+            self._wakeups, self._wakes_at = wakeups, math.inf
             while self._new:
                 heapq.heappush(heap, self._new.popleft())
-            while heap and (heap[0][0] <= time.monotonic() or heap[0][2].job is None):
+            while heap and (heap[0][0] <= time.monotonic() or (heap[0][2].job is None and len(heap) > 1)):
                 self._fire(heapq.heappop(heap)[2])
             try:
-                wait = min(max(0.0, heap[0][0] - time.monotonic()), _IDLE_LIFE) if heap else _IDLE_LIFE
-                wakeups.get(timeout=wait)
+                if heap:  # within a second, so that the new timers that did not wake it stay few
+                    self._wakes_at = min(heap[0][0], time.monotonic() + 1)
+                wakeups.get(timeout=max(0.0, self._wakes_at - time.monotonic()) if heap else _IDLE_LIFE)
             except queue.Empty:
                 if not heap:
                     self._running.release()

@@ -58,6 +58,13 @@ def _digits(value: object, most: int) -> int | None:
     return None
 
 
+def value_of(metadata: Pairs, key: str) -> str | bytes | None:
+    for found, value in metadata:
+        if found == key:
+            return value
+    return None
+
+
 def parse_time(value: object) -> float | None:
     """Seconds since the epoch from decimal microseconds; None if malformed or in another unit.
 

@@ -1,3 +1,15 @@
 """Each suite has `measure`, which gives plain records, and `tables`, which judges them."""
 
-NAMES = ("overload", "shed", "priority", "spike", "retries", "throttle", "harm_client", "cost", "scaling")
+NAMES = (
+    "harm_server",
+    "harm_client",
+    "overload",
+    "refusals",
+    "shed",
+    "priority",
+    "spike",
+    "retries",
+    "throttle",
+    "cost",
+    "scaling",
+)

@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from .._server import answers
 from .._server.call import ServerCall
 from .._wire import Pairs
 
@@ -37,7 +38,7 @@ class _Context:
         own = self.trailers
         if own is None and hasattr(self._context, "trailing_metadata"):
             own = self._context.trailing_metadata()  # an outer interceptor may have set some
-        trailers = self._call.trailers(own, failed=failed)
+        trailers = answers.trailers(self._call, own, failed=failed)
         if trailers or own:
             self._context.set_trailing_metadata(trailers)
         return trailers

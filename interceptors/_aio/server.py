@@ -5,16 +5,38 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
 import grpc
 
+from .. import _grpcio
 from .._plans.plans import Plans
 from .._plans.server import ServerPlan
+from .._refusals import Refused
+from .._server import turnaway
+from .._server.call import ServerCall
 from .._server.handlers import behavior_of, with_behavior
 from .._server.intake import Intake
-from .async_call import AsyncCall
-from .plain_call import PlainCall
+from . import serving
+from .async_handler import AsyncHandler
+from .plain_handler import PlainHandler
+
+_TAKES_A_STREAM = SimpleNamespace(
+    request_streaming=True, response_streaming=False, request_deserializer=None, response_serializer=None
+)
+
+
+def _refusing(refused: Refused, method: str, metadata: Any) -> Any:
+    """It is declared to take a stream, whatever the method, so that grpcio does not wait for a request."""
+
+    async def refuse(requests: Any, context: Any) -> None:
+        context.set_code(refused.code)  # cheaper than `abort`, which raises
+        context.set_details(refused.details(method))
+        context.set_trailing_metadata(refused.trailers(method, metadata))
+
+    return with_behavior(_TAKES_A_STREAM, refuse)
 
 
 class ServerInterceptor(grpc.aio.ServerInterceptor):
@@ -29,32 +51,32 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         method, behavior = handler_call_details.method, behavior_of(handler)
         metadata = handler_call_details.invocation_metadata or ()
         plan = self._plans[method]
-        guarded: Any
+        if plan.limited and _grpcio.is_outermost() and (refused := turnaway.refusal(plan, metadata)):
+            self._intake.arrived += 1
+            return _refusing(refused, method, metadata)
+        streams = bool(handler.request_streaming or handler.response_streaming)
+        call = ServerCall(plan, method, metadata, self._intake, behavior, streams)
         if inspect.iscoroutinefunction(behavior):
-            call = AsyncCall(plan, method, metadata, self._intake)
-            guarded = call.writer if handler.response_streaming else call.unary
-        elif inspect.isasyncgenfunction(behavior):
-            call = AsyncCall(plan, method, metadata, self._intake)
-            guarded = call.generator
-        else:
-            return await self._plain(handler, PlainCall(plan, method, metadata, self._intake))
-        call.behavior = behavior
-        if handler.request_streaming or handler.response_streaming:
-            call.streams = True
-        return with_behavior(handler, guarded)
+            guarded = AsyncHandler(call)
+            return with_behavior(handler, guarded.writer if handler.response_streaming else guarded.unary)
+        if inspect.isasyncgenfunction(behavior):
+            return with_behavior(handler, AsyncHandler(call).generator)
+        return await self._plain(handler, call)
 
-    async def _plain(self, handler: Any, call: PlainCall) -> Any:
+    async def _plain(self, handler: Any, call: ServerCall) -> Any:
         """Waits here, on the loop, so that a waiting call holds no thread."""
-        call.behavior = behavior_of(handler)
-        call.streams = handler.request_streaming or handler.response_streaming
-        call.watch()
-        await call.wait_for_slot(call.check_rate_early())
-        if call.refused is not None and call.plan.enforce:
-            return with_behavior(handler, call.refuser)
-        if call.ticket is None or not call.plan.enforce:
+        plain, admission, plan = PlainHandler(call), call.admission, call.plan
+        if admission is not None:
+            at = call.likely_deadline()
+            if at is None or at > monotonic():  # an expired call uses no token
+                admission.check_rate()
+            await serving.wait_for_slot(admission, at, unread=True)
+            if admission.refused is not None and plan.enforce:
+                return with_behavior(handler, plain.refuser)
+        if plan.gate is None or not plan.enforce:
             self._intake.pooled = call.pooled = self._intake.pooled + 1
-        guarded = with_behavior(handler, call.generator if handler.response_streaming else call.unary)
-        if not handler.request_streaming and call.expect_request():
+        guarded = with_behavior(handler, plain.generator if handler.response_streaming else plain.unary)
+        if plan.reviews is not None and not call.streams:
             # Not the handler's start, which also waits for a thread.
-            return guarded._replace(request_deserializer=partial(call.parse, handler.request_deserializer))
+            return guarded._replace(request_deserializer=partial(plain.parse, handler.request_deserializer))
         return guarded

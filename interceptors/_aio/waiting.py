@@ -13,6 +13,9 @@ class Signal:
         self._future: asyncio.Future[None] = self._loop.create_future()
 
     def set(self) -> None:
+        if asyncio._get_running_loop() is self._loop:  # waking a loop costs two system calls
+            self._resolve()
+            return
         with contextlib.suppress(RuntimeError):  # the loop has closed, and taken the waiter with it
             self._loop.call_soon_threadsafe(self._resolve)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -15,10 +14,12 @@ from .._config.table import EVERYTHING, Resolved, Table
 from .._policies import Clock
 from .._policies.gate import Gate
 from .._policies.latency import Latency
+from .._policies.line import Ticket
 from .._policies.rate_limit import Buckets
 from .._refusals import Refused
 from .._telemetry.hub import Telemetry
 from .._telemetry.reports import Report
+from .._wire import SHED
 
 MAX_METHODS = 2000
 _LONGEST_NAME = 256
@@ -79,22 +80,27 @@ class Plan:
         self.gate: Gate | None = None
         self.compartment = name if resolved.own("bulkhead") or resolved.own("shed") else resolved.service
         if values["bulkhead"] is not None or values.get("shed") is not None:
-            self.gate = states.get(
-                "gate", self.compartment, None, lambda: Gate(states.clock, time.process_time)
-            )
+            self.gate = states.get("gate", self.compartment, None, lambda: self._new_gate(states))
             self.gate.configure(values["bulkhead"], values.get("shed"))
 
     @classmethod
     def prepare(cls, table: Table, states: States) -> None:
         """Makes, before any call, the parts whose making can fail."""
 
-    def full(self, gate: Gate) -> Refused:
+    def _new_gate(self, states: States) -> Gate:
+        return Gate(states.clock)
+
+    def full(self, gate: Gate, ticket: Ticket | None = None) -> Refused:
+        reason, lane = gate.reason(ticket), None if ticket is None else ticket.lane
+        if lane is not None and reason == SHED and gate.running < gate.limit:
+            limit = "" if lane.limit is None else f" (limit {lane.slots})"
+            return Refused(reason, f"{lane.running} of its calls running{limit}, {lane.line.size} waiting")
         why = (
             f"{gate.running} of {gate.limit} slots of {self.compartment} in use, {gate.waiting} calls waiting"
         )
         if gate.bulkhead is not None and gate.bulkhead.max_share is not None:
             why += f", and each {gate.bulkhead.per} may take {gate.bulkhead.max_share:.0%}"
-        return Refused(gate.reason(), why)
+        return Refused(reason, why)
 
     def over_rate(self, buckets: Buckets, wait: float) -> Refused:
         limit = buckets.policy
@@ -108,6 +114,11 @@ class Plan:
         side, verb = self.telemetry.side, "refused" if self.enforce else "would have refused"
         topic = (self.telemetry.log_owner, self.compartment, refused.reason)
         log.sparingly(topic, logging.INFO, "The %s %s %r (%s): %s", side, verb, self.name, *refused[:2])
+
+    def reports(self, refused: Refused) -> bool:
+        """Whether this refusal will reach an SDK or a log handler."""
+        topic = (self.telemetry.log_owner, self.compartment, refused.reason)
+        return self.telemetry.on or log.due(topic, logging.INFO)
 
     def snapshot(self) -> dict[str, Any]:
         counts = [(key, count) for key, count in dict(self.counts).items() if isinstance(key, tuple)]
@@ -193,10 +204,7 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
 
     def snapshot(self) -> dict[str, Any]:
         return {
-            "compartments": {
-                name: {"in_use": gate.running, "limit": gate.limit, "waiting": gate.waiting}
-                for name, gate in self.states.each("gate").items()
-            },
+            "compartments": {name: gate.snapshot() for name, gate in self.states.each("gate").items()},
             "methods": {name: plan.snapshot() for name, plan in self._by_name.copy().items()},
             "unknown_keys": self.unknown_keys(),
         }

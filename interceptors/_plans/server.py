@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import threading
 import time
+from functools import partial
 from typing import Any
 
 from .. import _threads, _wire
@@ -13,12 +14,15 @@ from .._config import protos
 from .._config.policy import given
 from .._config.table import Resolved, Table
 from .._log import harmless
-from .._policies.line import Ticket
+from .._policies.ceiling import Ceiling
+from .._policies.gate import Gate
 from .._policies.rate_limit import RateLimit
-from .._policies.shed import Ceiling, Shed
+from .._policies.shed import Shed
+from .._policies.shedder import QUIET_AFTER
 from .._refusals import Refused
 from .._resources import Resources
 from .._shared_limit import SharedLimit
+from .._telemetry import limits
 from .plans import Plan, States
 
 _READ_EVERY = 0.25
@@ -57,6 +61,24 @@ class Ceilings:
             self._reading.release()
 
 
+class Reviews:
+    """Has a shedding gate look again at its quiet calls, for as long as others wait."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._pending = threading.Lock()
+
+    def start(self) -> None:
+        if self._pending.acquire(blocking=False):
+            _threads.later(QUIET_AFTER / 4, self._review)
+
+    def _review(self) -> None:
+        self._pending.release()
+        self._gate.review()
+        if self._gate.waiting:
+            self.start()
+
+
 def _shared_limit(limit: RateLimit, key: str, states: States) -> SharedLimit:
     return states.get("shared", key, limit, lambda: SharedLimit(limit, key, states.clock))
 
@@ -76,9 +98,9 @@ class ServerPlan(Plan):
             self.shared = _shared_limit(self.buckets.policy, resolved.keys["rate_limit"], states)
 
         shed: Shed | None = values["shed"]
-        self.sheds = shed is not None
-        # The holders of a Shed's slots whose request has yet to come, and since when.
-        self.unread: dict[Ticket, float] = states.get("unread", self.compartment, None, dict)
+        self.reviews: Reviews | None = None  # set if it sheds
+        if shed is not None and (gate := self.gate) is not None:
+            self.reviews = states.get("reviews", self.compartment, gate, lambda: Reviews(gate))
         self.ceilings: Ceilings | None = None
         if shed is not None and (shed.max_cpu or shed.max_memory):
             self.ceilings = states.get("ceilings", self.compartment, shed, lambda: Ceilings(shed))
@@ -86,6 +108,9 @@ class ServerPlan(Plan):
         name = f"guard-{self.compartment}"  # they start on a sync server only, as many as the gate admits
         self.workers = states.get("workers", self.compartment, None, lambda: _threads.Workers(name))
         self.limited = self.gate is not None or self.buckets is not None
+
+    def _new_gate(self, states: States) -> Gate:
+        return Gate(states.clock, partial(limits.changed, self.telemetry, self.compartment))
 
     @classmethod
     def prepare(cls, table: Table, states: States) -> None:

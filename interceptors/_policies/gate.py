@@ -1,33 +1,41 @@
-"""A compartment's slots and queue, under a fixed limit, an adaptive one, or both."""
+"""A compartment's slots and queue, under a bulkhead's fixed limit, `Shed`'s limits, or both."""
 
 from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from .. import _wire
 from . import Clock
 from .bulkhead import Bulkhead
+from .lane import Lane
 from .line import Caller, Line, Place, Ticket
-from .shed import AdaptiveLimit, Shed
+from .shed import NO_LIMIT, Shed, most_calls
+from .shedder import Change, Shedder
 
-_SHED_QUEUE = 1000  # Shed bounds its queue by time; this only bounds the memory
-_UNLIMITED = 1_000_000_000
+_SHED_QUEUE = 10_000  # Shed bounds its queue by time; this only bounds the memory
+_FULL_FOR = 0.025  # seconds; after that a new call is fresher than those that wait, and may replace one
 
 
 class Gate:
-    def __init__(self, clock: Clock, cpu_clock: Clock) -> None:
+    def __init__(self, clock: Clock, on_change: Callable[[Change], object] = lambda change: None) -> None:
+        """`on_change` hears of each limit that `Shed` starts or ends. It must not block."""
         self._clock = clock
-        self._cpu_clock = cpu_clock
+        self._on_change = on_change
         self._lock = threading.Lock()
-        self._line = Line()
+        self._line = Line()  # of calls that came with no `Shed`, which keeps a queue for each method
+        self._queues: dict[Line, Lane | None] = {}  # those that have calls waiting
         self._callers: dict[int, Caller] = {}
-        self._parked: dict[Caller, None] = {}  # callers with calls in their own line
-        self._lasting = 0
+        self._parked: dict[Caller, None] = {}  # callers with calls in their own queue
         self._pauses = 0
         self._hold = 0.0  # mean seconds that a slot is held
-        self._adaptive: AdaptiveLimit | None = None
+        self._threads: int | None = None
+        self._shedder: Shedder | None = None  # kept when `Shed` is switched off, for the calls that it counts
+        self._sheds = False
         self.bulkhead: Bulkhead | None = None
+        self.full_for: dict[str, tuple[Ticket, float]] = {}  # by method; see `last_to_fit`
         self.running = 0
         self.waiting = 0
         self.limit = self.max_queue = 0
@@ -35,12 +43,15 @@ class Gate:
     def configure(self, bulkhead: Bulkhead | None, shed: Shed | None) -> None:
         """Changes the limits in place, so that calls already inside still count against them."""
         with self._lock:
-            self.bulkhead = bulkhead
+            self.full_for.clear()
+            self.bulkhead, self._sheds = bulkhead, shed is not None
             self.max_queue = _SHED_QUEUE if bulkhead is None else bulkhead.max_queue
-            if shed is None:
-                self._adaptive = None
-            elif self._adaptive is None or self._adaptive.policy != shed:
-                self._adaptive = AdaptiveLimit(shed, self._clock(), self._cpu_clock)
+            if self._shedder is not None and self._shedder.policy != shed:
+                for lane in list(self._shedder.limited):
+                    self._shedder.lift(lane, "new_policy", "its settings changed")
+            if shed is not None:
+                self._shedder = self._shedder or Shedder(shed)
+                self._shedder.policy = shed
             now = self._clock()
             self._set_limit()
             for caller in list(self._parked):
@@ -48,66 +59,192 @@ class Gate:
             admitted = self._admit(now)
         _wake(admitted)
 
-    def reason(self) -> str:
-        """Which of the limits binds."""
+    def start_from(self, threads: int) -> None:
+        """Takes the size of a sync server's own pool, which is how many calls it would run with no guard."""
+        if threads != self._threads:
+            with self._lock:
+                self._threads = threads
+                self._set_limit()
+
+    def _set_limit(self) -> None:
+        self.limit = NO_LIMIT if self.bulkhead is None else self.bulkhead.max_concurrent
+        if (shedder := self._shedder) is not None:
+            # A bulkhead's size is the user's own word on how many threads to run.
+            shedder.threads = self._threads if self._sheds and self.bulkhead is None else None
+            if self._sheds:
+                self.limit = min(self.limit, most_calls(shedder.policy, shedder.threads))
+
+    # What it tells of itself
+
+    def reason(self, ticket: Ticket | None = None) -> str:
+        """Which of the limits keeps this call out."""
+        lane = None if ticket is None else ticket.lane
+        if lane is not None and lane.limit is not None and self.running < self.limit:
+            return _wire.SHED
         fixed = self.bulkhead is not None and self.limit >= self.bulkhead.max_concurrent
-        return _wire.BULKHEAD_FULL if fixed or self._adaptive is None else _wire.SHED
+        return _wire.BULKHEAD_FULL if fixed or not self._sheds else _wire.SHED
+
+    def _slots(self) -> int:
+        """How many calls may run now. While `Shed` limits some methods, the others count as they stand."""
+        if (shedder := self._shedder) is None:
+            return self.limit
+        if shedder.limited:
+            return min(self.limit, self.running + sum(lane.slots - lane.running for lane in shedder.limited))
+        threads = shedder.threads
+        return (
+            min(self.limit, max(threads, shedder.policy.min_limit, self.running)) if threads else self.limit
+        )
+
+    def snapshot(self) -> dict[str, Any]:
+        with self._lock:
+            state: dict[str, Any] = {"in_use": self.running, "limit": self._slots(), "waiting": self.waiting}
+            if self._sheds and self._shedder is not None:
+                state["method_limits"] = {lane.method: lane.slots for lane in self._shedder.limited}
+        return state
+
+    @property
+    def interpreter_full(self) -> bool:
+        return self._sheds and self._shedder is not None and self._shedder.interpreter_full
+
+    def last_to_fit(self, method: str, priority: int) -> Ticket | None:
+        """If such a call would be refused: the one that filled the queue, or found it full. Takes no lock."""
+        last, until = self.full_for.get(method) or (None, 0.0)
+        return last if last is not None and priority >= last.priority and self._clock() < until else None
+
+    def _is_full(self, ticket: Ticket, now: float) -> bool:
+        """Whether one more call like this waiting one would mean a refusal of its own kind."""
+        if self.waiting >= self.max_queue:
+            return all(line.priorities()[-1] <= ticket.priority for line in self._queues)
+        return ticket.lane is not None and ticket.lane.is_full(ticket.priority, now)
+
+    def _note_full(self, ticket: Ticket, now: float) -> None:
+        if ticket.key is None:  # with shares, another caller may well have room
+            self.full_for[ticket.method] = ticket, now + _FULL_FOR
 
     def max_wait(self, priority: int) -> float:
-        """How long a call that has just begun to wait may do so."""
-        if self.bulkhead is not None and self.bulkhead.max_wait is not None:
-            return self.bulkhead.max_wait
-        if self._adaptive is None:
-            return math.inf
-        if self._line.stands(priority, self._clock(), self._patience()):
-            return max(0.05, 3 * self._turn())
-        return max(1.0, 10 * self._turn())
+        """How long a call that has just begun to wait may do so, whatever its deadline."""
+        return math.inf if self.bulkhead is None or self.bulkhead.max_wait is None else self.bulkhead.max_wait
+
+    def useful_wait(self, ticket: Ticket) -> float:
+        """Under `Shed`: how long a call can wait and still have a chance of making its deadline."""
+        lane: Lane = ticket.lane
+        with self._lock:
+            return lane.useful_wait(ticket)
+
+    # A call's steps
 
     def enter(self, ticket: Ticket) -> Place:
         """Returns HOLDING, WAITING or REFUSED. After WAITING, `ticket.place` may change at any moment."""
-        victim = None
         with self._lock:
-            now = self._clock()
-            caller = None if ticket.key is None else self._callers.get(ticket.key) or Caller()
-            has_pass = caller is None or caller.passes < self._share(self.limit)
-            runs = has_pass and self.running < self.limit and not self._pauses
-            if not runs and self._queue_full_for(caller):
-                victim = self._victim(ticket, caller, has_pass, now)
-                if victim is None:
-                    ticket.place = Place.REFUSED
-                    return Place.REFUSED
-            if caller is not None and ticket.key is not None:
-                self._callers[ticket.key] = ticket.caller = caller
-                caller.passes += has_pass
-            if runs:
-                self._hold_slot(ticket, now)
-                return Place.HOLDING
-            ticket.place, ticket.waited = Place.WAITING, True
-            self.waiting += 1
-            if caller is not None:
-                caller.waiting += 1
-            if caller is None or has_pass:
-                self._line.add(ticket, now)
-            else:
-                caller.line.add(ticket, now)
-                self._parked[caller] = None
-            if victim is not None:
-                self._withdraw(victim, now)
-            admitted = self._admit(now)
-        _wake(admitted if victim is None else [victim, *admitted])
+            ticket.arrived = now = self._clock()
+            woken = []
+            if self._sheds and self._shedder is not None:
+                ticket.lane = self._shedder.arrived(ticket, now)
+                woken = self._admit(now)  # that may have made room, and earlier calls come first
+            place = self._place(ticket, now, woken)
+        _wake(woken)
+        return place
+
+    def _place(self, ticket: Ticket, now: float, woken: list[Ticket]) -> Place:
+        caller = None if ticket.key is None else self._callers.get(ticket.key) or Caller()
+        has_pass = caller is None or caller.passes < self._share(self.limit)
+        runs = has_pass and self.running < self.limit and not self._pauses and self._has_room(ticket)
+        victim = None
+        if not runs and self._queue_full_for(caller):
+            victim = self._victim(ticket, caller, has_pass, now)
+            if victim is None:
+                ticket.place, ticket.wake = Place.REFUSED, None
+                self._note_full(ticket, now)
+                return Place.REFUSED
+        if caller is not None and ticket.key is not None:
+            self._callers[ticket.key] = ticket.caller = caller
+            caller.passes += has_pass
+        if runs:
+            self._hold_slot(ticket, now)
+            return Place.HOLDING
+        ticket.place, ticket.waited = Place.WAITING, True
+        self.waiting += 1
+        if caller is not None:
+            caller.waiting += 1
+        if caller is None or has_pass:
+            self._enqueue(ticket, now)
+        else:
+            caller.line.add(ticket, now)
+            self._parked[caller] = None
+        if victim is not None:
+            self._withdraw(victim, now)
+            woken.append(victim)
+            if victim.caller is not None:  # that caller's next call may have got its pass
+                woken += self._admit(now)
+        woken += self._refuse_surplus(ticket.lane, now)
+        if self._is_full(ticket, now):
+            self._note_full(ticket, now)
         return Place.WAITING
 
     def give_up(self, ticket: Ticket) -> bool:
         """Refuses a ticket if it is still waiting. If so, it will not be woken."""
         with self._lock:
+            if ticket.place is not Place.WAITING:
+                return False
             now = self._clock()
-            admitted = self._admit(now)  # an adaptive limit may have grown meanwhile
-            if refused := ticket.place is Place.WAITING:
+            woken = [] if ticket.lane is None else self._refuse_surplus(ticket.lane, now)
+            ticket.wake = None
+            if ticket.place is Place.WAITING:
                 self._withdraw(ticket, now)
-                ticket.wake = None
-                admitted += self._admit(now)  # its caller's next call may have got its pass
+            if self.bulkhead is not None:
+                self.full_for.clear()
+            woken += self._admit(now)  # its caller's next call may have got its pass
+        _wake(woken)
+        return True
+
+    def got_request(self, ticket: Ticket) -> None:
+        """The request of a call that was admitted `unread` has come."""
+        with self._lock:
+            if ticket.lane is not None and self._shedder is not None:
+                self._shedder.got_request(ticket)
+
+    def answered(self, ticket: Ticket, *, late: bool, cut: bool = False, burnt: float = 0.0) -> None:
+        """The holder has given its first answer, good or bad, or has been `cut` off by its deadline.
+
+        `burnt` is the time for which it held the interpreter or the event loop.
+        """
+        with self._lock:
+            if ticket.place is not Place.HOLDING or ticket.timed:
+                return
+            ticket.timed, now = True, self._clock()
+            held = now - ticket.since
+            self._hold += 0.1 * (held - self._hold) if self._hold else held
+            if ticket.lane is None or self._shedder is None or not self._sheds:
+                return
+            self._shedder.answered(ticket, now, burnt, late=late, cut=cut)
+            admitted = self._admit(now)
         _wake(admitted)
-        return refused
+
+    def leave(self, ticket: Ticket) -> None:
+        """Returns whatever the ticket has, a slot or a place in the queue. Safe to call again."""
+        with self._lock:
+            now = self._clock()
+            if ticket.place in (Place.WAITING, Place.HOLDING):
+                self.full_for.clear()
+            if ticket.place is Place.WAITING:
+                self._withdraw(ticket, now)
+            elif ticket.place is Place.HOLDING:
+                self.running -= 1
+                if ticket.lane is not None and self._shedder is not None:
+                    self._shedder.left(ticket)
+                self._return_pass(ticket, now)
+            ticket.place, ticket.wake = Place.OUTSIDE, None
+            admitted = self._admit(now)
+        _wake(admitted)
+
+    def review(self) -> None:
+        """Under `Shed`, to be called a few times a second while calls wait: time alone can make room."""
+        with self._lock:
+            now = self._clock()
+            if self._shedder is not None:
+                self._shedder.review(now)
+            admitted = self._admit(now)
+        _wake(admitted)
 
     def pause(self) -> None:
         """Admits nothing until each pause has had its `resume`."""
@@ -120,49 +257,11 @@ class Gate:
             admitted = self._admit(self._clock())
         _wake(admitted)
 
-    def leave(self, ticket: Ticket) -> None:
-        """Returns whatever the ticket has, a slot or a place in line. Safe to call again."""
-        with self._lock:
-            now = self._clock()
-            if ticket.place is Place.WAITING:
-                self._withdraw(ticket, now)
-            elif ticket.place is Place.HOLDING:
-                self.running -= 1
-                self._lasting -= ticket.lasting
-                self._return_pass(ticket, now)
-            ticket.place, ticket.wake = Place.OUTSIDE, None
-            admitted = self._admit(now)
-        _wake(admitted)
-
-    def answered(self, ticket: Ticket, *, late: bool) -> None:
-        """The holder has given its first answer, or run past its caller's deadline."""
-        with self._lock:
-            if ticket.place is Place.HOLDING and not ticket.lasting:
-                now = self._clock()
-                held = now - ticket.since
-                self._hold += 0.1 * (held - self._hold) if self._hold else held
-                if self._adaptive is not None:
-                    urgent = self._line.holds_below(ticket.priority)
-                    self._adaptive.observe(
-                        now, held, ticket.crowd, waited=ticket.waited, late=late, urgent=urgent
-                    )
-
-    def mark_lasting(self, ticket: Ticket) -> None:
-        """The holder is a stream that may stay for hours. It stops counting against the adaptive limit."""
-        with self._lock:
-            if ticket.place is not Place.HOLDING or ticket.lasting:
-                return
-            ticket.lasting = True
-            self._lasting += 1
-            admitted = self._admit(self._clock())
-        _wake(admitted)
-
-    def _turn(self) -> float:
-        """The unit of waiting. Chance alone makes long queues at a single adaptive slot, so it gets more."""
-        return 3 * self._hold if self._adaptive is not None and self._adaptive.limit == 1 else self._hold
+    # The queue
 
     def _patience(self) -> float:
-        return max(0.1, 10 * self._turn())
+        """After how long a bulkhead's queue stands. `Shed` judges its own."""
+        return math.inf if self.bulkhead is None else max(0.1, 10 * self._hold)
 
     def _share(self, whole: int) -> int:
         share = self.bulkhead and self.bulkhead.max_share
@@ -183,23 +282,43 @@ class Gate:
             victim = next(iter(self._parked)).line.victim(priority, now, -math.inf if has_pass else math.inf)
             if victim is not None:
                 return victim
-        return self._line.victim(priority, now, patience if has_pass else math.inf)
+        victims = (line.victim(priority, now, patience if has_pass else math.inf) for line in self._queues)
+        return max(filter(None, victims), key=lambda each: (each.priority, -each.arrived), default=None)
 
-    def _withdraw(self, ticket: Ticket, now: float) -> None:
+    def _refuse_surplus(self, lane: Lane | None, now: float) -> list[Ticket]:
+        refused: list[Ticket] = []
+        if lane is not None and self._sheds and self.bulkhead is None:
+            # A few for each arrival clear a long queue soon, and never hold up the serving thread.
+            while len(refused) < 8 and (surplus := lane.surplus(now)) is not None:
+                self._withdraw(surplus, now)
+                refused.append(surplus)
+        return refused
+
+    def _enqueue(self, ticket: Ticket, now: float) -> None:
+        line = self._line if ticket.lane is None else ticket.lane.line
+        line.add(ticket, now)
+        self._queues[line] = ticket.lane
+
+    def _dequeue(self, ticket: Ticket) -> bool:
+        """True if it was competing for a slot, and not parked in its caller's own queue."""
         line, caller = ticket.line, ticket.caller
         assert line is not None
         line.remove(ticket)
-        self._stop_waiting(ticket)
-        ticket.place = Place.REFUSED
-        if line is self._line:
-            self._return_pass(ticket, now)
-        elif caller is not None and not line.size:
-            del self._parked[caller]
-
-    def _stop_waiting(self, ticket: Ticket) -> None:
         self.waiting -= 1
-        if ticket.caller is not None:
-            ticket.caller.waiting -= 1
+        if caller is not None:
+            caller.waiting -= 1
+            if line is caller.line:
+                if not line.size:
+                    del self._parked[caller]
+                return False
+        if not line.size:
+            del self._queues[line]
+        return True
+
+    def _withdraw(self, ticket: Ticket, now: float) -> None:
+        ticket.place = Place.REFUSED
+        if self._dequeue(ticket):
+            self._return_pass(ticket, now)
 
     def _return_pass(self, ticket: Ticket, now: float) -> None:
         if (caller := ticket.caller) is not None and ticket.key is not None:
@@ -210,28 +329,44 @@ class Gate:
 
     def _unpark(self, caller: Caller, now: float) -> None:
         while caller.line.size and caller.passes < self._share(self.limit):
-            self._line.add(caller.line.pop(now, self._patience()), now)
+            caller.line.remove(ticket := caller.line.next(now, self._patience()))
+            self._enqueue(ticket, now)
             caller.passes += 1
         if not caller.line.size:
             self._parked.pop(caller, None)
 
+    # The slots
+
+    def _has_room(self, ticket: Ticket) -> bool:
+        shedder = self._shedder
+        return ticket.lane is None or shedder is None or shedder.has_room(ticket)
+
     def _hold_slot(self, ticket: Ticket, now: float) -> None:
         self.running += 1
-        ticket.place, ticket.since, ticket.crowd = Place.HOLDING, now, self.running - self._lasting
+        ticket.place, ticket.since = Place.HOLDING, now
+        if ticket.lane is not None and self._shedder is not None:
+            self._shedder.admitted(ticket, now)
 
-    def _set_limit(self) -> None:
-        self.limit = _UNLIMITED if self.bulkhead is None else self.bulkhead.max_concurrent
-        if (adaptive := self._adaptive) is not None:
-            self.limit = min(self.limit, adaptive.limit + self._lasting, adaptive.policy.max_limit)
+    def _next(self, now: float) -> Ticket | None:
+        """By priority and then by age, but a method whose queue stands gets only what the others leave."""
+        patience, best = self._patience(), None
+        for line, lane in self._queues.items():
+            ticket = line.next(now, patience)
+            if self._has_room(ticket):
+                crowding = 1 + lane.running if lane and line.stands(ticket.priority, now, patience) else 0
+                order = (ticket.priority, crowding, ticket.arrived)
+                if best is None or order < best[0]:
+                    best = order, ticket
+        return None if best is None else best[1]
 
     def _admit(self, now: float) -> list[Ticket]:
-        if self._adaptive is not None and self._line.size:
-            self._adaptive.pressed(now, self.running + self.waiting)
-        self._set_limit()
+        """Every step ends with this, so that no slot is idle while a call waits for it."""
+        while self._shedder is not None and self._shedder.changes:
+            self._on_change(self._shedder.changes.pop(0))
         admitted = []
-        while self._line.size and self.running < self.limit and not self._pauses:
-            ticket = self._line.pop(now, self._patience())
-            self._stop_waiting(ticket)
+        while self._queues and self.running < self.limit and not self._pauses and (ticket := self._next(now)):
+            self.full_for.clear()
+            self._dequeue(ticket)
             self._hold_slot(ticket, now)
             admitted.append(ticket)
         return admitted

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum
+from typing import Any
 
 from .._wire import PRIORITIES
 
@@ -19,23 +21,34 @@ class Place(Enum):
 class Ticket:
     """One call's place at a gate. `wake` is called once if it waits and is then admitted or pushed out."""
 
-    __slots__ = ("caller", "crowd", "key", "lasting", "line", "place", "priority", "since", "waited", "wake")
+    # What a server tells `Shed` about the call, before `Gate.enter`.
+    method = ""
+    timeout = math.inf  # seconds from its arrival to its deadline
+    streams = False
+    threaded = False  # it takes a thread of a sync server
+    unread = False  # it gets its slot before its request has come
+
+    place = Place.OUTSIDE
+    line: Line | None = None  # the queue that it is in
+    caller: Caller | None = None
+    lane: Any = None  # its method's state under `Shed`
+    waited = False
+    arrived = 0.0
+    since = 0.0  # when it got its slot
+    number = 0  # among the calls of its method, in the order of admission
+    concurrency = 0  # how many of them ran once it was admitted
+    counted = False  # against its method's limit
+    quiet = False  # it stopped counting because nothing was heard from it
+    timed = False  # its latency has been taken
 
     def __init__(self, priority: int, key: int | None, wake: Callable[[], object]) -> None:
         self.priority = priority
         self.key = key
         self.wake: Callable[[], object] | None = wake
-        self.place = Place.OUTSIDE
-        self.line: Line | None = None
-        self.caller: Caller | None = None
-        self.since = 0.0  # when it got its slot
-        self.crowd = 0  # how many held a slot then
-        self.waited = False
-        self.lasting = False
 
 
 class Caller:
-    """A caller's use of a gate. `passes` of its calls compete for slots; the rest wait in its own line."""
+    """A caller's use of a gate. `passes` of its calls compete for slots; the rest wait in its own queue."""
 
     __slots__ = ("line", "passes", "waiting")
 
@@ -46,10 +59,11 @@ class Caller:
 
 
 class Line:
-    """Highest priority first. Within one: first in, first out, until it has not been empty for `patience`.
+    """A queue. Highest priority first; within one, first in, first out, until that priority's queue stands.
 
-    A queue that stands only adds delay, and its oldest call is the least likely to be of use. So from then
-    on the newest goes first and the oldest is refused.
+    It stands once it has not been empty for `patience`, or from `stand` until it is next empty. Such a queue
+    only adds delay, and its oldest call is the least likely to be of use. So from then on the newest goes
+    first and the oldest is refused.
     """
 
     __slots__ = ("_busy_since", "_ranks", "size")
@@ -72,22 +86,31 @@ class Line:
         ticket.line = None
         self.size -= 1
 
-    def stands(self, priority: int, now: float, patience: float) -> bool:
-        return bool(self._ranks[priority]) and now - self._busy_since[priority] > patience
+    def stand(self, priority: int) -> None:
+        self._busy_since[priority] = -math.inf
 
-    def holds_below(self, priority: int) -> bool:
-        return any(self._ranks[priority + 1 :])
+    def stands(self, priority: int, now: float, patience: float = math.inf) -> bool:
+        return bool(self._ranks[priority]) and self._busy_since[priority] <= now - patience
 
-    def pop(self, now: float, patience: float) -> Ticket:
-        priority = next(priority for priority, rank in enumerate(self._ranks) if rank)
+    def priorities(self) -> list[int]:
+        """Those that have calls waiting, highest first."""
+        return [priority for priority, rank in enumerate(self._ranks) if rank]
+
+    def count(self, priority: int) -> int:
+        return len(self._ranks[priority])
+
+    def oldest(self, priority: int) -> Ticket:
+        return next(iter(self._ranks[priority]))
+
+    def next(self, now: float, patience: float) -> Ticket:
+        """The call whose turn it is."""
+        priority = self.priorities()[0]
         rank = self._ranks[priority]
-        ticket = next(reversed(rank) if self.stands(priority, now, patience) else iter(rank))
-        self.remove(ticket)
-        return ticket
+        return next(reversed(rank) if self.stands(priority, now, patience) else iter(rank))
 
     def victim(self, newcomer: int, now: float, patience: float) -> Ticket | None:
         """The waiter that should make room for a newcomer of this priority, if any should."""
         for priority in range(len(PRIORITIES) - 1, newcomer - 1, -1):
             if self._ranks[priority] and (priority > newcomer or self.stands(priority, now, patience)):
-                return next(iter(self._ranks[priority]))
+                return self.oldest(priority)
         return None

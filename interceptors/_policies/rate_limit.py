@@ -93,5 +93,11 @@ class Buckets:
                 tier.popitem(last=False)
         return taken, wait if wait > _ROUNDING else 0.0
 
+    def wait(self, key: object = None) -> float:
+        """The wait for a token, if the key is known to have none. Takes none, and no lock."""
+        full_at = self._busy.get(hash(key), -math.inf)
+        wait = full_at + self._interval - self._depth - (self._clock() - self._origin)
+        return wait if wait > _ROUNDING else 0.0
+
     def keys(self) -> int:
         return len(self._busy) + len(self._others)

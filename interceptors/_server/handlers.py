@@ -31,7 +31,7 @@ def behavior_of(handler: Any) -> Any:
 
 
 def with_behavior(handler: Any, behavior: Any) -> Any:
-    requests, responses = handler.request_streaming, handler.response_streaming
+    requests, responses = bool(handler.request_streaming), bool(handler.response_streaming)
     fields = [requests, responses, handler.request_deserializer, handler.response_serializer]
     fields += (None, None, None, None)
     fields[4 + 2 * requests + responses] = behavior

@@ -17,7 +17,7 @@ class Intake:
         self.warned_of_pool = False
 
 
-class Breather:
+class Pause:
     """Keeps a compartment shut, after a handler that burnt CPU, until the server has taken in its backlog.
 
     While handlers hold the interpreter or the event loop, new calls pile up inside gRPC, where no limit can
@@ -26,7 +26,6 @@ class Breather:
     """
 
     TICK = 0.0003  # about what one call takes to come in; the server idles this long after each pause
-    WORTH_IT = 0.002  # seconds of CPU in one call
     _LAG = 0.002
     _done = False
 

@@ -10,6 +10,7 @@ from opentelemetry import metrics, propagate, trace
 
 from .. import _checks as checks
 from .._log import harmless
+from .._policies.shed import NO_LIMIT
 from .metrics import SCOPE, Attributes, Instruments, Readings, instruments_of, method_label
 
 _LOOK_EVERY = 1.0
@@ -83,7 +84,10 @@ class Telemetry:
         for name, compartment in snapshot["compartments"].items():
             labels = {**self.labels, "guard.side": self.side, "guard.compartment": name}
             yield "guard.slots.in_use", compartment["in_use"], labels
-            yield "guard.slots.limit", compartment["limit"], labels
+            if compartment["limit"] < NO_LIMIT:
+                yield "guard.slots.limit", compartment["limit"], labels
+            for limited, limit in compartment.get("method_limits", {}).items():
+                yield "guard.server.method_limit", limit, {**labels, "rpc.method": method_label(limited)}
             yield "guard.queue.length", compartment["waiting"], labels
         for name, method in snapshot["methods"].items():
             labels = {**self.labels, "rpc.method": method_label(name)}

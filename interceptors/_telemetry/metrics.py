@@ -21,6 +21,7 @@ _LONG_SECONDS = (*_SECONDS, 30.0, 60.0, 300.0)
 _GAUGES: dict[str, tuple[str, str, Callable[[list[float]], float]]] = {
     "guard.slots.in_use": ("{call}", "Calls that hold a slot of a compartment", sum),
     "guard.slots.limit": ("{call}", "Slots of a compartment", sum),
+    "guard.server.method_limit": ("{call}", "Calls that Shed lets an overloaded method run at once", sum),
     "guard.queue.length": ("{call}", "Calls that wait for a slot", sum),
     "guard.client.breaker.state": ("{state}", "0 closed, 1 half-open, 2 open", max),
     "guard.client.retry_budget": ("{retry}", "Retries that the budget would allow at once", min),
@@ -52,6 +53,9 @@ class Instruments:
         self.no_deadline = counter("guard.server.no_deadline", "{call}", "Calls that came with no deadline")
         self.ignored = counter("guard.server.ignored_deadlines", "{call}", "Unusable absolute deadlines")
         self.abandoned = counter("guard.server.abandoned_time", "s", "Handler time whose caller had left")
+        self.limit_changes = counter(
+            "guard.server.limit_changes", "{change}", "Limits started or ended by Shed"
+        )
         self.retries = counter("guard.client.retries", "{retry}", "Retries made, or that would have been")
         self.withheld = counter("guard.client.retries_withheld", "{retry}", "Retries not made")
         self.fallbacks = counter("guard.client.fallbacks", "{call}", "Degraded answers")

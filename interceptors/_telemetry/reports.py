@@ -17,7 +17,7 @@ from .._wire import PRIORITIES, Pairs
 from . import official
 from .hub import Telemetry
 from .metrics import Attributes, method_label
-from .propagation import remote_context as remote_context
+from .propagation import remote_context
 
 # As the semantic conventions have it, any other code is the caller's fault.
 _SERVER_ERRORS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS")

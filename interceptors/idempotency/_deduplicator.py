@@ -100,8 +100,8 @@ def _guard_of(behavior: Any) -> ServerCall | None:
     We go inside it, so that both orders do the same: neither its refusal nor its timeout is stored as the
     handler's outcome, and it limits and reports replays like any other call.
     """
-    owners = behavior, getattr(behavior, "__self__", None), getattr(behavior, "_call", None)
-    return next((owner for owner in owners if isinstance(owner, ServerCall)), None)
+    call = getattr(getattr(behavior, "__self__", behavior), "call", None)
+    return call if isinstance(call, ServerCall) else None
 
 
 def _checked_name(written: object) -> str:

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from interceptors import Bulkhead, ServerGuard, ServerPolicy, Shed
-from tests.support.components import eventually
+from interceptors._policies.gate import Gate
 from tests.support.rig import WAIT, Code, Rig
 
 CHECK = "/grpc.health.v1.Health/Check"
@@ -38,7 +38,7 @@ def test_refusals_do_not_wait_for_stalled_callers(rig):
     server.visited(1)
     stalled = stall(rig, client, "/rig.Service/UU", 40)
     assert client.call(timeout=WAIT).code is Code.RESOURCE_EXHAUSTED
-    assert not any(call.done() for call in stalled)
+    assert {call.code() for call in stalled} == {Code.RESOURCE_EXHAUSTED}  # with no request sent
 
 
 def test_health_checks_do_not_wait_for_stalled_callers(rig):
@@ -52,17 +52,21 @@ def test_health_checks_do_not_wait_for_stalled_callers(rig):
     assert not any(call.done() for call in stalled)
 
 
-@pytest.mark.parametrize("kind", ["sync", "plain"])
-def test_stalled_callers_do_not_shut_a_shedding_service(rig, kind):
-    server = rig.server(policies={"*": ServerPolicy(shed=Shed())}, kind=kind)
+def test_stalled_callers_do_not_shut_a_shedding_service(rig):
+    server = rig.server(policies={"*": ServerPolicy(shed=Shed())}, workers=4)
     client = rig.client(server, guard=None)
-    for _ in range(5):  # until it has measured an answer, the limit grows by itself
-        assert client.call().code is Code.OK
-    server.reaches(0)
-    limit = server.compartment()["limit"]
-    stalled = stall(rig, client, "/rig.Service/UU", limit)
-    server.reaches(limit)
-    eventually(lambda: client.call(timeout=WAIT).code is Code.OK)
+    stalled = stall(rig, client, "/rig.Service/UU", 4)
+    server.reaches(4)
+    assert client.call(timeout=WAIT).code is Code.OK
+    assert not any(call.done() for call in stalled)
+
+
+def test_stalled_callers_do_not_shut_plain_handlers_on_aio(rig):
+    server = rig.server(policies={"*": ServerPolicy(shed=Shed())}, kind="plain", workers=4)
+    client = rig.client(server, guard=None)
+    stalled = stall(rig, client, "/rig.Service/UU", 20)
+    server.reaches(20)
+    assert client.call(timeout=WAIT).code is Code.OK
     assert not any(call.done() for call in stalled)
 
 
@@ -94,6 +98,7 @@ def test_a_guard_serves_on_after_its_loop_closed_during_a_pause(handler, monkeyp
             await server.stop(0)
 
     with monkeypatch.context() as patch:
-        patch.setattr("interceptors._server.intake.Breather.TICK", 3 * WAIT)  # the pause outlasts the loop
+        patch.setattr(Gate, "interpreter_full", True)
+        patch.setattr("interceptors._server.intake.Pause.TICK", 3 * WAIT)  # the pause outlasts the loop
         assert asyncio.run(serve_one_call()) == b"ok"
     assert asyncio.run(serve_one_call()) == b"ok"

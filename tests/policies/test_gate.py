@@ -16,8 +16,7 @@ CRITICAL, HIGH, NORMAL, LOW = range(4)
 class Bench:
     def __init__(self, bulkhead=None, shed=None):
         self.clock, self.woken, self.tickets = ManualClock(), [], {}
-        self.cpu = ManualClock()
-        self.gate = Gate(self.clock, self.cpu)
+        self.gate = Gate(self.clock)
         self.gate.configure(bulkhead, shed)
 
     def enter(self, names, priority=NORMAL, key=None):
@@ -173,73 +172,39 @@ def test_new_limits_count_the_calls_already_inside():
 
 def test_how_long_a_call_may_wait():
     assert Bench(Bulkhead(1)).gate.max_wait(NORMAL) == math.inf
+    assert Bench(shed=Shed()).gate.max_wait(NORMAL) == math.inf
     assert Bench(Bulkhead(1, max_wait=7), Shed()).gate.max_wait(NORMAL) == 7
-    for slots, hold, calm, standing in ((2, 0.001, 1, 0.05), (2, 0.5, 5, 1.5), (1, 0.5, 15, 4.5)):
-        bench = Bench(shed=Shed(max_limit=slots))
-        bench.takes(hold)
-        bench.enter("abc")
-        assert bench.gate.max_wait(NORMAL) == pytest.approx(calm)
-        bench.clock.advance(60)
-        assert [bench.gate.max_wait(priority) for priority in (NORMAL, HIGH)] == pytest.approx(
-            [standing, calm]
-        )
 
 
 def test_the_lower_of_two_limits_binds():
     assert Bench(Bulkhead(3), Shed()).gate.reason() == "bulkhead_full"
-    gate = Bench(Bulkhead(300), Shed()).gate
+    gate = Bench(Bulkhead(300), Shed(max_limit=4)).gate
     assert (gate.limit, gate.reason()) == (4, "shed")
 
 
-def test_lasting_streams_do_not_use_up_an_adaptive_limit():
-    bench = Bench(shed=Shed(max_limit=5))
-    bench.enter("abcdqr")
-    for name in "aaq":
-        bench.gate.mark_lasting(bench.tickets[name])
-    assert bench.places()[1] == "r" and bench.gate.limit == 5
-    assert bench.woken == ["q"] and bench.tickets["q"].crowd == 4
-    bench.gate.mark_lasting(bench.tickets["r"])  # still waiting
-    bench.leave("aq")
-    assert bench.places()[1] == "" and bench.gate.limit == 4
+def test_a_full_queue_is_known_at_first_sight_until_there_is_room():
+    bench = Bench(Bulkhead(1, max_queue=2))
+
+    def known_full():
+        return [priority for priority in range(4) if bench.gate.last_to_fit("", priority)]
+
+    bench.enter("ab")
+    assert known_full() == []
+    bench.enter("c")
+    assert known_full() == [NORMAL, LOW]
+    bench.enter("d", CRITICAL)
+    assert known_full() == [NORMAL, LOW]  # another critical call would still push one out
+    bench.leave("a")
+    assert known_full() == []
+    bench.enter("e")
+    bench.clock.advance(0.03)  # a newer call may now replace the stalest
+    assert known_full() == []
 
 
-def test_only_the_first_answer_of_a_holder_is_timed():
-    bench = Bench(shed=Shed(max_limit=2))
-    bench.takes(1)
-    bench.takes(2)
-    bench.enter("abc")
-    bench.gate.mark_lasting(bench.tickets["a"])
-    bench.clock.advance(5)
-    for name in "ac":
-        bench.gate.answered(bench.tickets[name], late=False)
-    assert bench.gate.max_wait(HIGH) == pytest.approx(11)
-
-
-def test_an_update_keeps_what_shed_has_learnt_unless_it_changed():
-    bench = Bench(shed=Shed())
-    bench.enter(range(1004))
-    bench.enter("x")
-    assert bench.tickets["x"].place is Place.REFUSED
-    bench.clock.advance(0.015)
-    bench.gate.give_up(bench.tickets[1000])
-    assert bench.woken == [4, 5, 6, 7]
-    bench.gate.configure(None, Shed())
-    assert bench.gate.limit == 8
-    bench.gate.configure(None, Shed(min_limit=2))
-    assert bench.gate.limit == 4
-
-
-def test_a_slow_handler_gets_more_slots_before_its_first_answer():
-    bench = Bench(shed=Shed())
-    bench.clock.advance(60)
-    bench.enter("abcdefghijklmnopqr")
-    bench.clock.advance(0.015)
-    bench.enter("s")
-    assert bench.gate.running == 8
-    bench.clock.advance(1), bench.cpu.advance(0.5)  # more slots would only slow down those that burn CPU
-    assert bench.gate.give_up(bench.tickets["q"]) and bench.gate.running == 8
-    bench.clock.advance(1), bench.cpu.advance(0.3)
-    assert not bench.gate.give_up(bench.tickets["r"]) and (bench.gate.running, bench.gate.limit) == (18, 27)
+def test_one_callers_full_share_says_nothing_of_other_callers():
+    bench = Bench(Bulkhead(2, max_queue=2, per="id"))
+    bench.enter("abc", key=1)
+    assert bench.places() == ("a", "b", "c") and not bench.gate.last_to_fit("", NORMAL)
 
 
 def test_a_paused_gate_admits_nothing():
@@ -257,9 +222,9 @@ def test_a_paused_gate_admits_nothing():
 STEPS = st.tuples(st.sampled_from("eeelgt"), st.integers(0, 30), st.integers(0, 3), st.integers(0, 2))
 
 
-@given(st.lists(STEPS, max_size=80), st.integers(1, 4), st.integers(0, 5), st.booleans())
-def test_no_limit_is_passed_and_no_slot_is_lost_or_idle(steps, slots, queue, shared):
-    bench = Bench(Bulkhead(slots, queue, per="id" if shared else None))
+@given(st.lists(STEPS, max_size=80), st.integers(1, 4), st.integers(0, 5), st.booleans(), st.booleans())
+def test_no_limit_is_passed_and_no_slot_is_lost_or_idle(steps, slots, queue, shared, sheds):
+    bench = Bench(Bulkhead(slots, queue, per="id" if shared else None), Shed() if sheds else None)
     gate, tickets, share = bench.gate, bench.tickets, max(1, slots // 2) if shared else slots
     for step, number, priority, key in steps:
         if step == "e":

@@ -1,192 +1,171 @@
-"""Shed against a simulated service: a pool of workers, with Poisson arrivals and a fake clock."""
+"""Shed's rule, part by part, on the simulator's server. tests/simulator tries it on random workloads."""
 
-import heapq
-import itertools
-import random
-from collections import Counter, deque
+import dataclasses
 
 import pytest
 
+from benchmarks.workloads import Job, Pool, Workload, flow, of
 from interceptors import Shed
 from interceptors._policies.gate import Gate
 from interceptors._policies.line import Place, Ticket
+from interceptors.testing import ManualClock
+from tests.simulator.server_model import Server
+
+WORK = Job(0, "Work", 0.04, 0.3, "pool")  # a pool of 4 does 100 of these a second
+kinds = pytest.mark.parametrize("kind", ["sync", "aio"])
 
 
-class Service:
-    def __init__(self, workers, handler_time, sigma=0.0, shed=None, seed=1):
-        self.workers, self.handler_time, self.sigma = workers, handler_time, sigma
-        self.deadline = 7.5 * handler_time
-        self.now, self.events, self.order, self.dice = 0.0, [], itertools.count(), random.Random(seed)
-        self.urgent_share = 0
-        self.burns, self.cpu, self.time_at_limit = False, 0.0, Counter()
-        self.gate = Gate(lambda: self.now, lambda: self.cpu)
-        self.gate.configure(None, shed or Shed())
-        self.busy, self.pool_queue = 0, deque()
-
-    def later(self, delay, job):
-        heapq.heappush(self.events, (self.now + delay, next(self.order), job))
-
-    def arrive(self):
-        at = self.now + self.deadline
-
-        def woken():
-            if ticket.place is Place.HOLDING:
-                self.pool_queue.append((ticket, at))
-                self.work()
-            else:
-                self.refused += 1
-
-        rank = 0 if self.urgent_share and self.dice.random() < self.urgent_share else 2
-        ticket = Ticket(rank, None, woken)
-        if self.gate.enter(ticket) is Place.WAITING:
-            patience = min(self.gate.max_wait(rank), self.deadline / 2)
-            self.later(patience, lambda: self.gate.give_up(ticket) and woken())
-        else:
-            woken()
-
-    def work(self):
-        while self.pool_queue and self.busy < self.workers:
-            self.busy += 1
-            spread = self.dice.lognormvariate(-(self.sigma**2) / 2, self.sigma)
-            self.later(self.handler_time * spread, lambda job=self.pool_queue.popleft(): self.done(*job))  # noqa: B008
-
-    def done(self, ticket, at):
-        self.busy -= 1
-        self.in_time += self.now < at
-        self.gate.answered(ticket, late=self.now >= at)
-        self.gate.leave(ticket)
-        self.work()
-
-    def pass_time(self, until):
-        self.cpu += self.burns * self.busy * (until - self.now)
-        self.time_at_limit[self.gate.limit] += until - self.now
-        self.now = until
-
-    def run(self, load, seconds):
-        """Returns goodput as a share of capacity, and the share of calls refused."""
-        capacity, end, sent = self.workers / self.handler_time, self.now + seconds, 0
-        self.in_time = self.refused = 0
-        self.time_at_limit.clear()
-        at = 0.0
-        while (at := at + self.dice.expovariate(load * capacity)) < seconds:
-            self.later(at, self.arrive)
-            sent += 1
-        while self.events and self.events[0][0] < end:
-            at, _, job = heapq.heappop(self.events)
-            self.pass_time(at)
-            job()
-        self.pass_time(end)
-        return self.in_time / seconds / capacity, self.refused / max(sent, 1)
+def serve(kind, *flows, shed=None, size=4, **settings):
+    resources = {"pool": Pool(size), "other": Pool(size)}
+    return Server(Workload(of(*flows), resources, **settings), kind, shed or Shed()).run()
 
 
-SERVICES = [(1, 0.02, 0), (4, 0.04, 0), (4, 0.04, 0.5), (50, 0.1, 0.3), (2, 0.003, 0)]
+def evidence(server):
+    return [change.evidence for _, change in server.changes]
 
 
-@pytest.mark.parametrize("shape", SERVICES, ids=str)
-@pytest.mark.parametrize("load", [2, 5])
-def test_it_finds_the_limit_under_overload(shape, load):
-    service = Service(*shape)
-    service.run(load, 4)
-    goodput, _ = service.run(load, 8)
-    assert goodput > 0.9 and service.gate.limit <= 3.5 * service.workers
+def burst(calls, job):
+    return [job._replace(at=job.at + number / calls) for number in range(calls)]
 
 
-@pytest.mark.parametrize("shape", SERVICES[1:4], ids=str)
-def test_it_refuses_next_to_nothing_below_capacity(shape):
-    service = Service(*shape)
-    service.run(0.7, 2)
-    assert service.run(0.7, 20)[1] < 0.01
-    service.run(5, 5)
-    service.run(0.7, 1)
-    assert service.run(0.7, 10)[1] < 0.01
+@kinds
+def test_a_limit_starts_under_overload_and_ends_after_it(kind):
+    server = serve(
+        kind, flow(1, 0, 3, 70, WORK), flow(1, 3, 8, 500, WORK), flow(1, 8, 20, 70, WORK), threads=256
+    )
+    (started, start), (ended, end) = server.changes
+    assert 3 < started < 3.3 and start.evidence == "growing_backlog" and "answers a second" in start.figures
+    assert 8 < ended < 12 and (end.limit, end.evidence) == (None, "calm")
+    assert server.success(lambda job: job.at > 8.5) > 0.99
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("workers", "handler_time"), [(2, 0.04), (4, 0.08), (16, 0.04), (4, 0.01)])
-def test_it_follows_a_change_of_capacity(workers, handler_time, seed):
-    service = Service(4, 0.04, 0.2, seed=seed)
-    service.run(3, 5 + seed)
-    service.workers, service.handler_time = workers, handler_time
-    service.run(3, 3)
-    assert service.run(3, 4)[0] > 0.85
+@kinds
+def test_answers_stay_quick_under_overload_whatever_the_deadline(kind):
+    server = serve(kind, flow(1, 0, 30, 300, WORK._replace(timeout=5)))
+    latencies = sorted(call.ended - call.job.at for call in server.answered(span=(20, 30)))
+    assert latencies[len(latencies) // 2] < 3 * WORK.seconds
 
 
-@pytest.mark.parametrize("shape", [(50, 0.1, 0.3), (200, 0.1, 0), (100, 5, 0.3)], ids=str)
-def test_a_large_service_that_starts_under_load_loses_few_calls(shape):
-    assert Service(*shape).run(0.7, 10)[1] < 0.03
+def test_overload_too_mild_to_show_early_is_found_by_its_missed_deadlines():
+    server = serve("aio", flow(1, 0, 30, 106, WORK))
+    assert "missed_deadlines" in evidence(server)
+    assert server.utilization((10, 30), 4) > 0.9
 
 
-def test_calls_that_never_end_do_not_keep_the_limit_dipped():
-    service = Service(4, 0.04)
-    service.run(3, 2)
-    while service.gate.limit > 4:
-        service.run(3, 0.05)
-    service.handler_time, service.workers = 4e4, 4e6  # the same rate of arrivals
-    service.run(3, 1.5)
-    assert service.gate.limit >= 7
+@kinds
+@pytest.mark.parametrize("seconds", [0.01, 0.08])
+def test_it_follows_a_change_of_capacity(kind, seconds):
+    after = flow(1, 5, 12, 3 * 4 / seconds, WORK._replace(seconds=seconds))
+    assert serve(kind, flow(1, 0, 5, 300, WORK), after).utilization((8, 12), 4) > 0.9
 
 
-def test_the_limit_stays_within_its_bounds():
-    low, high = Service(50, 0.04, shed=Shed(max_limit=20)), Service(1, 0.04, shed=Shed(min_limit=5))
-    for _ in range(30):
-        low.run(2, 0.2), high.run(9, 0.4)
-        assert low.gate.limit <= 20 and high.gate.limit >= 5
+@kinds
+def test_calls_flow_again_after_a_backend_hung(kind):
+    job = WORK._replace(resource=None)
+    hung = flow(1, 2, 5, 100, job._replace(seconds=0.31))
+    server = serve(kind, flow(1, 0, 2, 100, job), hung, flow(1, 5, 10, 100, job))
+    assert server.success(lambda job: job.at > 5.5) > 0.99
 
 
-def burning(cores, seed):
-    service = Service(cores, 0.02, seed=seed)
-    service.burns, service.urgent_share = True, 0.2
-    return service
+@kinds
+def test_a_few_stuck_calls_do_not_shut_a_limited_method(kind):
+    stuck = [Job(3 + number / 5, "Work", 60, None) for number in range(6)]
+    assert serve(kind, flow(1, 0, 10, 300, WORK), stuck).utilization((6, 10), 4) > 0.9
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_handler_that_holds_the_interpreter_runs_alone_while_priorities_compete(seed):
-    service = burning(1, seed)
-    service.run(3, 2)
-    assert service.run(3, 30)[0] > 0.95
-    assert 25 < service.time_at_limit[1] < 29.5
-    service.urgent_share = 0
-    service.run(3, 20)
-    assert service.time_at_limit[1] < 5
+@kinds
+def test_an_overloaded_method_leaves_the_others_alone(kind):
+    slow = flow(1, 0, 10, 20, Job(0, "Report", 1, 2))
+    server = serve(kind, flow(1, 0, 10, 500, WORK), slow)
+    assert server.success(lambda job: job.method == "Report") == 1
+    assert server.utilization((2, 10), 4, "Work") > 0.9
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_one_slot_is_not_kept_for_a_handler_that_waits_or_uses_several_cores(seed):
-    waiting = burning(1, seed)
-    waiting.burns = False
-    for service in waiting, burning(2, seed), burning(4, seed):
-        assert service.run(3, 20)[0] > 0.9
-        assert service.time_at_limit[1] < 4
+@kinds
+@pytest.mark.parametrize("method", ["Work", "Urgent"])
+def test_higher_priorities_are_served_first_across_methods(kind, method):
+    critical = flow(2, 0, 15, 60, WORK._replace(method=method, priority="critical"))
+    server = serve(kind, critical, flow(1, 0, 15, 240, WORK._replace(priority="low")))
+    assert server.success(lambda job: job.priority == "critical" and job.at > 3) > 0.98
 
 
-@pytest.mark.parametrize(("burns", "seconds"), [(True, 7), (False, 2)])
-def test_one_slot_is_left_when_more_would_help(burns, seconds):
-    service = burning(1, seed=1)
-    service.run(3, 2)
-    assert service.gate.limit == 1
-    service.workers, service.burns = 4, burns
-    service.run(3, seconds)
-    assert service.run(3, 3)[0] > 0.85
+def test_a_burst_does_not_become_threads_on_a_pool():
+    server = serve("sync", burst(1000, WORK._replace(timeout=None)), threads=8)
+    assert server.success() == 1 and server.most_running <= 24
 
 
-def test_a_quiet_hour_at_one_slot_does_not_put_off_the_next_dip():
-    service = burning(1, seed=1)
-    service.run(3, 2)
-    service.run(1e-9, 3600)
-    service.run(3, 4)
-    assert service.time_at_limit[1] > 3
+def test_threads_grow_past_the_servers_pool_while_that_brings_throughput():
+    server = serve("sync", flow(1, 0, 10, 500, WORK._replace(resource=None)), threads=4)
+    assert evidence(server)[0] == "threads_busy"
+    assert server.success(lambda job: job.at > 1.5) > 0.99
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_quiet_spell_does_not_make_two_cores_look_like_one(seed):
-    service = burning(2, seed)
-    for _ in range(8):
-        service.run(1e-9, 10)
-        assert service.run(3, 4)[0] > 0.85
+@kinds
+def test_the_limit_stays_within_bounds_that_the_user_wrote(kind):
+    capped = serve(kind, flow(1, 0, 5, 2000, WORK), shed=Shed(max_limit=20), size=50)
+    assert capped.most_running == 20
+    floored = serve(kind, flow(1, 0, 10, 200, WORK), shed=Shed(min_limit=5), size=1, threads=2)
+    assert min(call.ticket.concurrency for call in floored.answered(span=(3, 10))) >= 5
 
 
-def test_a_lone_slot_serves_its_chance_queues_in_order():
-    service = burning(1, seed=1)
-    service.deadline, service.urgent_share = 1.0, 0
-    service.gate.configure(None, Shed(max_limit=1))
-    assert service.run(0.8, 120)[1] < 0.01
+@pytest.mark.parametrize(("shed", "opened"), [(Shed(), 1500), (Shed(max_limit=1000), 1000)])
+def test_only_a_written_max_limit_caps_quiet_streams_on_aio(shed, opened):
+    server = serve("aio", burst(1500, Job(0, "Watch", 60, None, stream=True)), shed=shed)
+    assert sum(call.started < 2 for call in server.calls) == opened
+
+
+def test_quiet_streams_open_past_a_small_pool_and_starve_nothing():
+    streams = burst(200, Job(0, "Watch", 60, None, stream=True))
+    server = serve("sync", streams, flow(1, 0, 6, 30, WORK), threads=4)
+    assert max(call.started for call in server.calls if call.job.stream) < 4
+    assert server.success(lambda job: not job.stream) == 1
+
+
+def test_a_default_max_limit_reads_as_before_and_differs_from_a_written_one():
+    assert Shed().max_limit == 1000 and Shed() != Shed(max_limit=1000)
+    assert dataclasses.replace(Shed(), min_limit=2) == Shed(min_limit=2)
+
+
+class Interpreter:
+    """Calls that each hold one interpreter for 20 ms, with always more of them waiting."""
+
+    def __init__(self):
+        self.clock, self.changes, self.tickets = ManualClock(), [], []
+        self.gate = Gate(self.clock, self.changes.append)
+        self.gate.configure(None, Shed())
+
+    def run(self, calls, burns=0.02, waits=0.0):
+        slots = []
+        for _ in range(calls):
+            for _ in range(2 if self.gate.waiting < 10 else 0):
+                self.tickets.append(ticket := Ticket(2, None, lambda: None))
+                self.gate.enter(ticket)
+            running = [ticket for ticket in self.tickets if ticket.place is Place.HOLDING]
+            self.clock.advance(max(burns, running[0].since + burns + waits - self.clock()))
+            self.gate.answered(running[0], late=False, burnt=burns)
+            self.gate.leave(running[0])
+            self.tickets.remove(running[0])
+            slots.append(self.gate.snapshot()["method_limits"].get(""))
+        return slots
+
+
+def test_handlers_that_fill_the_interpreter_run_one_at_a_time():
+    interpreter = Interpreter()
+    slots = interpreter.run(1500)
+    assert [change.evidence for change in interpreter.changes] == ["interpreter_full"]
+    assert slots.count(1) > 0.95 * len(slots)
+
+
+def test_one_slot_is_left_when_the_handler_comes_to_wait():
+    interpreter = Interpreter()
+    interpreter.run(100)
+    assert interpreter.run(100, burns=0.001, waits=0.02)[-1] > 4
+
+
+def test_an_update_keeps_a_limit_unless_the_settings_changed():
+    interpreter = Interpreter()
+    interpreter.run(20)
+    interpreter.gate.configure(None, Shed())
+    assert interpreter.gate.snapshot()["method_limits"] == {"": 1}
+    interpreter.gate.configure(None, None)
+    assert interpreter.changes[-1].evidence == "new_policy" and not interpreter.gate.waiting

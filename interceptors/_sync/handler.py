@@ -4,97 +4,97 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import grpc
-from opentelemetry import context as otel
 
 from .. import _log as log
 from .. import _threads
 from .._grpcio import UNKNOWN, status_set
-from .._scope import CURRENT
+from .._server import answers
+from .._server.admission import Admission
 from .._server.call import ServerCall
 
 _OK = grpc.StatusCode.OK
 
 
-class SyncServerCall(ServerCall):
-    """It is itself the function that grpcio calls."""
+class Handler:
+    """The function that grpcio calls in place of the user's."""
 
     context: Any = None
     responds_once = True
-    submitted = False  # it came through its compartment, which returns the slot
+    experimental_thread_pool: Any = None  # a `Route`, which returns the slot if the call came through it
     __name__ = "guarded_handler"
 
-    def caller_left(self) -> bool:
-        context = self.context
-        if context is not None and not context.is_active() and not self.finished:
-            return True
-        return self.left
+    def __init__(self, call: ServerCall) -> None:
+        self.call = call
 
     def __call__(self, request: Any, context: Any, *send: Callable[[Any], None]) -> Any:
-        self.context = context
-        scope = self.read_deadline(context.time_remaining())
-        if self.plan.limited:
-            self._admit(context)
-        refused = self.start()
+        call, self.context = self.call, context
+        call.is_active = context.is_active
+        scope = call.read_deadline(context.time_remaining())
+        if call.admission is not None and call.refused is None:
+            self._admit(call.admission, context)
+        refused = call.start()
         if refused is not None:
             own = status_set(context)[1]
             self._seal(context, None if own is UNKNOWN else own, failed=True)
             self._end(refused.code.name)
-            context.abort(refused.code, refused.details(self.method))
-        # Each call has a contextvars.Context of its own, so nothing set here needs undoing.
-        CURRENT.set(scope)
-        if (self.traced or self.report is not None) and (trace := self.trace_context()) is not None:
-            otel.attach(trace)
+            context.abort(refused.code, refused.details(call.method))
+        call.enter_scope(scope)
         try:
             if send:
                 return self._push(request, context, *send)
-            response = self.behavior(request, context)
+            response = call.behavior(request, context)
             if not self.responds_once:
                 return self._stream(response)
-            if self.source == "server_policy":
-                self.check_cap()
+            if call.source == "server_policy":
+                call.check_cap()
         except BaseException as error:
             self._fail(error)
             raise
         self._return()
         return response
 
-    def _admit(self, context: Any) -> None:
-        self.got_request()
-        self.check_rate(context)
-        if self.ticket is None and self.plan.gate is not None and self.refused is None:
-            self._wait_on_this_thread()
-        if self.needs_shared_rate():
-            self.refused = self.shared_rate()
+    def _admit(self, admission: Admission, context: Any) -> None:
+        plan = self.call.plan
+        admission.got_request()
+        admission.check_rate(context.peer)
+        if admission.ticket is None and plan.gate is not None and admission.refused is None:
+            self._wait_on_this_thread(admission)
+        if admission.needs_shared_rate():
+            admission.refused = admission.shared_rate()
+        if plan.reviews is not None:
+            admission.measure_cpu(time.thread_time)
 
-    def _wait_on_this_thread(self) -> None:
-        if self.plan.enforce and not self.intake.warned_of_pool:
-            self.intake.warned_of_pool = True
+    def _wait_on_this_thread(self, admission: Admission) -> None:
+        call = self.call
+        if call.plan.enforce and not call.intake.warned_of_pool:
+            call.intake.warned_of_pool = True
             message = (
                 "An outer interceptor hides the threads of %r, so its waiting calls hold the server's. "
                 "The cap holds, but the service is not isolated. "
                 "Use grpc.server(guard.executor(max_workers=N), ...)"
             )
-            log.sparingly(object(), logging.WARNING, message, self.plan.compartment)
+            log.sparingly(object(), logging.WARNING, message, call.plan.compartment)
         woken = threading.Event()
-        patience = self.enter(self.at, woken.set)
+        patience = admission.enter(call.at, woken.set)
         if patience is not None:
             self.context.add_callback(woken.set)
             woken.wait(min(patience, threading.TIMEOUT_MAX))
-            self.stop_waiting()
-            self.after_waiting()
+            admission.stop_waiting()
+            admission.after_waiting()
 
     def _stream(self, responses: Iterator[Any]) -> Iterator[Any]:
-        end = object()
+        call, end = self.call, object()
         try:
             while (response := next(responses, end)) is not end and response is not None:
-                if self.source == "server_policy":
-                    self.check_cap()
-                if not self.has_answered:
-                    self.answered()
+                if call.source == "server_policy":
+                    call.check_cap()
+                if not call.has_answered:
+                    call.answered()
                 yield response
         except GeneratorExit:  # grpcio has let go of the stream
             try:
@@ -110,47 +110,48 @@ class SyncServerCall(ServerCall):
 
     def _push(self, request: Any, context: Any, send: Callable[[Any], None]) -> None:
         """A handler marked `experimental_non_blocking`, such as health's Watch, goes on after it returns."""
-        self.has_answered = self.was_heard = True
+        self.call.has_answered = self.call.was_heard = True
 
         def guarded_send(response: Any) -> None:
             if response is None:
                 self._seal(context, status_set(context)[1], failed=False)
             send(response)
 
-        self.behavior(request, context, guarded_send)
+        self.call.behavior(request, context, guarded_send)
         self._return()
 
     def _seal(self, context: Any, own: Any, *, failed: bool) -> None:
         if own is not UNKNOWN:
-            context.set_trailing_metadata(self.trailers(own, failed=failed))
+            context.set_trailing_metadata(answers.trailers(self.call, own, failed=failed))
 
     def _return(self) -> None:
-        context = self.context
+        call, context = self.call, self.context
         code, own = status_set(context)
         good = code is None or code is _OK
-        if own or self.server_time is not None or not good:
+        if own or call.server_time is not None or not good:
             self._seal(context, own, failed=not good)
-        if good and not self.has_answered:
-            self.answered()
+        if good and not call.has_answered:
+            call.answered()
         self._end("OK" if good else getattr(code, "name", "UNKNOWN"))
 
     def _fail(self, error: BaseException) -> None:
         context = self.context
         code, own = status_set(context)
-        status = self.translate(error) if code is None or code is _OK else None
+        status = answers.status_for(self.call, error) if code is None or code is _OK else None
         self._seal(context, own, failed=True)
         self._end(getattr(code if status is None else status[0], "name", "UNKNOWN"))
         if status is not None:
             context.abort(*status)
 
     def _end(self, status: str) -> None:
-        self.left = not self.context.is_active()
-        self.finish(status)
-        self.context = None  # it refers back to us through the call's contextvars
-        if self.ticket is not None and not self.submitted:
-            self.release()
+        call = self.call
+        call.caller_gone = not self.context.is_active()
+        call.finish(status)
+        self.context = call.is_active = None  # they refer back to the call through its contextvars
+        if call.admission is not None and not getattr(self.experimental_thread_pool, "taken", False):
+            call.release()
 
     def __del__(self) -> None:
         """grpcio gives no other sign when it drops a call that waited for the server's own pool."""
-        if not self.finished:
-            _threads.later(0, self.drop)
+        if not self.call.finished:
+            _threads.later(0, self.call.drop)

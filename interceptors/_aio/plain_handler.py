@@ -16,18 +16,20 @@ from typing import Any
 import grpc
 
 from .. import _grpcio, _threads
-from .contexts import PlainContext
-from .server_call import AioCall, breathe
+from .._server.call import ServerCall
+from . import serving
+from .contexts import AsyncContext, PlainContext
 
 _CLOSERS = _threads.Workers("guard-closers", most=1000)  # they run the `finally` blocks of handlers
 _END = object()
 _LOOP_PATIENCE = 60.0  # a loop that has been stopped must not keep a thread for ever
 
 
-class PlainCall(AioCall):
+class PlainHandler:
     """grpcio runs the handler on a thread and cannot cancel it, so it may outlive the call's task."""
 
-    def watch(self) -> None:
+    def __init__(self, call: ServerCall) -> None:
+        self.call = call
         self._loop = asyncio.get_running_loop()
         self._variables = contextvars.copy_context()  # the threads are shared, and keep what is set on them
         self._owner = threading.Lock()  # taken by whoever is to end the call: its thread, or its task
@@ -40,17 +42,17 @@ class PlainCall(AioCall):
         self._task = None
         if _grpcio.handed_on(task):
             return
-        self.left = not self.finished
+        self.call.caller_gone = not self.call.finished
         if self._owner.acquire(blocking=False):
-            self.drop()
+            self.call.drop()
         elif (responses := self._unpark()) is not None:
             # Once a caller has left, grpcio's thread may wait for ever to hand over a response.
             _CLOSERS.run(lambda: self._abandon(responses))
 
     def __del__(self) -> None:
         """The only sign of the end of a call that was handed on and never run."""
-        if not self.finished:
-            _threads.later(0, self.drop)
+        if not self.call.finished:
+            _threads.later(0, self.call.drop)
 
     def _unpark(self) -> Iterator[Any] | None:
         try:
@@ -66,31 +68,37 @@ class PlainCall(AioCall):
             self._leave()
 
     def parse(self, deserializer: Callable[[bytes], Any] | None, data: bytes) -> Any:
-        self.got_request()
+        assert self.call.admission is not None
+        self.call.admission.got_request()
         return data if deserializer is None else deserializer(data)
 
+    async def refuser(self, request: Any, native: Any) -> None:
+        self.call.read_deadline(native.time_remaining())
+        self.call.start()
+        await serving.refuse(self.call, AsyncContext(native, self.call))
+
     def unary(self, request: Any, native: Any) -> Any:
-        context = PlainContext(native, self)
+        context = PlainContext(native, self.call)
         if not self._owner.acquire(blocking=False):
             return None
         try:
             if not self._variables.run(self._begin, context):
                 return context.abort(*self._refusal())
             try:
-                response = self._variables.run(self.behavior, request, context)
-                self.check_cap()
+                response = self._variables.run(self.call.behavior, request, context)
+                self.call.check_cap()
             except Exception as error:
-                if status := self.raised(context, error):
+                if status := serving.raised(self.call, context, error):
                     return context.abort(*status)
                 raise
-            self.returned(context)
+            serving.returned(self.call, context)
             return response
         finally:
             self._leave()
 
     def generator(self, request: Any, native: Any) -> Iterator[Any]:
         """Ends with a code and not an abort, which would overtake the messages that grpcio has queued."""
-        context, run = PlainContext(native, self), self._variables.run
+        context, run = PlainContext(native, self.call), self._variables.run
         if not self._owner.acquire(blocking=False):
             return
         status, abandoned = None, False
@@ -98,14 +106,14 @@ class PlainCall(AioCall):
             if not run(self._begin, context):
                 status = self._refusal()
                 return
-            responses = run(lambda: iter(self.behavior(request, context)))
-            while not self.left and (response := run(next, responses, _END)) is not _END:
-                self.check_cap()
-                if not self.has_answered:
-                    self.answered()
+            responses = run(lambda: iter(self.call.behavior(request, context)))
+            while not self.call.caller_gone and (response := run(next, responses, _END)) is not _END:
+                self.call.check_cap()
+                if not self.call.has_answered:
+                    self.call.answered()
                 self._parked.put(responses)
                 try:
-                    if not self.left:
+                    if not self.call.caller_gone:
                         yield response
                 finally:
                     abandoned = self._unpark() is None
@@ -113,9 +121,9 @@ class PlainCall(AioCall):
                     return
             if inspect.isgenerator(responses):
                 run(responses.close)
-            self.returned(context)
+            serving.returned(self.call, context)
         except Exception as error:
-            if (status := self.raised(context, error)) is None:
+            if (status := serving.raised(self.call, context, error)) is None:
                 raise
         finally:
             if status is not None:
@@ -125,7 +133,7 @@ class PlainCall(AioCall):
             if not abandoned:
                 self._leave()
 
-    def peer(self, context: Any) -> str:
+    def _peer(self, context: Any) -> str:
         """grpcio frees the call once its task has ended, and `peer` then crashes the process."""
         answer: Future[str] = Future()
 
@@ -136,26 +144,29 @@ class PlainCall(AioCall):
         return answer.result(_LOOP_PATIENCE)
 
     def _begin(self, context: PlainContext) -> bool:
-        scope = self.read_deadline(context.time_remaining())
-        self.check_rate(context)
-        if self.needs_shared_rate():
-            self.refused = self.shared_rate()
-        if self.start() is not None:
+        call, admission = self.call, self.call.admission
+        scope = call.read_deadline(context.time_remaining())
+        if admission is not None and call.refused is None:
+            admission.check_rate(lambda: self._peer(context))
+            if admission.needs_shared_rate():
+                admission.refused = admission.shared_rate()
+            if not call.streams:  # grpcio may take each step of a stream on another thread
+                admission.measure_cpu(thread_time)
+        if call.start() is not None:
             return False
-        self.enter_scope(scope)
-        self.burn_from = thread_time()
+        call.enter_scope(scope)
         return True
 
     def _refusal(self) -> tuple[grpc.StatusCode, str]:
-        assert self.refused is not None
-        self.finish(self.refused.code.name)
-        return self.refused.code, self.refused.details(self.method)
+        assert self.call.refused is not None
+        self.call.finish(self.call.refused.code.name)
+        return self.call.refused.code, self.call.refused.details(self.call.method)
 
     def _leave(self) -> None:
-        self.finish("CANCELLED")
-        burnt = 0.0 if self.burn_from is None else thread_time() - self.burn_from
-        breather = self.breather(burnt)
-        self.release()
-        if breather is not None:
+        call = self.call
+        call.finish("CANCELLED")
+        pause = call.admission.pause(call.intake) if call.admission else None
+        call.release()
+        if pause is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(breathe, breather)
+                self._loop.call_soon_threadsafe(serving.sit_out, pause)

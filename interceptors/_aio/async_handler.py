@@ -1,0 +1,170 @@
+"""Runs a handler that is a coroutine function or an async generator."""
+
+from __future__ import annotations
+
+import asyncio
+import types
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Generator
+from time import monotonic
+from typing import Any
+
+from .. import _shared_limit, _threads
+from .._server.admission import Admission
+from .._server.call import ServerCall
+from ..deadline import Exceeded
+from . import serving
+from .contexts import AsyncContext, WritingContext
+from .waiting import Signal
+
+_REDIS = _threads.Workers("guard-redis", most=16, daemon=True)
+_END = object()
+_CLOSING: set[asyncio.Future[None]] = set()  # a loop holds its tasks weakly
+
+
+class AsyncHandler:
+    _responses: AsyncGenerator[Any, None] | None = None  # whoever takes it from here closes it
+
+    def __init__(self, call: ServerCall) -> None:
+        self.call = call
+
+    async def unary(self, request: Any, native: Any, kind: type[AsyncContext] = AsyncContext) -> Any:
+        call = self.call
+        context, scope = kind(native, call), call.read_deadline(native.time_remaining())
+        try:
+            if call.admission is not None and call.refused is None:
+                await self._admit(call.admission, native)
+            if call.start() is not None:
+                await serving.refuse(call, context)
+            call.enter_scope(scope)
+            try:
+                if call.source == "server_policy" or call.admission is not None:
+                    response = await self._watched(call.behavior(request, context))
+                else:
+                    response = await call.behavior(request, context)
+            except Exception as error:
+                if status := serving.raised(call, context, error):
+                    await context.abort(*status)
+                raise
+            serving.returned(call, context)
+            return response
+        finally:
+            if not call.finished or call.admission is not None:
+                self._leave()
+
+    async def writer(self, request: Any, native: Any) -> Any:
+        return await self.unary(request, native, WritingContext)
+
+    async def generator(self, request: Any, native: Any) -> AsyncIterator[Any]:
+        call = self.call
+        context, scope = AsyncContext(native, call), call.read_deadline(native.time_remaining())
+        if (task := asyncio.current_task()) is not None:
+            task.add_done_callback(self._task_done)
+        if call.admission is not None and call.refused is None:
+            await self._admit(call.admission, native)
+        if call.start() is not None:
+            await serving.refuse(call, context)
+        call.enter_scope(scope)
+        try:
+            self._responses = responses = call.behavior(request, context)
+            watched = call.capped or call.plan.reviews is not None
+            try:
+                async for response in self._each_watched(responses) if watched else responses:
+                    if not call.has_answered:
+                        call.answered()
+                    yield response
+            finally:
+                if self._responses is not None:
+                    self._responses = None
+                    await responses.aclose()
+        except Exception as error:
+            if status := serving.raised(call, context, error):
+                await context.abort(*status)
+            raise
+        serving.returned(call, context)
+
+    def _task_done(self, _: object) -> None:
+        """Cancelled at a yield, a generator is left open. Its slot is held until it has cleaned up."""
+        responses, self._responses = self._responses, None
+        if responses is None:
+            self._leave()
+            return
+        self.call.caller_gone = True
+        _CLOSING.add(closing := asyncio.ensure_future(responses.aclose()))
+        closing.add_done_callback(_CLOSING.discard)
+        closing.add_done_callback(self._leave)
+
+    async def _admit(self, admission: Admission, native: Any) -> None:
+        admission.check_rate(native.peer)
+        if admission.needs_shared_rate():
+            await self._ask_redis(admission)
+        if self.call.plan.gate is not None:
+            await serving.wait_for_slot(admission, self.call.at)
+
+    async def _ask_redis(self, admission: Admission) -> None:
+        patience = 2 * _shared_limit.TIMEOUT
+        signal, verdicts, until = Signal(), [], monotonic() + patience
+
+        def ask() -> None:
+            if monotonic() < until:
+                verdicts.append(admission.shared_rate())
+                signal.set()
+
+        _REDIS.run(ask)
+        await signal.wait(patience)
+        if verdicts:
+            admission.refused = verdicts[0]
+        elif (shared := self.call.plan.shared) is not None:
+            shared.failed(TimeoutError(f"no answer in {patience} s"))
+
+    async def _watched(self, step: Awaitable[Any]) -> Any:
+        """Awaits the handler's next step, within the policy's timeout, and times it for `Shed`."""
+        call = self.call
+        if call.admission is not None and call.plan.reviews is not None and not call.has_answered:
+            step = _timed(step, call.admission)
+        if not call.capped or call.at is None:
+            return await step
+        limit = asyncio.timeout(call.at - monotonic())
+        try:
+            async with limit:
+                return await step
+        except TimeoutError:
+            if limit.expired():
+                raise Exceeded from None
+            raise
+
+    async def _each_watched(self, responses: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        while (response := await self._watched(anext(responses, _END))) is not _END:
+            self.call.check_cap()
+            yield response
+
+    def _leave(self, _: object = None) -> None:
+        call = self.call
+        if not call.finished:
+            call.caller_gone = True
+            if call.started is None:
+                call.dropped()
+            call.finish("CANCELLED")
+        if call.admission is not None and (pause := call.admission.pause(call.intake)) is not None:
+            serving.sit_out(pause)
+        call.release()
+
+
+@types.coroutine
+def _timed(awaitable: Awaitable[Any], admission: Admission) -> Generator[Any, Any, Any]:
+    """Like `await`, but adds up the time for which the awaitable holds the loop, computing or blocked."""
+    steps = awaitable.__await__()
+    resume: Any = steps.send
+    value: Any = None
+    while True:
+        began = monotonic()
+        try:
+            waits_for = resume(value)
+        except StopIteration as end:
+            return end.value
+        finally:
+            value = None  # an exception would otherwise hold this frame, and the frame it
+            admission.burnt += monotonic() - began
+        try:
+            resume, value = steps.send, (yield waits_for)
+        except BaseException as error:
+            resume, value = steps.throw, error

@@ -1,0 +1,69 @@
+"""The steps that calls on an aio server share, whatever the kind of their handler."""
+
+from __future__ import annotations
+
+import asyncio
+from time import monotonic
+from typing import Any
+
+from .._server import answers
+from .._server.admission import Admission
+from .._server.call import ServerCall
+from .._server.intake import Pause
+from .contexts import AsyncContext, PlainContext
+from .waiting import Signal
+
+_TURNS = 8  # more than a call takes from gRPC to the interceptors
+
+
+async def wait_for_slot(admission: Admission, at: float | None, *, unread: bool = False) -> None:
+    signal = Signal()
+    if (patience := admission.enter(at, signal.set, unread=unread)) is not None:
+        await signal.wait(patience)
+        admission.stop_waiting()
+        admission.after_waiting()
+
+
+async def refuse(call: ServerCall, context: AsyncContext) -> None:
+    assert call.refused is not None
+    code = call.refused.code
+    call.finish(code.name)
+    call.release()
+    await context.abort(code, call.refused.details(call.method))
+
+
+def returned(call: ServerCall, context: AsyncContext | PlainContext) -> None:
+    good = context.status is None or context.status == "OK"
+    if not context.aborted and (context.trailers or call.server_time is not None or not good):
+        context.seal(failed=not good)
+    if good and not call.has_answered:
+        call.answered()
+    call.finish(context.status or "OK")
+
+
+def raised(
+    call: ServerCall, context: AsyncContext | PlainContext, error: Exception
+) -> tuple[Any, str] | None:
+    """Returns the status to abort with, if the error is not left to gRPC."""
+    unset = context.status is None or context.status == "OK"
+    status = answers.status_for(call, error) if unset and not context.aborted else None
+    if status is None and not context.aborted:
+        context.seal(failed=True)
+    call.finish(status[0].name if status else "UNKNOWN" if unset else str(context.status))
+    return status
+
+
+def sit_out(pause: Pause) -> None:
+    """Sees a pause to its end, on the running loop.
+
+    It counts turns of the loop. A timer is no shorter than a millisecond on an idle loop, and on a busy one
+    is due before a call has had the turns that it needs to come in.
+    """
+    _turn(pause, _TURNS, monotonic() + Pause.TICK)
+
+
+def _turn(pause: Pause, turns: int, until: float) -> None:
+    if turns > 0 or monotonic() < until:
+        asyncio.get_running_loop().call_soon(_turn, pause, turns - 1, until)
+    elif not pause.caught_up():
+        sit_out(pause)

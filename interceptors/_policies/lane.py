@@ -1,0 +1,98 @@
+"""One method's calls under `Shed`: how many count as running, and when one that waits is refused.
+
+A waiting call is refused only when it can no longer make its deadline, or when its queue stands.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .backlog import Backlog
+from .history import History
+from .limit import Limit
+from .line import Line, Ticket
+
+ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
+
+_LONGEST_DEADLINE = 60.0  # a longer one is as good as none
+_PATIENCE = 2.0  # or ten baseline latencies: it stands in for the deadline of calls that have none
+_STANDING_QUEUE = 16  # and one for each slot, so that chance does not empty it and leave a slot idle
+
+
+class Lane:
+    def __init__(self, method: str, streams: bool) -> None:
+        self.method = method
+        self.streams = streams
+        self.line = Line()
+        self.history = History()
+        self.limit: Limit | None = None
+        self.slots = 0  # the limit as a whole number, or 0 with none
+        self.running = 0  # those that count against it
+        self.quiet = 0  # those that stopped counting, and are still silent
+        self.silent: dict[Ticket, None] = {}  # those that may stop counting, oldest first
+        self.admitted = 0
+        self.deadline = 0.0  # the usual one, in seconds
+        self.burnt = 0.0  # the usual seconds for which a call holds the interpreter
+        self.needed_at = 0.0  # when the limit last made a call wait
+        self._judged_at = -math.inf
+        self._backlog = Backlog()
+        self._stood: dict[int, tuple[float, int]] = {}  # for a priority: since when, and its size then
+
+    def arrived(self, ticket: Ticket, now: float) -> None:
+        deadline = max(ticket.timeout, 0.001)
+        if deadline > _LONGEST_DEADLINE:
+            deadline = max(_PATIENCE, 10 * (self.limit or self.history).baseline)
+        # A geometric mean, which neither a few very short deadlines nor a few very long ones can swing.
+        self.deadline = self.deadline * (deadline / self.deadline) ** 0.1 if self.deadline else deadline
+        self._backlog.arrived(now, self.running + self.line.size)
+
+    def due(self, now: float) -> bool:
+        """Judging the evidence costs some microseconds, and it changes little from one call to the next."""
+        if due := now - self._judged_at >= self.history.latency / 32:
+            self._judged_at = now
+        return due
+
+    def work(self) -> float:
+        """How many calls would be running if none queued, which is its use of whatever it waits for."""
+        return self.running * self.history.baseline / max(self.history.latency, 1e-6)
+
+    def useful_wait(self, ticket: Ticket) -> float:
+        """Until even the quickest of its calls would be late."""
+        quickest = min(self.history.baseline, self.history.quickest())
+        return max(0.0, ticket.timeout - quickest - min(ANSWER_TIME, ticket.timeout / 20))
+
+    def surplus(self, now: float) -> Ticket | None:
+        """Judges whether the queue stands, and returns a waiting call that is to be refused."""
+        line = self.line
+        for priority in reversed(line.priorities()):
+            oldest, size = line.oldest(priority), line.count(priority)
+            if not line.stands(priority, now):
+                if not self._stands(oldest, now):
+                    continue
+                line.stand(priority)
+                self._stood[priority] = now, size
+            # Calls from before it began to stand may be the end of a burst, which can still be served.
+            since, size_then = self._stood.get(priority, (-math.inf, 0))
+            if oldest.arrived >= since or size > size_then + _STANDING_QUEUE / 2:
+                self._stood.pop(priority, None)
+                if size > _STANDING_QUEUE + self.slots:
+                    return oldest
+        return None
+
+    def is_full(self, priority: int, now: float) -> bool:
+        """Whether the queue stands, and has as many calls as it keeps."""
+        standing = self.line.stands(priority, now) and priority not in self._stood
+        return standing and self.line.count(priority) >= _STANDING_QUEUE + self.slots
+
+    def _stands(self, oldest: Ticket, now: float) -> bool:
+        waited = now - oldest.arrived
+        if oldest.timeout > _LONGEST_DEADLINE:
+            return waited > _PATIENCE / 4 and self._backlog.keeps_growing()
+        deadline, calls = max(oldest.timeout, self.deadline), self.running + self.line.size
+        if self.limit is not None and self.line.size > _STANDING_QUEUE:  # noqa: SIM102
+            if calls > 2 * deadline * self.history.throughput(now):
+                return True
+        if waited < deadline / 4:
+            return False
+        latency = min(self.history.median(), self.limit.baseline if self.limit else math.inf)
+        return waited > deadline - 1.2 * latency - min(ANSWER_TIME, deadline / 20)

@@ -1,0 +1,235 @@
+"""`Shed`'s rule for one compartment: when a method gets a limit, and when it loses it again.
+
+A limit starts only on evidence (`history`), moves by experiment (`limit`), and only makes calls wait (`lane`).
+Not thread-safe: its gate's lock covers it.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from .lane import Lane
+from .limit import HEADROOM, Limit, Reading
+from .line import Ticket
+from .shed import Shed
+
+QUIET_AFTER = 0.5  # of silence, from a stream or a caller that has yet to send its request
+LONG_BURN = 0.002  # seconds for which one call holds the interpreter
+
+_STUCK_AFTER = 0.1  # or five latencies
+_LIFT_AFTER = 1.0
+_COMPUTING_ROUND = 2.5
+_FULL, _ROOMY = 0.75, 0.5  # shares of the time for which handlers hold the interpreter
+_DEARER = 4  # times the work
+
+
+class Change(NamedTuple):
+    """A method's limit has started or ended."""
+
+    method: str
+    limit: int | None  # None if it has ended
+    evidence: str
+    figures: str
+
+
+class Shedder:
+    def __init__(self, policy: Shed) -> None:
+        self.policy = policy
+        self.threads: int | None = None  # in a sync server's own pool
+        self.changes: list[Change] = []  # for the gate to pass on
+        self.interpreter_full = False
+        self.limited: dict[Lane, None] = {}
+        self._lanes: dict[str, Lane] = {}
+        self._pooled = 0  # running unary calls of methods that have no limit
+        self._burnt, self._burning_since = 0.0, -math.inf
+
+    # Waiting calls
+
+    def arrived(self, ticket: Ticket, now: float) -> Lane:
+        lane = self._lanes.get(ticket.method)
+        if lane is None:
+            lane = self._lanes[ticket.method] = Lane(ticket.method, ticket.streams)
+        lane.arrived(ticket, now)
+        if lane.silent:
+            self._discount_quiet(lane, now)
+        if self.limited:
+            self._lift_unneeded(now)
+        return lane
+
+    def has_room(self, ticket: Ticket) -> bool:
+        lane: Lane = ticket.lane
+        if lane.limit is not None:
+            if lane.running >= lane.slots:
+                return False
+            # Overloaded methods may share a resource, so one's lower calls must not take it from another's.
+            rivals = (other.line for other in self.limited if other is not lane and other.line.size)
+            return not lane.running or all(line.priorities()[0] >= ticket.priority for line in rivals)
+        if self.threads is None or not ticket.threaded:
+            return True
+        threads = max(self.threads, self.policy.min_limit)
+        # Streams that turn out to be quiet make room for as many more, so any number opens in a few steps.
+        return lane.running < threads + lane.quiet if lane.streams else self._pooled < threads
+
+    # Running calls
+
+    def admitted(self, ticket: Ticket, now: float) -> None:
+        lane = ticket.lane
+        lane.admitted = ticket.number = lane.admitted + 1
+        self._count(ticket, 1)
+        ticket.concurrency = lane.running
+        if ticket.waited:
+            lane.needed_at = now
+        if ticket.streams or ticket.unread or lane.limit is not None:
+            lane.silent[ticket] = None
+
+    def _count(self, ticket: Ticket, step: int) -> None:
+        lane = ticket.lane
+        ticket.counted = step > 0
+        lane.running += step
+        if lane.limit is None and not lane.streams:
+            self._pooled += step
+
+    def review(self, now: float) -> None:
+        for lane in self._lanes.values():
+            if lane.silent:
+                self._discount_quiet(lane, now)
+
+    def got_request(self, ticket: Ticket) -> None:
+        ticket.unread = False
+        if not ticket.streams and ticket.lane.limit is None:
+            ticket.lane.silent.pop(ticket, None)
+
+    def _discount_quiet(self, lane: Lane, now: float) -> None:
+        """A quiet stream is not a slow call. Nor must a few silent callers or stuck calls fill a limit."""
+        after = QUIET_AFTER
+        if lane.limit is not None:
+            after = max(QUIET_AFTER if lane.streams else _STUCK_AFTER, 5 * lane.history.latency)
+        while lane.silent and now - (ticket := next(iter(lane.silent))).since >= after:
+            del lane.silent[ticket]
+            # If all calls are stuck, more of them would only be more threads on a backend that hangs.
+            if ticket.streams or ticket.unread or (lane.limit is not None and lane.quiet < lane.slots):
+                self._count(ticket, -1)
+                ticket.quiet = True
+                lane.quiet += 1
+
+    def left(self, ticket: Ticket) -> None:
+        """The call no longer counts. Safe to call again."""
+        lane = ticket.lane
+        if ticket.counted:
+            self._count(ticket, -1)
+            lane.silent.pop(ticket, None)
+        elif ticket.quiet:
+            ticket.quiet = False
+            lane.quiet -= 1
+
+    def answered(self, ticket: Ticket, now: float, burnt: float, *, late: bool, cut: bool) -> None:
+        lane, latency = ticket.lane, now - ticket.since
+        if ticket.counted:
+            history, limit = lane.history, lane.limit
+            history.record(now, ticket, lane.admitted - ticket.number, lane.running, late=late, cut=cut)
+            self._note_burn(lane, now, burnt)
+            if limit is None:
+                if not cut:
+                    history.learn_baseline(now, latency)
+                self._judge(lane, now)
+            else:
+                self._follow(lane, limit, now, latency, late=late)
+        if ticket.streams:  # from its first message on, it may stay for hours
+            self.left(ticket)
+
+    def _note_burn(self, lane: Lane, now: float, burnt: float) -> None:
+        lane.burnt += (burnt - lane.burnt) / 4 if lane.burnt else burnt
+        if self._burning_since == -math.inf:
+            self._burning_since = now - burnt
+        self._burnt += burnt
+        if (span := now - self._burning_since) >= max(
+            0.25 if self.interpreter_full else 0.05, 3 * lane.burnt
+        ):
+            self.interpreter_full = self._burnt > (_ROOMY if self.interpreter_full else _FULL) * span
+            self._burnt, self._burning_since = 0.0, now
+
+    # The start and the end of a limit
+
+    def _judge(self, lane: Lane, now: float) -> None:
+        history, calls = lane.history, lane.running + lane.line.size
+        if self.interpreter_full and lane.burnt > LONG_BURN:
+            # Calls that shared the interpreter from the first have a baseline that is far too high.
+            baseline = lane.burnt if lane.admitted < 100 else history.baseline
+            knee = baseline / lane.burnt
+            # Two calls that only compute each take twice as long, and hold up an urgent one that much more.
+            share = 1 if knee > 1.5 else 0.6
+            self._start(lane, now, "interpreter_full", HEADROOM * share * knee, share * baseline)
+        elif calls > 4 and history.is_known() and lane.due(now):
+            self._weigh(lane, now)
+
+    def _weigh(self, lane: Lane, now: float) -> None:
+        history, deadline, throughput = lane.history, lane.deadline, lane.history.throughput(now)
+        baseline = min(history.baseline * (1 if history.settled else 2) or math.inf, deadline / 4)
+        fits = max(2, throughput * deadline / 3)  # with room for a throughput that was overestimated
+        if history.misses_deadlines() and not self._waits_behind_another(lane):
+            self._start(lane, now, "missed_deadlines", max(fits, min(lane.running / 2, 8)), baseline)
+        elif history.falls_behind(now, lane.running, deadline) and history.queue_grows(now):
+            if not self._waits_behind_another(lane):
+                self._start(lane, now, "growing_backlog", fits, baseline, doubted=True)
+        elif self.threads and lane.line.size > min(throughput * deadline / 4, throughput + 2 * lane.running):
+            baseline = baseline if history.queue_grows(now) else deadline / 4
+            self._start(lane, now, "threads_busy", max(2, lane.running), baseline)
+
+    def _waits_behind_another(self, lane: Lane) -> bool:
+        """Whether a method that does far more work is as slow. If they share a resource, that one must yield."""
+        work, latency = _DEARER * lane.work(), 0.8 * lane.history.latency
+        return any(other.work() > work and other.history.latency > latency for other in self._lanes.values())
+
+    def _start(
+        self, lane: Lane, now: float, evidence: str, value: float, baseline: float, *, doubted: bool = False
+    ) -> None:
+        throughput, latency = lane.history.throughput(now), lane.history.latest().latency
+        value = max(self.policy.min_limit, value)
+        start = Reading(throughput * latency, latency) if doubted else None
+        lane.limit, lane.slots, lane.needed_at = Limit(now, value, baseline, start), round(value), now
+        self.limited[lane] = None
+        self._pooled -= 0 if lane.streams else lane.running
+        figures = (
+            f"{lane.running} calls running and {lane.line.size} waiting, {throughput:.0f} answers a second, "
+            f"latency {latency * 1000:.0f} ms, deadline {lane.deadline * 1000:.0f} ms"
+        )
+        self.changes.append(Change(lane.method, lane.slots, evidence, figures))
+
+    def _follow(self, lane: Lane, limit: Limit, now: float, latency: float, *, late: bool) -> None:
+        # A quick call that was late had lost its time before it came to us.
+        late = late and latency > lane.deadline / 3
+        complete = limit.record(now, latency, lane.running, late=late, pressed=lane.line.size > 0)
+        # A second slot seldom helps a handler that keeps the interpreter busy alone, so that is seldom tried.
+        computes = lane.slots == 1 and self.interpreter_full and lane.burnt > _FULL * lane.history.latency
+        if complete and not (computes and now - limit.changed_at < _COMPUTING_ROUND):
+            others = (each.limit.baseline for each in self.limited if each.limit and each is not lane)
+            limit.adjust(now, lane.deadline, max(others, default=0.0), self.policy.min_limit)
+            lane.slots = round(limit.value)
+        elif limit.start is not None:
+            self._reconsider(lane, limit.start, now)
+
+    def _reconsider(self, lane: Lane, start: Reading, now: float) -> None:
+        """A limit may have started on the first few answers of a burst, which the rest then belie."""
+        if lane.due(now):
+            throughput, before = lane.history.throughput(now), start.concurrency / start.latency
+            if self._waits_behind_another(lane):
+                self.lift(lane, "other_method", "its calls wait behind those of a dearer method")
+            elif throughput > 2.5 * before:
+                self.lift(lane, "throughput_rose", f"from {before:.0f} to {throughput:.0f} answers a second")
+
+    def _lift_unneeded(self, now: float) -> None:
+        for lane in list(self.limited):
+            most = min(
+                lane.slots, self.threads or lane.slots
+            )  # with no limit, only the pool's threads are left
+            if lane.line.size or lane.running >= most or (self.interpreter_full and lane.running):
+                lane.needed_at = now
+            elif now - lane.needed_at > max(_LIFT_AFTER, 2 * lane.history.latency):
+                self.lift(lane, "calm", f"no call has waited for {now - lane.needed_at:.1f} s")
+
+    def lift(self, lane: Lane, evidence: str, figures: str) -> None:
+        del self.limited[lane]
+        lane.limit, lane.slots = None, 0
+        self._pooled += 0 if lane.streams else lane.running
+        self.changes.append(Change(lane.method, None, evidence, figures))

@@ -1,0 +1,52 @@
+"""What an inbound call tells its caller: the status for an error that left the handler, and the trailers."""
+
+from __future__ import annotations
+
+import logging
+
+import grpc
+
+from .. import _log as log
+from .. import _wire
+from .._refusals import Failure
+from ..deadline import Exceeded
+from .call import ServerCall
+
+_OURS = (_wire.REFUSED, _wire.REFUSED_RETRY, _wire.REFUSED_DOWNSTREAM, _wire.SERVER_TIME)
+
+
+def status_for(call: ServerCall, error: BaseException) -> tuple[grpc.StatusCode, str] | None:
+    """None leaves the error to gRPC."""
+    plan = call.plan
+    if isinstance(error, Exceeded):
+        return grpc.StatusCode.DEADLINE_EXCEEDED, f"{call.method} ran out of time"
+    failure = Failure.of(error, None) if plan.enforce else None
+    if failure is None or not failure.outage:
+        return None
+    call.blame_downstream(failure.refused or failure.downstream)
+    topic, details = (plan.telemetry.log_owner, plan.name, failure.code), getattr(error, "details", str)()
+    log.sparingly(topic, logging.WARNING, "A call by %r failed with %s: %r", plan.name, failure.code, details)
+    if failure.code == "DEADLINE_EXCEEDED":
+        return grpc.StatusCode.DEADLINE_EXCEEDED, f"{call.method} ran out of time in a call of its own"
+    # Proxies retry UNAVAILABLE, and this handler may have had an effect.
+    code = grpc.StatusCode.UNAVAILABLE if plan.idempotent else grpc.StatusCode.UNKNOWN
+    return code, f"{call.method} failed because a service that it calls is not available"
+
+
+def trailers(
+    call: ServerCall, own: _wire.Pairs | None, *, failed: bool
+) -> tuple[tuple[str, str | bytes], ...]:
+    """The handler's trailers, less any that only a guard may set, plus ours."""
+    if not call.plan.enforce:
+        return tuple(own or ())
+    pairs = [pair for pair in own if pair[0] not in _OURS] if own else []
+    if call.started is None and call.refused is not None:
+        pairs += call.refused.trailers(call.method, call.metadata)
+    elif failed and call.blamed:
+        if call.downstream is not None:
+            pairs.append((_wire.REFUSED_DOWNSTREAM, call.downstream))
+        if all(key != _wire.PUSHBACK for key, _ in pairs):
+            pairs.append((_wire.PUSHBACK, "-1"))
+    if call.server_time is not None:
+        pairs.append((_wire.SERVER_TIME, _wire.format_time(call.server_time)))
+    return tuple(pairs)

@@ -1,0 +1,34 @@
+"""Tells the log and the metrics when `Shed` starts or ends a method's limit, and on what evidence."""
+
+from __future__ import annotations
+
+import logging
+
+from .. import _threads
+from .._log import harmless, sparingly
+from .._policies.shedder import Change
+from .hub import Telemetry
+from .metrics import Attributes, method_label
+
+_REPORTER = _threads.Workers("guard-limits", most=1, daemon=True)  # one thread keeps them in order
+
+
+def changed(telemetry: Telemetry, compartment: str, change: Change) -> None:
+    """Called under the gate's lock, so it only hands the change on."""
+    _threads.later(0, lambda: _REPORTER.run(lambda: _report(telemetry, compartment, change)))
+
+
+@harmless
+def _report(telemetry: Telemetry, compartment: str, change: Change) -> None:
+    method, limit, evidence, figures = change
+    kind = "ended" if limit is None else "started"
+    if telemetry.instruments is not None:
+        labels: Attributes = {"guard.compartment": compartment, "rpc.method": method_label(method)}
+        labels |= {**telemetry.labels, "guard.change": kind, "guard.evidence": evidence}
+        telemetry.instruments.limit_changes.add(1, labels)
+    topic = (telemetry.log_owner, method, evidence)
+    if limit is None:
+        sparingly(topic, logging.INFO, "Shed lifts the limit on %r (%s): %s", method, evidence, figures)
+    else:
+        message = "Shed limits %r to %d calls at once (%s): %s"
+        sparingly(topic, logging.WARNING, message, method, limit, evidence, figures)
