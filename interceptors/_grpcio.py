@@ -34,6 +34,12 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
 - `submit` is given grpcio's own event and state of the call (`sync_call`). They tell its deadline and peer,
   and `_abort` refuses it on the spot. If any of that changes, a worker thread refuses it through its context,
   at about twice the cost, and a waiting call has only its absolute deadline.
+- A sync context has that event and state too, so a stream can be given a status while its handler is blocked
+  (`end_call`). If not, the stream ends with CANCELLED.
+- The context of a plain `def` handler on an aio server holds the async one (`async_context`). If not, a
+  thread sends the status of a stream that is cut.
+- A server holds its interceptors in a list or a tuple (`interceptors_of_server`). If not, a drain marks the
+  answers and cuts the streams of every server that has the guard.
 - The server's own pool is a local variable of the function that runs the interceptors (`servers_pool`), and
   tells its size (`pool_size`). If not, `Shed` starts from 32 threads, and a limit for each peer is checked on
   a worker thread.
@@ -51,6 +57,7 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
 from __future__ import annotations
 
 import asyncio
+import gc
 import inspect
 import sys
 import time
@@ -143,6 +150,33 @@ def sync_call(arguments: tuple[Any, ...], ours: type) -> SyncCall | None:
     _, event, state = arguments[:3]
     known = isinstance(state, _server._RPCState) and hasattr(event, "call_details") and hasattr(event, "call")
     return SyncCall(event, state) if known else None
+
+
+def end_call(context: Any, code: grpc.StatusCode, details: str, trailers: Any) -> None:
+    """Ends a sync server's call from any thread. To its handler, the caller seems to have cancelled."""
+    try:
+        state, event, cancelled = context._state, context._rpc_event, _server._CANCELLED
+        with state.condition:
+            if _server._is_rpc_state_active(state):
+                state.code, state.details, state.trailing_metadata = None, None, trailers
+                _server._abort(state, event.call, code.value[0], details.encode())
+                state.client = cancelled  # or grpcio would send a second status, and wait for it for ever
+                state.condition.notify_all()
+    except Exception:
+        context.cancel()
+
+
+def async_context(plain: object) -> Any:
+    """The context beneath that of an aio server's plain `def` handler, or None."""
+    held = gc.get_referents(plain)  # the fields of a compiled class have no names
+    return next((each for each in held if type(each).__name__ == "_ServicerContext"), None)
+
+
+def interceptors_of_server(server: object) -> list[object]:
+    """Of a sync or an aio server. It may list other objects too."""
+    pipeline = getattr(getattr(server, "_state", None), "interceptor_pipeline", None)
+    held = [getattr(pipeline, "interceptors", None), *gc.get_referents(getattr(server, "_server", None))]
+    return [each for field in held if isinstance(field, list | tuple) for each in field]
 
 
 def status_set(context: Any) -> tuple[Any, Any]:

@@ -18,6 +18,8 @@ REFUSED_DOWNSTREAM = "x-refused-downstream"
 SERVER_TIME = "x-server-time"
 PUSHBACK = "grpc-retry-pushback-ms"
 DEGRADED = "x-degraded"
+DRAINING = "x-draining"
+IDLE = "x-idle"
 
 # In the order they are served. A priority is its index here.
 PRIORITIES = ("critical", "high", "normal", "low")

@@ -67,6 +67,7 @@ class ServerPolicy(Policy):
     """How a server treats inbound calls. `None` switches a field off. Times are seconds or `timedelta`."""
 
     timeout: checks.Duration | Inherit | None = INHERIT
+    idle_timeout: checks.Duration | Inherit | None = INHERIT
     absolute_deadline: bool | Inherit | None = INHERIT
     max_clock_skew: checks.Duration | Inherit = INHERIT
     idempotent: bool | Inherit | None = INHERIT
@@ -78,6 +79,7 @@ class ServerPolicy(Policy):
 
     _FIELDS: ClassVar = {
         "timeout": (checks.optional_seconds, None),
+        "idle_timeout": (checks.optional_seconds, None),
         "absolute_deadline": (_switch, True),
         "max_clock_skew": (checks.seconds, 60.0),
         "idempotent": (_switch, False),
@@ -94,6 +96,7 @@ class ClientPolicy(Policy):
     """How a channel treats outgoing calls. `None` switches a field off. Times are seconds or `timedelta`."""
 
     timeout: checks.Duration | Inherit | None = INHERIT
+    idle_timeout: checks.Duration | Inherit | None = INHERIT
     margin: checks.Duration | Inherit | None = INHERIT
     retry: Retry | Inherit | None = INHERIT
     breaker: Breaker | Inherit | None = INHERIT
@@ -106,6 +109,7 @@ class ClientPolicy(Policy):
 
     _FIELDS: ClassVar = {
         "timeout": (checks.optional_seconds, None),
+        "idle_timeout": (checks.optional_seconds, None),
         "margin": (_margin, 0.005),
         "retry": (partial(checks.optional, kind=Retry), Retry()),
         "breaker": (partial(checks.optional, kind=Breaker), Breaker()),

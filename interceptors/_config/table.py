@@ -19,7 +19,7 @@ _EXEMPT_SERVICES = (
     "grpc.reflection.v1.ServerReflection",
     "grpc.reflection.v1alpha.ServerReflection",
 )
-_LIMITS = ("rate_limit", "shed", "bulkhead", "throttle", "breaker", "fallback")
+_LIMITS = ("rate_limit", "shed", "bulkhead", "throttle", "breaker", "fallback", "idle_timeout")
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class Plan:
         self.enforce: bool = values["enforce"]
         self.timeout: float | None = values["timeout"]
         self.stream_timeout = self.timeout if resolved.own("timeout") else None
+        self.idle_timeout: float | None = values["idle_timeout"]
         self.latency = states.get("latency", name, None, Latency)
         self.counts: Counter[Hashable] = states.get("counts", name, None, Counter)
 
@@ -126,7 +127,7 @@ class Plan:
             kind: {reason: count for (found, reason), count in counts if found == kind}
             for kind in ("refusals", "would_refuse")
         }
-        return {"enforce": self.enforce, **by_reason}
+        return {"enforce": self.enforce, **by_reason, "idle_timeouts": self.counts["idle_timeouts"]}
 
 
 _P = TypeVar("_P", bound=Plan)

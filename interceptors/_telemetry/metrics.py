@@ -50,6 +50,7 @@ class Instruments:
         self.time_left = histogram("guard.server.time_left", "Time left on arrival", _LONG_SECONDS)
         self.queue_wait = histogram("guard.queue.wait", "Time spent waiting for a worker, slot or token")
         self.refusals = counter("guard.refusals", "{call}", "Calls refused, or that would have been")
+        self.idle = counter("guard.idle_timeouts", "{call}", "Streams idle for their whole idle_timeout")
         self.no_deadline = counter("guard.server.no_deadline", "{call}", "Calls that came with no deadline")
         self.ignored = counter("guard.server.ignored_deadlines", "{call}", "Unusable absolute deadlines")
         self.abandoned = counter("guard.server.abandoned_time", "s", "Handler time whose caller had left")

@@ -113,6 +113,13 @@ class Report:
         if self._instruments:
             self._instruments.refusals.add(1, {**self._labels, **labels, "guard.side": self._telemetry.side})
 
+    @harmless
+    def idle(self, awaited: str) -> None:
+        self._annotate({"guard.idle": awaited})
+        if self._instruments:
+            labels: Attributes = {"guard.idle": awaited, "guard.enforced": self._enforced}
+            self._instruments.idle.add(1, {**self._labels, **labels, "guard.side": self._telemetry.side})
+
     def _end_span(self, status: str, failed: bool, left: float | None) -> None:
         span, attributes = self._span, self._at_end
         if left is not None:
