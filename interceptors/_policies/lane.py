@@ -31,6 +31,7 @@ class Lane:
         self.quiet = 0  # those that stopped counting, and are still silent
         self.silent: dict[Ticket, None] = {}  # those that may stop counting, oldest first
         self.admitted = 0
+        self.priority = 0  # of the last call that was admitted
         self.deadline = 0.0  # the usual one, in seconds
         self.burnt = 0.0  # the usual seconds for which a call holds the interpreter
         self.needed_at = 0.0  # when the limit last made a call wait
@@ -89,8 +90,10 @@ class Lane:
         if oldest.timeout > _LONGEST_DEADLINE:
             return waited > _PATIENCE / 4 and self._backlog.keeps_growing()
         deadline, calls = max(oldest.timeout, self.deadline), self.running + self.line.size
-        if self.limit is not None and self.line.size > _STANDING_QUEUE:  # noqa: SIM102
-            if calls > 2 * deadline * self.history.throughput(now):
+        if self.limit is not None and self.line.size > _STANDING_QUEUE:
+            # Slots that were only just filled have yet to show in the answers.
+            throughput = max(self.history.throughput(now), self.slots / max(self.history.latency, 1e-6))
+            if calls > 2 * deadline * throughput:
                 return True
         if waited < deadline / 4:
             return False

@@ -105,7 +105,7 @@ class Limit:
         elif grows:
             self.value, self._rested = HEADROOM * concurrency, 0
         elif wanted > _LARGE * concurrency or (wanted < self.value / _LARGE and round(self.value) > least):
-            self.value, self._rested = max(wanted, concurrency / 2), 0
+            self.value, self._rested, self._before = max(wanted, concurrency / 2), 0, reading
         else:
             self._rest(reading, wanted, deadline)
 

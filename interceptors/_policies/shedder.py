@@ -1,7 +1,7 @@
 """`Shed`'s rule for one compartment: when a method gets a limit, and when it loses it again.
 
-A limit starts only on evidence (`history`), moves by experiment (`limit`), and only makes calls wait (`lane`).
-Not thread-safe: its gate's lock covers it.
+A limit starts only on evidence (`history`), moves by experiment (`limit`), and only makes calls wait
+(`lane`). Not thread-safe: its gate's lock covers it.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ class Shedder:
         lane = ticket.lane
         lane.admitted = ticket.number = lane.admitted + 1
         self._count(ticket, 1)
-        ticket.concurrency = lane.running
+        ticket.concurrency, lane.priority = lane.running, ticket.priority
         if ticket.waited:
             lane.needed_at = now
         if ticket.streams or ticket.unread or lane.limit is not None:
@@ -174,10 +174,10 @@ class Shedder:
                 self._start(lane, now, "growing_backlog", fits, baseline, doubted=True)
         elif self.threads and lane.line.size > min(throughput * deadline / 4, throughput + 2 * lane.running):
             baseline = baseline if history.queue_grows(now) else deadline / 4
-            self._start(lane, now, "threads_busy", max(2, lane.running), baseline)
+            self._start(lane, now, "threads_busy", self.threads, baseline)
 
     def _waits_behind_another(self, lane: Lane) -> bool:
-        """Whether a method that does far more work is as slow. If they share a resource, that one must yield."""
+        """Whether a method that does far more work is as slow. If they share a resource, that one yields."""
         work, latency = _DEARER * lane.work(), 0.8 * lane.history.latency
         return any(other.work() > work and other.history.latency > latency for other in self._lanes.values())
 
@@ -204,10 +204,16 @@ class Shedder:
         computes = lane.slots == 1 and self.interpreter_full and lane.burnt > _FULL * lane.history.latency
         if complete and not (computes and now - limit.changed_at < _COMPUTING_ROUND):
             others = (each.limit.baseline for each in self.limited if each.limit and each is not lane)
-            limit.adjust(now, lane.deadline, max(others, default=0.0), self.policy.min_limit)
+            limit.adjust(now, self._tolerable(lane), max(others, default=0.0), self.policy.min_limit)
             lane.slots = round(limit.value)
         elif limit.start is not None:
             self._reconsider(lane, limit.start, now)
+
+    def _tolerable(self, lane: Lane) -> float:
+        """The longest latency that a limit may cause. It leaves a margin if more urgent calls share it."""
+        priority, latency = lane.priority, lane.history.latency / 2
+        others = (other for other in self._lanes.values() if other.running and other.priority < priority)
+        return lane.deadline / (2 if any(other.history.latency > latency for other in others) else 1)
 
     def _reconsider(self, lane: Lane, start: Reading, now: float) -> None:
         """A limit may have started on the first few answers of a burst, which the rest then belie."""
@@ -220,9 +226,8 @@ class Shedder:
 
     def _lift_unneeded(self, now: float) -> None:
         for lane in list(self.limited):
-            most = min(
-                lane.slots, self.threads or lane.slots
-            )  # with no limit, only the pool's threads are left
+            # With no limit, a sync server has only its pool's threads.
+            most = min(lane.slots, self.threads or lane.slots)
             if lane.line.size or lane.running >= most or (self.interpreter_full and lane.running):
                 lane.needed_at = now
             elif now - lane.needed_at > max(_LIFT_AFTER, 2 * lane.history.latency):

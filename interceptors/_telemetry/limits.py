@@ -24,8 +24,8 @@ def _report(telemetry: Telemetry, compartment: str, change: Change) -> None:
     kind = "ended" if limit is None else "started"
     if telemetry.instruments is not None:
         labels: Attributes = {"guard.compartment": compartment, "rpc.method": method_label(method)}
-        labels |= {**telemetry.labels, "guard.change": kind, "guard.evidence": evidence}
-        telemetry.instruments.limit_changes.add(1, labels)
+        labels |= {"rpc.system.name": "grpc", "guard.change": kind, "guard.evidence": evidence}
+        telemetry.instruments.limit_changes.add(1, labels | telemetry.labels)
     topic = (telemetry.log_owner, method, evidence)
     if limit is None:
         sparingly(topic, logging.INFO, "Shed lifts the limit on %r (%s): %s", method, evidence, figures)

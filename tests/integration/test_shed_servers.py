@@ -87,8 +87,11 @@ def test_the_log_and_the_metrics_tell_of_a_limit(rig, caplog, code):
 
     eventually(refused_for_overload)
     eventually(lambda: "Shed limits 'rig.Service/UU' to " in caplog.text)
-    assert _points(reader, "guard.server.method_limit")[0].attributes["rpc.method"] == "rig.Service/UU"
+    named = {"rpc.method": "rig.Service/UU", "guard.compartment": "rig.Service"}
+    (point,) = eventually(lambda: refused_for_overload() and _points(reader, "guard.server.method_limit"))
+    assert point.attributes == {**named, "guard.side": "server"}
     never.set()
     eventually(lambda: client.call() and "Shed lifts the limit on 'rig.Service/UU' (calm)" in caplog.text)
-    changes = {point.attributes["guard.change"] for point in _points(reader, "guard.server.limit_changes")}
-    assert changes == {"started", "ended"}
+    changes = [dict(point.attributes) for point in _points(reader, "guard.server.limit_changes")]
+    assert {change["guard.change"] for change in changes} == {"started", "ended"}
+    assert {**named, "rpc.system.name": "grpc", "guard.change": "ended", "guard.evidence": "calm"} in changes

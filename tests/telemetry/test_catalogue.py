@@ -10,6 +10,8 @@ from interceptors._telemetry.metrics import Instruments
 from tests.support.components import ROOT, eventually
 from tests.support.rig import WAIT, Code, failing
 
+TESTED_WITH_THEIR_FEATURE = {"guard.server.method_limit", "guard.server.limit_changes"}
+
 
 def table(page, heading):
     """The rows of the table with this first heading. A cell is a list of its `names`, or its text."""
@@ -56,6 +58,7 @@ def test_the_metrics_page_lists_each_metrics_attributes(rig, sdk):
     assert reported == {
         name: {*more, *(() if kind == "gauge" else ("rpc.system.name", "rpc.method"))}
         for (name,), kind, _, more, _ in table("metrics.md", "metric")
+        if name not in TESTED_WITH_THEIR_FEATURE
     }
 
 
