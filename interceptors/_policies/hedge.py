@@ -1,0 +1,101 @@
+"""When a slow call gets a second attempt beside its first."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from dataclasses import dataclass
+
+from .. import _checks as checks
+from .retry import Retry
+
+_BURST = 10.0  # hedges that can be saved up
+_FEWEST, _SAMPLES, _MOST_SAMPLES = 20, 500, 5000
+_REFRESH = 50  # samples between two sortings
+_PAUSE = 1.0  # seconds with no hedge, after the backend has refused a call
+_LATE_STEP = 0.05
+_TOO_MANY_LATE = 0.2  # over the share of calls that should outlast the delay
+
+
+@dataclass(frozen=True, init=False)
+class Hedge:
+    """Sends a second attempt of a unary call that is taking long. The first good answer wins.
+
+    Hedges add at most `max_extra` of the calls. One is sent after `delay`, in seconds or a `timedelta`, or
+    with None once the call has outlasted all but `max_extra` of the method's recent calls.
+    """
+
+    max_extra: float
+    delay: float | None
+
+    def __init__(self, max_extra: float = 0.05, delay: checks.Duration | None = None) -> None:
+        checks.freeze(
+            self,
+            max_extra=checks.number("Hedge.max_extra", max_extra, 0, 1, above=True),
+            delay=checks.optional_seconds("Hedge.delay", delay, zero=True),
+        )
+
+
+def may_overlap(retry: Retry | None, *, own_key: bool, no_side_effects: bool, idempotent: bool) -> bool:
+    """Whether two attempts of a method may run at once. A losing write can land after the caller's next."""
+    if no_side_effects:
+        return True
+    if not own_key or retry is None or retry.max_attempts < 2:
+        return False
+    return idempotent if retry.codes is None else "UNAVAILABLE" in retry.codes
+
+
+class Hedger:
+    """One method's delay and budget."""
+
+    def __init__(self, policy: Hedge) -> None:
+        self._policy = policy
+        self._lock = threading.Lock()
+        self._latencies: deque[float] = deque(
+            maxlen=round(min(_MOST_SAMPLES, max(_SAMPLES, 10 / policy.max_extra)))
+        )
+        self._refresh_in = _FEWEST
+        self._tokens = 1.0
+        self._late = 0.0  # the share of the latest calls that outlasted the delay
+        self._paused_until = -math.inf
+        self.delay = policy.delay  # None while too little is known
+
+    def began(self) -> float | None:
+        """Counts a call. Returns the seconds after which to `ask` for its hedge, if at all."""
+        with self._lock:
+            self._tokens = min(_BURST, self._tokens + self._policy.max_extra)
+            self._late *= 1 - _LATE_STEP
+        return self.delay
+
+    def timed(self, latency: float) -> None:
+        """Takes a first attempt's time, or its time so far if its hedge won."""
+        if self._policy.delay is not None:
+            return
+        with self._lock:
+            self._latencies.append(latency)
+            self._refresh_in -= 1
+            if not self._refresh_in:
+                ordered = sorted(self._latencies)
+                self.delay = ordered[int((len(ordered) - 1) * (1 - self._policy.max_extra))]
+                self._refresh_in = min(_REFRESH, len(ordered) // 4)
+
+    def refused(self, now: float) -> None:
+        self._paused_until = now + _PAUSE
+
+    def ask(self, now: float) -> str | None:
+        """Spends a token on a hedge that is due, or else says why not."""
+        with self._lock:
+            self._late += _LATE_STEP
+            # Far more late calls than the delay allows for are no tail: everything has slowed.
+            slowed = self._policy.delay is None and self._late > self._policy.max_extra + _TOO_MANY_LATE
+            if slowed or now < self._paused_until:
+                return "overload"
+            if self._tokens < 1 - 1e-9:
+                return "budget"
+            self._tokens -= 1
+            return None
+
+    def refund(self) -> None:
+        with self._lock:
+            self._tokens = min(_BURST, self._tokens + 1)

@@ -1,0 +1,1 @@
+"""Which of a backend's replicas gets an attempt, and which are left out for a while."""

@@ -1,0 +1,91 @@
+"""Weighs how a replica answers one method against how its peers do.
+
+An outcome is bad if it is a failure or much slower than is usual for the method. The evidence is a
+cumulative sum test: that this replica is bad half of the time that its peers are good, against its being
+just like them. So what all replicas do alike, however bad, is evidence against none of them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+from .replica import Replica
+
+CONVINCING = 9.0  # three bad outcomes in a row, where the peers have next to none
+_GOOD = math.log(2)
+_MOST = 3 * CONVINCING
+_RAREST = 0.02  # peers count as bad at least this often, which caps what one outcome can prove
+
+_SLOW_TIMES, _SLOW_MARGIN = 3.0, 0.005  # slow is this many times the lower quartile, plus these seconds
+_SAMPLES, _FIRST_SAMPLES, _REFRESH = 64, 6, 32
+_MEMORY = 256  # outcomes at which all counts are halved
+
+
+class _Record:
+    __slots__ = ("bad", "failing", "outcomes", "suspicion")
+
+    def __init__(self) -> None:
+        self.outcomes = self.bad = self.suspicion = 0.0
+        self.failing = False  # its latest outcome
+
+
+class Evidence:
+    """One method's. The chooser calls it under its lock."""
+
+    def __init__(self) -> None:
+        self.slow = math.inf  # seconds from which an answer is slow
+        self._latencies: deque[float] = deque(maxlen=_SAMPLES)
+        self._refresh_in = _FIRST_SAMPLES
+        self._records: dict[Replica, _Record] = {}
+        self._outcomes = self._bad = 0.0
+
+    def timed(self, latency: float) -> None:
+        self._latencies.append(latency)
+        self._refresh_in -= 1
+        if not self._refresh_in:
+            ordered = sorted(self._latencies)
+            self.slow = _SLOW_TIMES * ordered[len(ordered) // 4] + _SLOW_MARGIN
+            self._refresh_in = min(len(ordered), _REFRESH)
+
+    def good(self, replica: Replica) -> None:
+        record = self._count(replica)
+        record.failing = False
+        if record.suspicion or replica.suspicion:
+            record.suspicion = max(0.0, record.suspicion - _GOOD)
+            replica.suspicion = max(0.0, replica.suspicion - _GOOD)
+
+    def bad(self, replica: Replica, *, failed: bool) -> None:
+        record = self._count(replica)
+        record.failing = failed
+        record.bad += 1
+        self._bad += 1
+        peers = max(_RAREST, (self._bad - record.bad + 0.25) / (self._outcomes - record.outcomes + 0.5))
+        weight = max(0.0, math.log((1 + peers) / (2 * peers)))
+        record.suspicion = min(_MOST, record.suspicion + weight)
+        replica.suspicion = min(_MOST, replica.suspicion + weight)
+
+    def _count(self, replica: Replica) -> _Record:
+        if self._outcomes >= _MEMORY:
+            self._outcomes, self._bad = self._outcomes / 2, self._bad / 2
+            for each in self._records.values():
+                each.outcomes, each.bad = each.outcomes / 2, each.bad / 2
+        if (record := self._records.get(replica)) is None:
+            record = self._records[replica] = _Record()
+        record.outcomes += 1
+        self._outcomes += 1
+        return record
+
+    def suspicion(self, replica: Replica) -> float:
+        """On this method or on all together, so that neither a rare method nor many methods hide a fault."""
+        record = self._records.get(replica)
+        return max(replica.suspicion, 0.0 if record is None else record.suspicion)
+
+    def failing(self, replica: Replica) -> bool:
+        return (record := self._records.get(replica)) is not None and record.failing
+
+    def forget(self, replica: Replica) -> None:
+        """It is no longer a peer that others are measured against."""
+        if (record := self._records.pop(replica, None)) is not None:
+            self._outcomes = max(0.0, self._outcomes - record.outcomes)
+            self._bad = max(0.0, self._bad - record.bad)
