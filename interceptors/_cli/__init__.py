@@ -1,0 +1,1 @@
+"""The commands of `python -m interceptors`. Each module adds its own to the parser."""
