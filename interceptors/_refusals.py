@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import grpc
@@ -12,7 +12,7 @@ from google.protobuf import any_pb2, duration_pb2, empty_pb2
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from . import _wire
+from . import _sdks, _wire
 
 _NOTE = "_guard_refusal"
 _RICH_STATUS = "grpc-status-details-bin"
@@ -31,7 +31,15 @@ class Refusal:
 
 
 def refusal(error: BaseException) -> Refusal | None:
-    """The refusal behind an error, or None if the handler may have run."""
+    """The refusal behind an error, also one that an SDK has wrapped. None if the handler may have run."""
+    *wrappers, inner = _sdks.layers(error)
+    found = _own_refusal(inner)
+    if found is not None and any(type(wrapper).__name__ == "RetryError" for wrapper in wrappers):
+        return replace(found, may_have_run=True)  # of the attempts before its last, nothing is known
+    return found
+
+
+def _own_refusal(error: BaseException) -> Refusal | None:
     if hasattr(error, _NOTE):
         noted: Refusal | None = getattr(error, _NOTE)
         return noted
