@@ -77,6 +77,7 @@ class Report:
         elif telemetry.tracer is not None:
             attributes["rpc.system.name"] = "grpc"
             attributes["rpc.method"] = name = method_label(self._method)
+            name = "grpc" if name == "_OTHER" else name  # as the semantic conventions say
             span = telemetry.tracer.start_span(name, parent, kind, attributes, start_time=began)
             if span.get_span_context().is_valid:  # a disabled SDK must not cut the trace
                 self._span = span

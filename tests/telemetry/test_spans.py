@@ -283,6 +283,7 @@ def test_callers_cannot_put_their_text_into_attributes(rig, sdk, monkeypatch):
 
     spans = sdk.spans(4)
     assert [span.attributes["rpc.method"] for span in spans] == [METHOD, *["_OTHER"] * 3]
+    assert [span.name for span in spans] == [METHOD, *["grpc"] * 3]
     assert not any("junk" in span.to_json() for span in spans)
     assert sdk.point("guard.server.no_deadline", rpc_method="_OTHER").value == 3
 
