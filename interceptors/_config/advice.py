@@ -31,7 +31,7 @@ def conflicts(side: str, table: Table) -> Iterator[tuple[Place, str]]:
 def unknown_keys(side: str, table: Table) -> Iterator[tuple[Place, str]]:
     known = protos.imported_names()
     for key in table.policies:
-        if key != EVERYTHING and not (protos.find_method(key) or protos.find_service(key)):
+        if key != EVERYTHING and not protos.is_imported(key):
             close = checks.nearest(key, known)
             fix = f'. Did you mean "{close}"?' if close else ""
             yield (side, key), f"matches no service or method of the imported protos{fix}"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import _checks as checks
-from . import source, spelling, values
+from . import limits, source, spelling, values
 from .policy import Policy, given
 from .schema import SIDES, fields_of
 from .source import Source
@@ -20,8 +20,12 @@ _MOST_MISTAKES = 20
 _MOST_NAME_PARTS = 12
 
 
+class Difference(str):
+    """A note on how the guards differ from grpcio. The file is not at fault, so it passes `--strict`."""
+
+
 class Document:
-    """`tables` has an entry for each side that the source names. `notes` are doubts, not errors."""
+    """`tables` has an entry for each side that the source names. `notes` are warnings, not errors."""
 
     def __init__(self, origin: Source) -> None:
         self.source = origin
@@ -45,6 +49,7 @@ def from_dict(data: Mapping[str, Any], side: str) -> Document:
     """Takes a whole document, or just the keys of `side`."""
     if not isinstance(data, Mapping):
         raise checks.wrong("policies", data, f'a mapping such as {{"{side}": {{"*": {{"timeout": "2s"}}}}}}')
+    limits.check_data("policies", data)
     whole = not data or any(name in SIDES or _is_misspelt_side(name, data[name]) for name in data)
     return _Reader(Source()).read(data if whole else {side: data})
 

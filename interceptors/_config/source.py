@@ -11,12 +11,10 @@ from typing import Any, TypeAlias
 
 from .. import _checks as checks
 from .._checks import PolicyError
-from . import spelling
+from . import limits, spelling
 from .spelling import Place
 
 Path: TypeAlias = str | os.PathLike[str]
-
-MAX_BYTES = 1_000_000
 
 # What a line that TOML rejects looks like, and the fix. The first match wins.
 _SLIPS = (
@@ -45,11 +43,10 @@ def read(path: Path) -> str:
         raise checks.wrong("path", path, "the path of a file")
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(limits.MAX_BYTES + 1)
     except OSError as error:
         raise PolicyError(f"{os.fspath(path)}: cannot be read: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise PolicyError(f"{os.fspath(path)}: the file is over 1 MB, the most that a policy file may be")
+    limits.check_size(os.fspath(path), len(data))
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -72,12 +69,13 @@ class Source:
         return ": ".join(filter(None, (file, spelling.place(place), text)))
 
     def parse(self) -> dict[str, Any]:
+        limits.check_text(str(self.name), self._text)
         try:
             return tomllib.loads(self._text)
         except tomllib.TOMLDecodeError as error:
             raise PolicyError(self._syntax(str(error))) from None
-        except (ValueError, RecursionError):
-            raise PolicyError(f"{self.name}: a value is too long or too deeply nested") from None
+        except ValueError:
+            raise PolicyError(f"{self.name}: a number is too long") from None
 
     def _syntax(self, error: str) -> str:
         found = re.search(r" \(at line (\d+), column (\d+)\)$", error)
@@ -95,11 +93,14 @@ class Source:
         """The first line that names each place. tomllib keeps no positions, so it parses each line's key."""
         lines: dict[Place, int] = {}
         header: Place = ()
-        for number, line in enumerate(self._text.split("\n"), 1):
-            if line.lstrip().startswith("["):
+        outlines = limits.outline(self._text).split("\n")
+        for number, (line, outline) in enumerate(zip(self._text.split("\n"), outlines, strict=True), 1):
+            if outline.lstrip().startswith("["):
                 header = place = _key_of(line.strip()) or header
-            else:
+            elif "=" in outline:
                 place = header + _key_of(f"{line.partition('=')[0]}= 0")
+            else:
+                continue
             for end in range(1, len(place) + 1):
                 lines.setdefault(place[:end], number)
         return lines

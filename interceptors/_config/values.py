@@ -19,6 +19,7 @@ _OTHER_NAMES = {
     "retries": "retry",
     "circuit_breaker": "breaker",
     "attempts": "max_attempts",
+    "multiplier": "backoff_multiplier",
     "rate": "per_second",
     "rps": "per_second",
     "qps": "per_second",

@@ -9,6 +9,7 @@ from . import Random
 from .budget import Budget, RetryBudget
 
 JITTER = 0.2
+MAX_MULTIPLIER = 1000  # its 99th power still fits in a float
 DEFAULT_BUDGET = RetryBudget()
 
 
@@ -27,6 +28,7 @@ class Retry:
     max_backoff: float
     attempt_timeout: float | None
     budget: RetryBudget | None
+    backoff_multiplier: float
 
     def __init__(
         self,
@@ -36,6 +38,7 @@ class Retry:
         max_backoff: checks.Duration = 2.0,
         attempt_timeout: checks.Duration | None = None,
         budget: RetryBudget | None = DEFAULT_BUDGET,
+        backoff_multiplier: float = 2.0,
     ) -> None:
         checks.freeze(
             self,
@@ -45,6 +48,9 @@ class Retry:
             max_backoff=checks.seconds("Retry.max_backoff", max_backoff, zero=True),
             attempt_timeout=checks.optional_seconds("Retry.attempt_timeout", attempt_timeout),
             budget=checks.optional("Retry.budget", budget, RetryBudget),
+            backoff_multiplier=checks.number(
+                "Retry.backoff_multiplier", backoff_multiplier, 0, MAX_MULTIPLIER, above=True
+            ),
         )
         if self.initial_backoff > self.max_backoff:
             allowed = f"at most max_backoff ({self.max_backoff:g} s)"
@@ -65,9 +71,9 @@ def safe_codes(policy: Retry, idempotent: bool) -> frozenset[str]:
 
 
 def delay(policy: Retry, attempts: int, pushback: float | None, random: Random) -> float:
-    """Seconds to wait after `attempts` attempts. Jitter never undercuts a pushback or passes the maximum."""
+    """Seconds to wait after `attempts` attempts. Jitter stays above a pushback and under `max_backoff`."""
     if pushback is not None:
         return pushback * (1 + JITTER * random())
-    middle = min(policy.initial_backoff * 2.0 ** (attempts - 1), policy.max_backoff)
+    middle = min(policy.initial_backoff * policy.backoff_multiplier ** (attempts - 1), policy.max_backoff)
     least = middle * (1 - JITTER)
     return least + (min(middle * (1 + JITTER), policy.max_backoff) - least) * random()

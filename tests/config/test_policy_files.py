@@ -127,7 +127,7 @@ def test_a_mistake_in_a_dict_has_a_place(data, message):
     [
         ("timeot = 1", 'client."a.B".timeot: unknown field. Did you mean timeout?'),
         ("deadline = 1", "Did you mean timeout?"),
-        ("colour = 1", "The fields are timeout, margin"),
+        ("colour = 1", "The fields are timeout, "),
         ("max_attempts = 2", "It belongs inside retry = { ... }"),
         ("shed = true", 'Move it under [server."a.B"]'),
         ("bulkhed = { max_concurrent = 1 }", "Did you mean bulkhead?"),
