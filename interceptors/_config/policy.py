@@ -105,6 +105,7 @@ class ClientPolicy(Policy):
     bulkhead: Bulkhead | Inherit | None = INHERIT
     fallback: Fallback | Inherit | None = INHERIT
     idempotency_key: bool | Inherit | None = INHERIT
+    inherit: bool | Inherit | None = INHERIT
     enforce: bool | Inherit = INHERIT
 
     _FIELDS: ClassVar = {
@@ -118,6 +119,7 @@ class ClientPolicy(Policy):
         "bulkhead": (partial(checks.optional, kind=Bulkhead), None),
         "fallback": (partial(checks.optional, kind=Fallback), None),
         "idempotency_key": (_switch, False),
+        "inherit": (_switch, True),
         "enforce": (checks.flag, True),
     }
 

@@ -16,6 +16,7 @@ from .._policies.gate import Gate
 from .._policies.latency import Latency
 from .._policies.line import Ticket
 from .._policies.rate_limit import Buckets
+from .._policies.traffic import Traffic
 from .._refusals import Refused
 from .._telemetry.hub import Telemetry
 from .._telemetry.reports import Report
@@ -72,6 +73,9 @@ class Plan:
         self.idle_timeout: float | None = values["idle_timeout"]
         self.latency = states.get("latency", name, None, Latency)
         self.counts: Counter[Hashable] = states.get("counts", name, None, Counter)
+        self.traffic: Traffic | None = None
+        if Traffic.wanted:
+            self.traffic = states.get("traffic", name, None, lambda: Traffic(states.clock))
 
         self.buckets: Buckets | None = None
         if (limit := values["rate_limit"]) is not None:
@@ -175,6 +179,10 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
             self.clear()
             if self._by_name:
                 self._report_keys()
+
+    def plan_again(self) -> None:
+        with self._lock:
+            self.update_table(self.table)
 
     def after_fork(self) -> None:
         """The parent's calls, threads and locks are not the child's. Only breakers carry over."""
