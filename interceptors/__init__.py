@@ -8,6 +8,7 @@ from ._policies.breaker import Breaker
 from ._policies.budget import RetryBudget
 from ._policies.bulkhead import Bulkhead
 from ._policies.fallback import Fallback
+from ._policies.hedge import Hedge
 from ._policies.rate_limit import RateLimit
 from ._policies.retry import Retry
 from ._policies.shed import Shed
@@ -21,6 +22,7 @@ __all__ = [
     "ClientGuard",
     "ClientPolicy",
     "Fallback",
+    "Hedge",
     "PolicyError",
     "RateLimit",
     "Refusal",

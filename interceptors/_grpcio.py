@@ -17,6 +17,8 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   a dropped stream (`DROPPING_CANCELS`). If the name goes, a stream that is read and dropped is cancelled.
 - An intercepted aio call has an `INTERCEPTORS_TASK`. Only an older grpcio needs it watched, so that an
   attempt ends when an interceptor beneath the guard crashes.
+- A sync channel's `_channel` tells its connectivity at once (`connectivity_of`), where `subscribe` takes a
+  thread for each channel and lags. If it goes, `guard.channel` raises AttributeError when it is made.
 - A closed channel raises with a fixed text (`is_closed_channel`). If it changes, a call that was waiting
   raises that error. A locally cancelled aio call has fixed details (`is_local_cancellation`). If they change,
   it counts as cancelled by the server, which is retried only if `Retry.codes` lists CANCELLED.
@@ -61,6 +63,7 @@ import gc
 import inspect
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -85,6 +88,7 @@ _CALLERS_FAULTS = (
     "CLIENT: Sent message larger than max",
     "Getting metadata from plugin failed",
 )
+_CONNECTIVITY = {state.value[0]: state for state in grpc.ChannelConnectivity}
 _FAILED_WRITE = "Internal error from Core"
 _LOCAL_CANCELLATIONS = ("Locally cancelled by application!", "Cancelled upon garbage collection!")
 _CLOSED_CHANNEL = ("Cannot invoke RPC", "Channel is closed")
@@ -212,6 +216,14 @@ def is_local_cancellation(error: Any) -> bool:
 
 def is_closed_channel(error: BaseException) -> bool:
     return isinstance(error, ValueError | aio.UsageError) and str(error).startswith(_CLOSED_CHANNEL)
+
+
+def connectivity_of(channel: Any) -> Callable[[], grpc.ChannelConnectivity]:
+    """A function that gives an open sync channel's state, and has it connect if it is idle."""
+    while not hasattr(channel, "check_connectivity_state"):  # instrumentation may have wrapped it
+        channel = channel._channel
+    check = channel.check_connectivity_state
+    return lambda: _CONNECTIVITY[check(True)]
 
 
 def loop_of(channel: aio.Channel) -> asyncio.AbstractEventLoop:

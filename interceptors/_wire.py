@@ -35,6 +35,7 @@ SHED = "shed"
 CANCELLED = "cancelled"
 BREAKER_OPEN = "breaker_open"
 THROTTLED = "throttled"
+NO_REPLICA = "no_replica"
 
 STATUS_OF = {
     EXPIRED: "DEADLINE_EXCEEDED",
@@ -45,6 +46,7 @@ STATUS_OF = {
     CANCELLED: "CANCELLED",
     BREAKER_OPEN: "UNAVAILABLE",
     THROTTLED: "RESOURCE_EXHAUSTED",
+    NO_REPLICA: "UNAVAILABLE",
 }
 
 NEVER = -1.0

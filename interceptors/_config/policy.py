@@ -12,6 +12,7 @@ from .. import _checks as checks
 from .._policies.breaker import Breaker
 from .._policies.bulkhead import Bulkhead
 from .._policies.fallback import Fallback
+from .._policies.hedge import Hedge
 from .._policies.rate_limit import RateLimit
 from .._policies.retry import Retry
 from .._policies.shed import Shed
@@ -99,6 +100,7 @@ class ClientPolicy(Policy):
     idle_timeout: checks.Duration | Inherit | None = INHERIT
     margin: checks.Duration | Inherit | None = INHERIT
     retry: Retry | Inherit | None = INHERIT
+    hedge: Hedge | Inherit | None = INHERIT
     breaker: Breaker | Inherit | None = INHERIT
     throttle: Throttle | Inherit | None = INHERIT
     rate_limit: RateLimit | Inherit | None = INHERIT
@@ -113,6 +115,7 @@ class ClientPolicy(Policy):
         "idle_timeout": (checks.optional_seconds, None),
         "margin": (_margin, 0.005),
         "retry": (partial(checks.optional, kind=Retry), Retry()),
+        "hedge": (partial(checks.optional, kind=Hedge), None),
         "breaker": (partial(checks.optional, kind=Breaker), Breaker()),
         "throttle": (partial(checks.optional, kind=Throttle), None),
         "rate_limit": (partial(checks.optional, kind=RateLimit), None),

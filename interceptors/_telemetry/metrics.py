@@ -26,6 +26,9 @@ _GAUGES: dict[str, tuple[str, str, Callable[[list[float]], float]]] = {
     "guard.client.breaker.state": ("{state}", "0 closed, 1 half-open, 2 open", max),
     "guard.client.retry_budget": ("{retry}", "Retries that the budget would allow at once", min),
     "guard.client.clock_skew": ("s", "Shift of the absolute deadlines sent", functools.partial(max, key=abs)),
+    "guard.client.replica.share": ("1", "A replica's share of its channel's recent attempts", max),
+    "guard.client.replica.latency": ("s", "A replica's recent mean time to answer a unary call", max),
+    "guard.client.replica.state": ("{state}", "0 ready, 1 warming, 2 shunned, 3 draining, 4 down", max),
 }
 
 
@@ -59,6 +62,7 @@ class Instruments:
         )
         self.retries = counter("guard.client.retries", "{retry}", "Retries made, or that would have been")
         self.withheld = counter("guard.client.retries_withheld", "{retry}", "Retries not made")
+        self.hedges = counter("guard.client.hedges", "{hedge}", "Hedges that were due, by outcome")
         self.fallbacks = counter("guard.client.fallbacks", "{call}", "Degraded answers")
         for name, (unit, description, _) in _GAUGES.items():
             meter.create_observable_gauge(name, [functools.partial(self._observe, name)], unit, description)
