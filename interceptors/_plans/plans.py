@@ -198,9 +198,7 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
         return [
             key
             for key in self.table.policies
-            if key != EVERYTHING
-            and key not in seen
-            and not (protos.find_method(key) or protos.find_service(key))
+            if key != EVERYTHING and key not in seen and not protos.is_imported(key)
         ]
 
     def _report_keys(self) -> None:
