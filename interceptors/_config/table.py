@@ -18,6 +18,7 @@ _EXEMPT_SERVICES = (
     "grpc.health.v1.Health",
     "grpc.reflection.v1.ServerReflection",
     "grpc.reflection.v1alpha.ServerReflection",
+    "grpc_guards.v1.Status",
 )
 _LIMITS = ("rate_limit", "shed", "bulkhead", "throttle", "breaker", "fallback", "idle_timeout")
 

@@ -110,6 +110,7 @@ class Inbox:
     def _span(self, fields: dict[str, str]) -> Iterator[None]:
         attributes = {
             "messaging.system": "kafka",
+            "messaging.operation.name": "process",
             "messaging.operation.type": "process",
             "messaging.message.id": fields[ID_HEADER],
             "guard.inbox.consumer": self._consumer,

@@ -61,6 +61,7 @@ def test_a_record_carries_the_event_and_its_trace_to_the_consumer(outbox, engine
         inside = trace.get_current_span().get_span_context()
     handler, process = spans.get_finished_spans()
     assert new and inside == process.context and process.attributes["guard.inbox.outcome"] == "new"
+    assert process.attributes["messaging.operation.name"] == process.name.split()[0] == "process"
     assert (process.parent.span_id, inside.trace_id) == (handler.context.span_id, handler.context.trace_id)
 
 
