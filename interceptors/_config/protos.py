@@ -33,6 +33,12 @@ def declared_idempotent(method: str) -> bool:
     return found is not None and found.GetOptions().idempotency_level != unknown
 
 
+def has_no_side_effects(method: str) -> bool:
+    found = find_method(method)
+    level = descriptor_pb2.MethodOptions.NO_SIDE_EFFECTS
+    return found is not None and found.GetOptions().idempotency_level == level
+
+
 def is_imported(key: str) -> bool:
     """Whether an imported module defines "pkg.Service" or "pkg.Service/Method"."""
     return bool(find_method(key) or find_service(key)) or key in _cloud_client_names()
