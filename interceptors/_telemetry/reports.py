@@ -189,10 +189,16 @@ class ClientReport(Report):
         except Exception:
             fault("Starting a span")
 
-    def attempted(self, number: int, status: str, duration: float, refused: str | None) -> None:
+    def attempted(
+        self, number: int, status: str, duration: float, refused: str | None, replica: str | None = None
+    ) -> None:
         facts: Attributes = {"guard.attempt": number, "rpc.status_code": status, "guard.duration": duration}
         if refused:
             facts["guard.refused"] = refused
+        if replica:
+            facts["guard.replica"] = self._at_end["guard.replica"] = replica
+            if self.borrowed:
+                self._annotate({"guard.replica": replica})
         try:
             if not self.borrowed or self._span.is_recording():
                 self._span.add_event("guard.attempt", facts)
@@ -211,6 +217,12 @@ class ClientReport(Report):
         self._annotate({"guard.retry.withheld": reason})
         if self._instruments:
             self._instruments.withheld.add(1, {**self._labels, "guard.reason": reason})
+
+    @harmless
+    def hedged(self, outcome: str) -> None:
+        self._annotate({"guard.hedge": outcome})
+        if self._instruments:
+            self._instruments.hedges.add(1, {**self._labels, "guard.outcome": outcome})
 
     @harmless
     def degraded(self, source: str) -> None:
