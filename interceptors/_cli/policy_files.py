@@ -78,7 +78,7 @@ def _check(arguments: argparse.Namespace) -> int:
             doubts += advice.unknown_keys(side, table)
     _warn(loaded, doubts)
     counts = [_count(len(table.policies), f"{side} key") for side, table in loaded.tables.items()]
-    fails = bool(doubts) and arguments.strict
+    fails = arguments.strict and not all(isinstance(text, document.Difference) for _, text in doubts)
     verdict = "fails --strict" if fails else "is valid"
     print(f"{arguments.file} {verdict}: {', '.join([*counts, _count(len(doubts), 'warning')])}")
     if not arguments.modules:
@@ -88,7 +88,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _explain(arguments: argparse.Namespace) -> int:
     loaded, method = _load(arguments), arguments.method
-    if arguments.modules and protos.find_method(method) is None:
+    if arguments.modules and not protos.is_imported(method):
         close = checks.nearest(method, [name for name in protos.imported_names() if "/" in name])
         fix = f". Did you mean {close}?" if close else ""
         print(f"warning: {method} is not a method of the imported protos{fix}", file=sys.stderr)
