@@ -32,7 +32,7 @@ def unwrapped(error: BaseException) -> BaseException:
     return list(layers(error))[-1]
 
 
-def ending_retries(error: Any, exceeded: type[Exception]) -> BaseException:
+def ending_retries(error: Any, exceeded: Any) -> BaseException:
     """Takes a local refusal that no retry can mend, and returns what to raise.
 
     Google's generated clients cannot see an inherited deadline, and some retry every status that could say it
