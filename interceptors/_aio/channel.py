@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from functools import partial
+from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, ClassVar, Self
 
 import grpc
@@ -15,6 +16,8 @@ from .._client.attempt import REQUEST_STREAM, RESPONSE_STREAM, UNARY
 from .._client.call import ClientCall
 from .._client.outgoing import Method
 from .._client.plan import ClientPlan
+from .._client.replicas.pool import Pool
+from .._client.replicas.route import Route
 from .._plans.plans import Plans
 from .._telemetry import official
 from . import handle
@@ -26,14 +29,15 @@ class _MultiCallable:
     _shape: ClassVar[int]
     _handle: ClassVar[Any]
 
-    def __init__(self, channel: Channel, path: str, inner: Any) -> None:
+    def __init__(self, channel: Channel, path: str, make: Callable[[aio.Channel], Any]) -> None:
         self._plans = channel._guard_plans
         self._calls = channel._guard_calls
         self._loop = _grpcio.loop_of(channel)
-        self._inner = inner
+        self._inner = make(channel._guarded)
         self._path = path
         spans_below = any(map(official.wraps, _grpcio.interceptors_of(channel)))
-        self._method = Method(path, self._shape, refusing, spans_below)
+        route = None if channel._guard_pool is None else Route(channel._guard_pool, make)
+        self._method = Method(path, self._shape, refusing, spans_below, route)
 
     def __call__(
         self,
@@ -47,13 +51,14 @@ class _MultiCallable:
     ) -> Any:
         if self._calls.closed:
             raise aio.UsageError("Channel is closed.")
-        send = self._inner
-        if credentials is not None or wait_for_ready is not None or compression is not None:
-            send = partial(
-                send, credentials=credentials, wait_for_ready=wait_for_ready, compression=compression
-            )
         call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, wait_for_ready)
-        driver = Driver(call, send, request, metadata, self._loop, self._calls)
+        driver = Driver(call, self._inner, request, metadata, self._loop, self._calls)
+        if credentials is not None or wait_for_ready is not None or compression is not None:
+            driver.options = {
+                "credentials": credentials,
+                "wait_for_ready": wait_for_ready,
+                "compression": compression,
+            }
         if (attempt := driver.start()) is not None:
             token = None if call.attempt_context is None else otel.attach(call.attempt_context)
             try:
@@ -107,8 +112,9 @@ class _StreamStream(_StreamRequest, aio.StreamStreamMultiCallable):  # type: ign
 
 
 class Channel(aio.Channel):
-    def __init__(self, plans: Plans[ClientPlan], channel: aio.Channel) -> None:
+    def __init__(self, plans: Plans[ClientPlan], channel: aio.Channel, pool: Pool | None = None) -> None:
         self._guard_plans = plans
+        self._guard_pool = pool
         self._guard_calls = Calls()
         self._guarded = channel
 
@@ -117,16 +123,16 @@ class Channel(aio.Channel):
         return getattr(object.__getattribute__(self, "_guarded"), name)
 
     def unary_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
-        return _UnaryUnary(self, method, self._guarded.unary_unary(method, *arguments, **named))
+        return _UnaryUnary(self, method, methodcaller("unary_unary", method, *arguments, **named))
 
     def unary_stream(self, method: str, *arguments: Any, **named: Any) -> Any:
-        return _UnaryStream(self, method, self._guarded.unary_stream(method, *arguments, **named))
+        return _UnaryStream(self, method, methodcaller("unary_stream", method, *arguments, **named))
 
     def stream_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
-        return _StreamUnary(self, method, self._guarded.stream_unary(method, *arguments, **named))
+        return _StreamUnary(self, method, methodcaller("stream_unary", method, *arguments, **named))
 
     def stream_stream(self, method: str, *arguments: Any, **named: Any) -> Any:
-        return _StreamStream(self, method, self._guarded.stream_stream(method, *arguments, **named))
+        return _StreamStream(self, method, methodcaller("stream_stream", method, *arguments, **named))
 
     def get_state(self, try_to_connect: bool = False) -> grpc.ChannelConnectivity:
         return self._guarded.get_state(try_to_connect)
@@ -149,6 +155,9 @@ class Channel(aio.Channel):
                 grace = max(0.0, until - loop.time())
             for driver in list(calls.waiting):
                 driver.cancel()
+        await self._close_beneath(grace)
+
+    async def _close_beneath(self, grace: float | None) -> None:
         await self._guarded.close(grace)
 
     async def __aenter__(self) -> Self:

@@ -57,6 +57,9 @@ class _DoneCallback:
 class Driver:
     """An `rpc` is grpcio's call object for one attempt."""
 
+    options: dict[str, Any] | None = None  # further arguments of `send`
+    _hedge_timer: asyncio.TimerHandle | None = None
+
     def __init__(
         self,
         call: ClientCall,
@@ -94,7 +97,7 @@ class Driver:
         """Returns the first attempt if it may go at once. The adapter then calls `send` and `follow`."""
         step = self.call.next()
         if isinstance(step, Attempt):
-            if self.call.shape:
+            if self.call.shape or self.call.wants_more:
                 self._request = self.call.keep(self._request)
             return step
         if isinstance(step, BaseException):
@@ -109,7 +112,10 @@ class Driver:
         if metadata:  # of the caller's kind: an older grpcio sorts only some kinds by key
             metadata = aio.Metadata(*metadata) if not given or isinstance(given, aio.Metadata) else metadata
             metadata = list(metadata) if isinstance(given, list) and given else metadata
-        return self._send(self._request, timeout=attempt.timeout, metadata=metadata)
+        send = attempt.via or self._send
+        if self.options is None:
+            return send(self._request, timeout=attempt.timeout, metadata=metadata)
+        return send(self._request, timeout=attempt.timeout, metadata=metadata, **self.options)
 
     def follow(self, attempt: Attempt, rpc: Any) -> None:
         if attempt.settled or self.over:
@@ -131,8 +137,8 @@ class Driver:
                 self._spawn(self._listen(attempt, rpc))
             if self.call.plan.gate is not None:  # a loop that shuts down cancels the task, and frees the slot
                 self._spawn(self.final())
-        if self.call.wants_more:
-            self._resume()
+        if self.call.wants_more and not self.over:  # most calls end first, and a timer costs less than a task
+            self._hedge_timer = self._loop.call_later(self.call.due_in(), self._resume)
 
     def _resume(self) -> None:
         if self._signal is None:
@@ -215,8 +221,9 @@ class Driver:
             return
         call = self.call
         if not (call.has_waited and _grpcio.is_closed_channel(error)):
-            self._failed = rpc
             call.failed(attempt, error, may_retry=not (self._stopping or self._calls.closed))
+            if call.would_raise(error):
+                self._failed = rpc
         elif self._failed is None:
             self._cancelled(Ended())
             return
@@ -280,6 +287,8 @@ class Driver:
     def _end(self, rpc: Any) -> None:
         self.over, self.attempt, self.rpc = True, None, rpc
         self._failed = self._request = None
+        if self._hedge_timer is not None:
+            self._hedge_timer.cancel()
         if self._changed is not None:
             self.notify()
         while self._rpcs:

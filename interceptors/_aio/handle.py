@@ -147,17 +147,19 @@ class _UnaryResponse(_Handle):
     def __await__(self) -> Generator[Any, None, Any]:
         driver = self._driver
         attempt, rpc = driver.attempt, driver.rpc
-        if attempt is not None and not (driver.call.shape or attempt.wants_trailers):  # the short way
+        if attempt is not None and not driver.call.shape:  # the short way
             driver.reading = attempt
             try:
-                response = yield from rpc.__await__()
+                response, trailers = (yield from rpc.__await__()), None
+                if attempt.wants_trailers:
+                    trailers = yield from rpc.trailing_metadata().__await__()
             except BaseException as error:
                 driver.reading = None
                 if isinstance(error, GeneratorExit):
                     raise
                 yield from self._recover(attempt, rpc, error).__await__()
             else:
-                driver.succeeded(attempt, response, None)
+                driver.succeeded(attempt, response, trailers)
                 return response
         return (yield from self._do(_itself, reads=True).__await__())
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 
 from .._config.table import Resolved
 from .._plans.plans import Plan, States
+from .._policies.replicas.replica import Replica
 from .._refusals import Failure, Refused
 from .._telemetry.reports import ClientReport
 
@@ -27,6 +28,23 @@ class Call(Protocol):
     clock: Callable[[], float]
     """The clock of deadlines and waits. A policy's own state goes by `States.clock`, which tests may stop."""
     report: ClientReport | None
+    status: str
+    """OK as soon as an attempt has succeeded, which is before the others are settled."""
+    tried: tuple[Replica, ...]
+    """The replicas that its attempts have gone to."""
+    same_replica: bool
+    """Its next attempt only corrects a deadline for the last replica's clock."""
+
+    @property
+    def name(self) -> str:
+        """Of its plan: pkg.Service/Method."""
+
+    @property
+    def safe_to_retry(self) -> bool:
+        """After UNAVAILABLE."""
+
+    def others_answer(self, attempt: Attempt) -> bool:
+        """Whether a replica other than this attempt's is known to serve the method."""
 
     def wake(self) -> None:
         """Ends the call's wait, so that the stages are asked again. Any thread may call it."""
@@ -34,12 +52,18 @@ class Call(Protocol):
     def overlap(self, delay: float) -> None:
         """Asks for one more attempt of a unary call after `delay`, beside those that are still running.
 
-        The stage must know that this is safe. A blocking call has no thread to send it on, and does not.
+        The stage must know that this is safe. It is dropped if a stage would make it wait.
         """
 
 
 class Attempt:
     """Owns its permits until it is settled. Times are on the call's clock."""
+
+    # Few attempts have their own values for these.
+    is_hedge = False  # it began while another was running
+    replica: Replica | None = None
+    via: Any = None  # that replica's multicallable
+    draining = False  # its trailers had the drain mark
 
     def __init__(self, call: Call, began: float) -> None:
         self.call = call

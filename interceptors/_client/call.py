@@ -16,18 +16,21 @@ from typing import Any
 
 from opentelemetry.context import Context, get_current
 
-from .. import _refusals, _wire
+from .. import _refusals, _sdks, _wire
 from .._policies import Clock, Random
-from .._policies.skew import LISTEN_EVERY
+from .._policies.replicas.replica import Replica
+from .._policies.skew import LISTEN_EVERY, Skew
 from .._refusals import Failure, Refusal, Refused
-from .._scope import CURRENT
+from .._scope import CURRENT, EMPTY
 from .._telemetry.propagation import with_trace_headers
 from .._telemetry.reports import ClientReport
 from .._wire import DEADLINE, NORMAL
+from ..deadline import Exceeded
 from . import outgoing
 from .attempt import REQUEST_STREAM, RESPONSE_STREAM, Attempt
 from .degrade import Degrader
 from .plan import ClientPlan
+from .replicas.route import Route
 from .retrying import Retries
 
 _CALLER_LEFT = Refused(_wire.CANCELLED, "not sent, as the inbound call that it serves was cancelled")
@@ -38,7 +41,7 @@ class ClientCall:
         "_due", "_error", "_failure", "_inbound", "_never_ran", "_random", "_retries", "_running",
         "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context", "attempts", "began", "clock",
         "committed", "degrader", "finished", "has_waited", "metadata", "method", "on_wake", "plan",
-        "priority", "report", "shape", "status", "wait_for_ready", "wants_more",
+        "priority", "report", "same_replica", "shape", "status", "tried", "wait_for_ready", "wants_more",
     )  # fmt: skip
 
     def __init__(
@@ -75,6 +78,8 @@ class ClientCall:
         self.attempts = 0  # that have been sent
         self._never_ran = 0  # of those: refused by a server with that promise, or stopped by a closed channel
         self._retries: Retries | None = None
+        self.tried: tuple[Replica, ...] = ()
+        self.same_replica = False
         self.on_wake: Callable[[], object] | None = None  # how an adapter's wait is ended
         self.has_waited = False  # for a stage or a retry
         self.committed = False  # the caller has seen a part of one attempt, so no other may follow
@@ -83,7 +88,7 @@ class ClientCall:
         self.status = "CANCELLED"
         self.finished = False
 
-        scope = CURRENT.get()
+        scope = CURRENT.get() if plan.inherit else EMPTY
         self._inbound = scope.inbound
         if timeout is not None or scope.at is not None or plan.timeout is not None:
             self.at, self._source = outgoing.earliest_deadline(plan, shape, timeout, scope, now)
@@ -112,6 +117,17 @@ class ClientCall:
         if not report.borrowed:
             self.metadata = with_trace_headers(self.metadata, report.context)
             self.attempt_context = report.context if spans_below else None
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    @property
+    def safe_to_retry(self) -> bool:
+        return "UNAVAILABLE" in self.plan.safe_codes and self.shape != REQUEST_STREAM and self.plan.enforce
+
+    def others_answer(self, attempt: Attempt) -> bool:
+        return (route := self.method.route) is not None and route.others_answer(attempt)
 
     def time_left(self) -> float | None:
         return None if self.at is None else self.at - self.clock()
@@ -160,6 +176,12 @@ class ClientCall:
                 return self._rest(now)
             self._unsent = attempt = Attempt(self, now)
             self.wants_more = False
+            if self._running:
+                attempt.is_hedge = True
+        if (route := self.method.route) is not None and (
+            step := self._route(route, attempt, now)
+        ) is not None:
+            return step
         verdict: Refused | float | None = None
         if at is not None and not at > now:
             verdict = self._expired(now - at)
@@ -183,7 +205,32 @@ class ClientCall:
             self._stamp(attempt, now)
         attempt.number = self.attempts = self.attempts + 1
         self._running.append(attempt)
+        if route is not None and attempt.replica is not None:
+            self.tried += (attempt.replica,)
         return attempt
+
+    def _route(self, route: Route, attempt: Attempt, now: float) -> float | BaseException | None:
+        """None once the attempt has its replica. Even an observed call must wait for one."""
+        if (verdict := route.admit(attempt, now)) is None:
+            return None
+        if self._running:
+            self._drop_unsent()
+            return math.inf
+        left, enforce = self.time_remaining(), self.plan.enforce
+        if left == 0:
+            verdict = Refused(_wire.EXPIRED, "not sent, as no replica was connected by its deadline")
+        elif enforce and self._inbound is not None and self._inbound.caller_left():
+            verdict = _CALLER_LEFT
+        if not isinstance(verdict, Refused):
+            self.has_waited = True
+            return verdict if left is None else min(verdict, left)
+        if enforce:
+            self.plan.count(verdict, self.report)
+        return self._refuse(verdict)
+
+    def due_in(self) -> float:
+        """The seconds until the attempt that it `wants_more` of."""
+        return self._due - self.clock()
 
     def _rest(self, now: float) -> float | BaseException:
         if self.wants_more:
@@ -199,12 +246,14 @@ class ClientCall:
         self, attempt: Attempt, verdict: Refused | float, now: float
     ) -> float | BaseException | None:
         """None for a call that is only observed, and goes all the same."""
-        if not isinstance(verdict, Refused):
-            self.has_waited = True
-            return verdict if self.at is None else min(verdict, self.at - now)
         if self._running:  # they decide, without this one
             self._drop_unsent()
             return math.inf
+        if not isinstance(verdict, Refused):
+            if self.method.route is not None:  # it chooses afresh after the wait
+                attempt.give_back((self.method.route,))
+            self.has_waited = True
+            return verdict if self.at is None else min(verdict, self.at - now)
         self.plan.count(verdict, self.report)
         if self.plan.enforce:
             return self._refuse(verdict)
@@ -216,6 +265,8 @@ class ClientCall:
         plan, at = self.plan, self.at
         if not plan.enforce:
             attempt.timeout, self._sent_at = self._timeout, now
+            if self.has_waited and self._timeout is not None:  # for a replica
+                attempt.timeout = self.time_remaining()
             return
         cap = plan.attempt_timeout
         if cap is not None and not self.shape and (at is None or now + cap < at):
@@ -224,10 +275,12 @@ class ClientCall:
             attempt.metadata += ((_wire.ATTEMPT, str(self.attempts)),)
             if self._retries is not None:
                 self._retries.sent()
+            if attempt.is_hedge:
+                attempt.metadata = outgoing.as_hedge(attempt.metadata)
         if at is not None:
             attempt.timeout = left = at - now
             attempt.sent_wall = wall = time()
-            skew = plan.skew
+            skew = plan.skew if attempt.replica is None else attempt.replica.skew or plan.skew
             attempt.shift = shift = skew.shift
             attempt.metadata += ((DEADLINE, str(int((wall + left + shift) * 1e6))),)
             if shift or now >= skew.listen_at:
@@ -268,9 +321,9 @@ class ClientCall:
             attempt.latency = took = self.clock() - attempt.sent_at
             self.plan.latency.record(took)
         self.status = attempt.code = "OK"
-        self._settle(attempt)
         if trailers:
-            self._read_server_time(attempt, dict(iter(trailers)))
+            self._read_trailers(attempt, dict(iter(trailers)))
+        self._settle(attempt)
         if self.degrader is not None:
             self.degrader.remember(response)
         self._finish()
@@ -279,19 +332,34 @@ class ClientCall:
         """Takes any exception. While another attempt runs, that one decides."""
         if attempt.settled:
             return
-        attempt.error = self._error = error
-        attempt.failure = self._failure = failure = Failure.of(error, self.method.name)
+        attempt.error = error
+        attempt.failure = failure = Failure.of(error, self.method.name)
+        if self._is_answered() and (attempt.is_hedge or failure is None or failure.outage):
+            may_retry = False
+        else:
+            self._error, self._failure = error, failure
         attempt.code = "UNKNOWN" if failure is None else failure.code
         self._never_ran += failure is not None and not failure.may_have_run
+        skewed = failure is not None and self._read_trailers(attempt, failure.trailers)
         self._settle(attempt)
         attempt.error = None  # its traceback leads back to the attempt
-        skewed = failure is not None and self._read_server_time(attempt, failure.trailers)
         self._drop_unsent()
         if may_retry and not self._running:
-            self._retries = retries = self._retries or Retries(self.plan, self.report, self._random)
+            self._retries = retries = self._retries or Retries(
+                self.plan, self.method.route, self.report, self._random
+            )
             delay = retries.delay(attempt, self.attempts, skewed=skewed, committed=self.committed)
             if delay is not None:
                 self._due, self.wants_more, self.has_waited = self.clock() + delay, True, True
+
+    def _is_answered(self) -> bool:
+        """An attempt that ran beside another gave an error such as NOT_FOUND, which must not be lost."""
+        failure = self._failure
+        return failure is not None and not failure.outage and failure.code not in self.plan.safe_codes
+
+    def would_raise(self, error: BaseException) -> bool:
+        """Whether this is the error that the caller gets, unless an attempt yet succeeds."""
+        return error is self._error
 
     def closed(self, attempt: Attempt, cancelled: BaseException) -> None:
         """The channel has closed, so the attempt did not go. With no earlier error, the call's is this."""
@@ -311,19 +379,27 @@ class ClientCall:
             stage.settle(attempt, permit)
         if self.report is not None and attempt.code is not None:
             refused = None if attempt.failure is None else attempt.failure.refused
-            self.report.attempted(attempt.number, attempt.code, self.clock() - attempt.sent_at, refused)
+            address = None if attempt.replica is None else attempt.replica.address
+            took = self.clock() - attempt.sent_at
+            self.report.attempted(attempt.number, attempt.code, took, refused, address)
 
     def _drop_unsent(self) -> None:
         attempt, self._unsent, self.wants_more = self._unsent, None, False
         if attempt is not None:
-            attempt.give_back(self.plan.stages)
+            attempt.give_back(tuple(attempt.permits))
 
-    def _read_server_time(self, attempt: Attempt, trailers: dict[str, Any]) -> bool:
+    def _read_trailers(self, attempt: Attempt, trailers: dict[str, Any]) -> bool:
         """True if the server's clock proves that it saw too early a deadline."""
+        if _wire.DRAINING in trailers:
+            attempt.draining = True
         server = _wire.parse_time(trailers.get(_wire.SERVER_TIME))
         if server is None or (sent := attempt.sent_wall) is None:
             return False
-        return self.plan.skew.observe(sent, server, sent + self.clock() - attempt.sent_at, attempt.shift)
+        times = sent, server, sent + self.clock() - attempt.sent_at, attempt.shift
+        if (replica := attempt.replica) is not None:  # the plan's is for replicas that have not told theirs
+            replica.skew = replica.skew or Skew(self.clock)
+            replica.skew.observe(*times)
+        return self.plan.skew.observe(*times)
 
     # The end
 
@@ -334,7 +410,11 @@ class ClientCall:
             return self._give_up(local=False)
         self._error = self.method.refusing(refused, self.method.name)
         self._failure = Failure.of(self._error, None)
-        return self._give_up(local=True)
+        error = self._give_up(local=True)
+        for_good = refused is _CALLER_LEFT or (
+            refused.reason == _wire.EXPIRED and self._source == "inherited"
+        )
+        return _sdks.ending_retries(error, Exceeded) if for_good and self.finished else error
 
     def _give_up(self, *, local: bool) -> BaseException:
         error, failure = self._error, self._failure
@@ -388,6 +468,10 @@ class ClientCall:
         if failure is not None and failure.outage and failure.code == self.status and self._inbound:
             self._inbound.blame_downstream(failure.refused or failure.downstream)
         self._error = None  # its traceback leads back to us
+        if (traffic := self.plan.traffic) is not None:
+            took = self.clock() - self.began if self.attempts > self._never_ran else None
+            had = None if self.at is None else self.at - self.began
+            traffic.ended(self.status, took, had, streams=bool(self.shape))
         if self.report is not None:
             self.report.end(self.status, self.clock() - self.began, self.time_left(), self.attempts)
 

@@ -12,6 +12,7 @@ from .._grpcio import NO_DEADLINE
 from .._refusals import Refused
 from .._scope import EMPTY, Scope
 from .plan import ClientPlan
+from .replicas.route import Route
 
 
 @dataclass(slots=True)
@@ -24,6 +25,8 @@ class Method:
     """Makes the adapter's kind of error from a refusal and the path."""
     spans_below: bool = False
     """The official instrumentation makes a span for each attempt."""
+    route: Route | None = None
+    """On a channel that has replicas to choose from."""
 
     @property
     def name(self) -> str:
@@ -57,6 +60,12 @@ def own_metadata(plan: ClientPlan, given: Any, scope: Scope, at: float | None) -
         if key == _wire.PRIORITY and (rank := _wire.parse_priority(value)) is not None:
             priority = rank
     return tuple(pairs), priority
+
+
+def as_hedge(metadata: Any) -> Any:
+    """At the lowest priority, so that a server under load refuses hedges before calls."""
+    rest = (pair for pair in metadata if pair[0] != _wire.PRIORITY)
+    return (*rest, (_wire.PRIORITY, _wire.PRIORITIES[-1]))
 
 
 def with_idempotency_key(metadata: Any) -> Any:

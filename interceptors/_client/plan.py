@@ -26,6 +26,7 @@ class ClientPlan(Plan):
         values, name, clock = resolved.values, self.name, states.clock
         self.margin: float = values["margin"]
         self.idempotency_key: bool = values["idempotency_key"] and self.enforce
+        self.inherit: bool = values["inherit"]
         self.skew = skew_of(states)
 
         self.retry: retry.Retry | None = values["retry"]

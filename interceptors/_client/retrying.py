@@ -8,6 +8,7 @@ from .._refusals import Failure
 from .._telemetry.reports import ClientReport
 from .attempt import REQUEST_STREAM, Attempt
 from .plan import ClientPlan
+from .replicas.route import Route
 
 _SKEW_REPEATS = 2
 _SLOW = 0.2  # of an attempt's time
@@ -16,8 +17,11 @@ _SLOW = 0.2  # of an attempt's time
 class Retries:
     """One call's retries, made at its first failure. One that is not sent after all costs nothing."""
 
-    def __init__(self, plan: ClientPlan, report: ClientReport | None, random: Random) -> None:
+    def __init__(
+        self, plan: ClientPlan, route: Route | None, report: ClientReport | None, random: Random
+    ) -> None:
         self._plan = plan
+        self._route = route
         self._report = report
         self._random = random
         self._skew_repeats = 0
@@ -29,7 +33,7 @@ class Retries:
         The call has `sent` attempts so far. `skewed` says that the server saw too early a deadline, and
         `committed` that the caller has seen a part of this attempt.
         """
-        failure = attempt.failure
+        failure, attempt.call.same_replica = attempt.failure, False
         if failure is None or not (failure.outage or failure.code in self._plan.safe_codes):
             return None
         if committed or attempt.call.shape == REQUEST_STREAM:
@@ -37,6 +41,7 @@ class Retries:
         timed_out = failure.refused in (_wire.EXPIRED, _wire.CANNOT_FINISH)
         if skewed and timed_out and self._skew_repeats < _SKEW_REPEATS and self._safe(attempt, failure):
             self._skew_repeats += 1
+            attempt.call.same_replica = True
             return 0.0
         return self._backoff(attempt, failure, sent - self._skew_repeats)
 
@@ -69,9 +74,10 @@ class Retries:
             return self._withhold("not_safe") if expected else None
         if attempts >= policy.max_attempts:
             return self._withhold("attempts")
-        if at is None and (failure.pushback or 0) > policy.max_backoff:
+        elsewhere = self._route is not None and self._route.goes_elsewhere(attempt, failure)
+        if at is None and (failure.pushback or 0) > policy.max_backoff and not elsewhere:
             return self._withhold("pushback")
-        delay = retry.delay(policy, attempts, failure.pushback, self._random)
+        delay = 0.0 if elsewhere else retry.delay(policy, attempts, failure.pushback, self._random)
         if at is not None and now + delay + plan.latency.quantiles(now)[0] >= at:
             return self._withhold("deadline")
         costly = policy.budget is retry.DEFAULT_BUDGET and _was_slow(attempt, now)
@@ -91,10 +97,12 @@ class Retries:
 
 
 def _cut_short(attempt: Attempt) -> bool:
-    return attempt.cut_short and attempt.code == "DEADLINE_EXCEEDED"
+    """By `Retry.attempt_timeout`, or by `idle_timeout` while the server was awaited."""
+    stalled = attempt.failure is not None and attempt.failure.trailers.get(_wire.IDLE) == "server"
+    return (attempt.cut_short or stalled) and attempt.code == "DEADLINE_EXCEEDED"
 
 
 def _was_slow(attempt: Attempt, now: float) -> bool:
     """It may have stood in a queue, which retries would lengthen until every call is late."""
     timeout = attempt.timeout
-    return timeout is not None and not attempt.cut_short and now - attempt.sent_at > _SLOW * timeout
+    return timeout is not None and not _cut_short(attempt) and now - attempt.sent_at > _SLOW * timeout

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, NamedTuple, Self
 
 import grpc
@@ -17,9 +18,11 @@ from .._client.attempt import REQUEST_STREAM, RESPONSE_STREAM, UNARY, Attempt
 from .._client.call import ClientCall
 from .._client.outgoing import Method
 from .._client.plan import ClientPlan
+from .._client.replicas.pool import Pool
+from .._client.replicas.route import Route
 from .._plans.plans import Plans
 from .._telemetry import official
-from .driver import Driver, report_failure
+from .driver import Driver, Send, in_callback, report_failure
 from .handle import Handle
 from .outcomes import Ended
 
@@ -34,20 +37,32 @@ def _wait(call: ClientCall) -> Attempt | BaseException:
         woken.wait(min(step, threading.TIMEOUT_MAX))
 
 
-class _Method:
-    def __init__(
-        self, plans: Plans[ClientPlan], path: str, shape: int, inner: Any, spans_below: bool
-    ) -> None:
-        self._plans = plans
-        self._path = path
-        self._method = Method(path, shape, Ended.refusing, spans_below)
-        self._inner = inner
+def _await_either(driver: Driver, first: Attempt, request: Any, with_call: bool) -> Any:
+    driver.send(first, request, first=True)
+    with driver.changed:
+        driver.changed.wait_for(lambda: driver.outcome is not None)
+    outcome = driver.outcome
+    return (outcome.result(), outcome) if with_call else outcome.result()
 
-    def _begin(
-        self, make: Callable[..., Any], request: Any, timeout: float | None, metadata: Any, *options: Any
-    ) -> Any:
+
+class _Method:
+    def __init__(self, channel: Channel, path: str, shape: int, make: Callable[[grpc.Channel], Any]) -> None:
+        self._plans = channel._plans
+        self._path = path
+        self._inner = make(channel._channel)
+        route = None if channel._pool is None else Route(channel._pool, make)
+        self._method = Method(path, shape, Ended.refusing, channel._spans_below, route)
+
+    def _sender(self, future: bool, options: tuple[Any, ...]) -> Send:
+        def send(request: Any, attempt: Attempt) -> Any:
+            inner = attempt.via or self._inner
+            return (inner.future if future else inner)(request, attempt.timeout, attempt.metadata, *options)
+
+        return send
+
+    def _begin(self, future: bool, request: Any, timeout: float | None, metadata: Any, *options: Any) -> Any:
         call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, options[1])
-        driver = Driver(call, lambda *varied: make(*varied, *options), request)
+        driver = Driver(call, self._sender(future, options), request)
         driver.advance(request, first=True)
         return Handle(driver)
 
@@ -56,6 +71,7 @@ class _Method:
     ) -> Any:
         call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, options[1])
         token = None if call.attempt_context is None else otel.attach(call.attempt_context)
+        driver = None
         try:
             while True:
                 step = call.next()
@@ -63,13 +79,15 @@ class _Method:
                     step = step if isinstance(step, BaseException) else _wait(call)
                     if isinstance(step, BaseException):
                         break
+                if call.wants_more and not in_callback():  # a hedge may follow, so the attempt is a future
+                    driver = Driver(call, self._sender(True, options), request)
+                    return _await_either(driver, step, request, with_call)
+                inner = step.via or self._inner
                 try:
                     if with_call or step.wants_trailers:
-                        response, ended = self._inner.with_call(
-                            request, step.timeout, step.metadata, *options
-                        )
+                        response, ended = inner.with_call(request, step.timeout, step.metadata, *options)
                     else:
-                        response = self._inner(request, step.timeout, step.metadata, *options)
+                        response = inner(request, step.timeout, step.metadata, *options)
                 except Exception as error:
                     report_failure(call, step, error)
                 else:
@@ -84,7 +102,7 @@ class _Method:
         finally:
             step = 0.0  # an error's traceback leads back to this frame
             if not call.finished:
-                call.cancel()
+                (driver or call).cancel()
             if token is not None:
                 otel.detach(token)
 
@@ -105,12 +123,12 @@ class _UnaryUnary(_Method, grpc.UnaryUnaryMultiCallable):  # type: ignore[type-a
         return self._block(True, request, *_options(*arguments, **named))
 
     def future(self, request: Any, *arguments: Any, **named: Any) -> Any:
-        return self._begin(self._inner.future, request, *_options(*arguments, **named))
+        return self._begin(True, request, *_options(*arguments, **named))
 
 
 class _UnaryStream(_Method, grpc.UnaryStreamMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request: Any, *arguments: Any, **named: Any) -> Any:
-        return self._begin(self._inner, request, *_options(*arguments, **named))
+        return self._begin(False, request, *_options(*arguments, **named))
 
 
 class _StreamUnary(_Method, grpc.StreamUnaryMultiCallable):  # type: ignore[type-arg]
@@ -121,12 +139,12 @@ class _StreamUnary(_Method, grpc.StreamUnaryMultiCallable):  # type: ignore[type
         return self._block(True, request_iterator, *_options(*arguments, **named))
 
     def future(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
-        return self._begin(self._inner.future, request_iterator, *_options(*arguments, **named))
+        return self._begin(True, request_iterator, *_options(*arguments, **named))
 
 
 class _StreamStream(_Method, grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
     def __call__(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
-        return self._begin(self._inner, request_iterator, *_options(*arguments, **named))
+        return self._begin(False, request_iterator, *_options(*arguments, **named))
 
 
 def _options(
@@ -140,26 +158,29 @@ def _options(
 
 
 class Channel(grpc.Channel):
-    def __init__(self, plans: Plans[ClientPlan], channel: grpc.Channel) -> None:
+    def __init__(self, plans: Plans[ClientPlan], channel: grpc.Channel, pool: Pool | None = None) -> None:
         self._plans = plans
+        self._pool = pool
         self._channel = channel
         self._spans_below = official.wraps(channel) or official.wraps_sync_channels()
 
     def unary_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
-        inner = self._channel.unary_unary(method, *arguments, **named)
-        return _UnaryUnary(self._plans, method, UNARY, inner, self._spans_below)
+        return _UnaryUnary(self, method, UNARY, methodcaller("unary_unary", method, *arguments, **named))
 
     def unary_stream(self, method: str, *arguments: Any, **named: Any) -> Any:
-        inner = self._channel.unary_stream(method, *arguments, **named)
-        return _UnaryStream(self._plans, method, RESPONSE_STREAM, inner, self._spans_below)
+        return _UnaryStream(
+            self, method, RESPONSE_STREAM, methodcaller("unary_stream", method, *arguments, **named)
+        )
 
     def stream_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
-        inner = self._channel.stream_unary(method, *arguments, **named)
-        return _StreamUnary(self._plans, method, REQUEST_STREAM, inner, self._spans_below)
+        return _StreamUnary(
+            self, method, REQUEST_STREAM, methodcaller("stream_unary", method, *arguments, **named)
+        )
 
     def stream_stream(self, method: str, *arguments: Any, **named: Any) -> Any:
-        inner = self._channel.stream_stream(method, *arguments, **named)
-        return _StreamStream(self._plans, method, REQUEST_STREAM, inner, self._spans_below)
+        return _StreamStream(
+            self, method, REQUEST_STREAM, methodcaller("stream_stream", method, *arguments, **named)
+        )
 
     def subscribe(self, callback: Any, try_to_connect: bool = False) -> None:
         self._channel.subscribe(callback, try_to_connect=try_to_connect)
@@ -204,9 +225,11 @@ class ClientInterceptor(
         timeout, metadata, *options = [getattr(details, name, None) for name in _Fields._fields[1:]]
         described = Method(method, shape, Ended.refusing, official.wraps_sync_channels())
         call = ClientCall(self._plans[method], described, request, timeout, metadata, options[1])
-        driver = Driver(
-            call, lambda sent, *rest: continuation(_Details(method, *rest, *options), sent), request
-        )
+
+        def send(sent: Any, attempt: Attempt) -> Any:
+            return continuation(_Details(method, attempt.timeout, attempt.metadata, *options), sent)
+
+        driver = Driver(call, send, request)
         driver.advance(request, first=True)
         return driver
 

@@ -18,8 +18,8 @@ from .._client.call import ClientCall
 from .._log import LOGGER
 from .outcomes import Cancelled, Ended, as_call
 
-Send: TypeAlias = Callable[[Any, float | None, Any], Any]
-"""Makes one attempt, given its request, timeout and metadata."""
+Send: TypeAlias = Callable[[Any, Attempt], Any]
+"""Makes one attempt, given its request."""
 
 
 def report_failure(call: ClientCall, attempt: Attempt, error: BaseException, may_retry: bool = True) -> bool:
@@ -63,13 +63,15 @@ class Driver:
                 self._give_up(step)
             elif not isinstance(step, Attempt):
                 self._wait(step)
-        if not isinstance(step, Attempt):
+        if isinstance(step, Attempt):
+            self.send(step, request, first=first)
+        else:
             self._announce()
-            return
+
+    def send(self, step: Attempt, request: Any, *, first: bool) -> None:
+        call = self.call
         try:
-            rpc = self._variables.copy().run(
-                lambda: as_call(self._send(request, step.timeout, step.metadata))
-            )
+            rpc = self._variables.copy().run(lambda: as_call(self._send(request, step)))
         except BaseException as fault:
             if first:
                 call.abort(step, fault)
@@ -85,7 +87,9 @@ class Driver:
         if step.wants_headers and call.shape:
             _threads.BACKGROUND.run(partial(self._listen, step, rpc))
         if call.wants_more:
-            self._resume()
+            with self.changed:
+                if call.wants_more:
+                    self._wait(call.due_in())
 
     def _resume(self) -> None:
         """Sending may block, and this may be the timers' thread or the channel's."""
@@ -114,7 +118,8 @@ class Driver:
             elif rpc.cancelled():
                 self._end(rpc)
             else:
-                if report_failure(call, attempt, rpc.exception(), not self._cancelling):
+                error = rpc.exception()
+                if report_failure(call, attempt, error, not self._cancelling) and call.would_raise(error):
                     self._failed = rpc
                 self.changed.notify_all()
                 if call.wants_more:
@@ -252,8 +257,18 @@ class Driver:
 
 
 def _run_all(callbacks: list[Callable[[], object]]) -> None:
-    for callback in callbacks:
-        try:
-            callback()
-        except Exception:
-            LOGGER.exception("A call's done callback failed")
+    local = _threads.local()
+    local.in_callback = True
+    try:
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                LOGGER.exception("A call's done callback failed")
+    finally:
+        local.in_callback = False
+
+
+def in_callback() -> bool:
+    """This may be the channel's one callback thread, which cannot wait for a future of that channel."""
+    return getattr(_threads.local(), "in_callback", False)

@@ -10,6 +10,7 @@ from opentelemetry import metrics, propagate, trace
 
 from .. import _checks as checks
 from .._log import harmless
+from .._policies.replicas.replica import STATES
 from .._policies.shed import NO_LIMIT
 from .metrics import SCOPE, Attributes, Instruments, Readings, instruments_of, method_label
 
@@ -96,5 +97,11 @@ class Telemetry:
                 yield "guard.client.breaker.state", state, {**labels, "guard.enforced": method["enforce"]}
             if method.get("retry_budget") is not None:
                 yield "guard.client.retry_budget", method["retry_budget"], labels
+        for replica in snapshot.get("replicas", ()):
+            labels = {**self.labels, "guard.replica.slot": replica["slot"]}
+            yield "guard.client.replica.share", replica["share"], labels
+            yield "guard.client.replica.state", STATES.index(replica["state"]), labels
+            if replica["latency"] is not None:
+                yield "guard.client.replica.latency", replica["latency"], labels
         if "clock_skew" in snapshot:
             yield "guard.client.clock_skew", snapshot["clock_skew"], self.labels

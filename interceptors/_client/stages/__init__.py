@@ -3,8 +3,9 @@
 from ..attempt import Stage
 from .breaker import BreakerStage
 from .bulkhead import BulkheadStage
+from .hedge import HedgeStage
 from .rate_limit import RateLimitStage
 from .throttle import ThrottleStage
 
-STAGES: tuple[type[Stage], ...] = (BreakerStage, ThrottleStage, RateLimitStage, BulkheadStage)
-"""In the order that an attempt meets them."""
+STAGES: tuple[type[Stage], ...] = (BreakerStage, ThrottleStage, RateLimitStage, BulkheadStage, HedgeStage)
+"""In the order that an attempt meets them. Hedging is last, as its delay starts when the attempt is sent."""

@@ -94,7 +94,7 @@ class BreakerStage(Stage):
         ending = _Ending.ALIVE if attempt.code == "OK" else self._ending(attempt)
         if ending is _Ending.ALIVE:
             self._judge_good(attempt, permit)
-        elif ending is _Ending.SAYS_NOTHING or attempt.error is None:
+        elif ending is _Ending.SAYS_NOTHING or attempt.error is None or attempt.call.others_answer(attempt):
             self.circuit.release(permit)
         else:
             in_run, timed_out = attempt.code != "UNKNOWN", attempt.code == "DEADLINE_EXCEEDED"
@@ -105,6 +105,8 @@ class BreakerStage(Stage):
         """The table of endings in docs/breakers.md."""
         circuit, failure = self.circuit, attempt.failure
         if failure is None or failure.code == "CANCELLED" or _grpcio.is_callers_fault(attempt.error):
+            return _Ending.SAYS_NOTHING
+        if attempt.draining or failure.trailers.get(_wire.IDLE) == "client":
             return _Ending.SAYS_NOTHING
         if (refusal := failure.refused or failure.downstream) is not None:
             if refusal in _SHEDDING:

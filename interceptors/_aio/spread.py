@@ -1,0 +1,91 @@
+"""An aio channel that spreads its calls over a target's replicas."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import grpc
+from grpc import aio
+
+from .. import _grpcio, _threads
+from .._client.plan import ClientPlan
+from .._client.replicas import targets
+from .._client.replicas.pool import Pool, Pools
+from .._plans.plans import Plans
+from .channel import Channel
+
+_POLL_CONNECTING, _POLL = 0.005, 0.05
+
+
+def open_channel(
+    plans: Plans[ClientPlan],
+    pools: Pools,
+    given: targets.Given,
+    credentials: grpc.ChannelCredentials | None,
+    options: targets.Options | None,
+    compression: grpc.Compression | None,
+    interceptors: Sequence[aio.ClientInterceptor] | None,
+) -> aio.Channel:
+    def dial(address: str, options: targets.Options | None) -> aio.Channel:
+        beneath = None if interceptors is None else list(interceptors)  # instrumentation adds to the list
+        if credentials is None:
+            return aio.insecure_channel(address, options, compression, interceptors=beneath)
+        return aio.secure_channel(address, credentials, options, compression, interceptors=beneath)
+
+    if (target := targets.parse(given)) is None:
+        return Channel(plans, dial(str(given), [*(options or ()), (targets.MARK, 1)]))
+    dial_replica = partial(dial, options=target.options(options))
+    unconnected = dial_replica(targets.NOWHERE)
+    transport = _Transport(dial_replica, _grpcio.loop_of(unconnected))
+    return SpreadChannel(plans, unconnected, Pool(target, transport, pools))
+
+
+class _Transport:
+    def __init__(self, dial: Callable[[str], aio.Channel], loop: asyncio.AbstractEventLoop) -> None:
+        self._dial = dial
+        self._loop = loop
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def open(self, target: str) -> tuple[aio.Channel, Callable[[], grpc.ChannelConnectivity]]:
+        channel = self._dial(target)
+        return channel, partial(channel.get_state, True)
+
+    def close(self, channel: aio.Channel) -> None:
+        task = self._loop.create_task(channel.close(None))
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+    def soon(self, job: _threads.Job) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and the channel is of no more use
+            self._loop.call_soon_threadsafe(job, context=contextvars.Context())
+
+
+class SpreadChannel(Channel):
+    """The channel that it wraps never connects. It checks the settings, and answers calls after `close`."""
+
+    _guard_pool: Pool
+
+    def get_state(self, try_to_connect: bool = False) -> grpc.ChannelConnectivity:
+        return self._guard_pool.state(connect=try_to_connect)
+
+    async def wait_for_state_change(self, last_observed_state: grpc.ChannelConnectivity) -> None:
+        wait = _POLL_CONNECTING if last_observed_state is grpc.ChannelConnectivity.CONNECTING else _POLL
+        while self.get_state() is last_observed_state:
+            self._check_open()
+            await asyncio.sleep(wait)
+
+    async def channel_ready(self) -> None:
+        while (state := self.get_state(try_to_connect=True)) is not grpc.ChannelConnectivity.READY:
+            await self.wait_for_state_change(state)
+
+    def _check_open(self) -> None:
+        if self._guard_pool.closed:
+            raise aio.UsageError("Channel is closed.")
+
+    async def _close_beneath(self, grace: float | None) -> None:
+        await self._guarded.close(grace)
+        await asyncio.gather(*(channel.close(grace) for channel in self._guard_pool.close()))

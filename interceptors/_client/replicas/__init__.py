@@ -1,0 +1,1 @@
+"""A channel's replicas: finding their addresses, keeping a channel to each, and routing attempts to them."""

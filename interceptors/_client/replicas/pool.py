@@ -1,0 +1,225 @@
+"""Keeps an ordinary grpcio channel open to each of a target's addresses, as those come and go.
+
+Nothing is looked up or connected until the first use. From then on a timer does the chores each second. It
+holds the pool weakly, so a channel that is dropped is collected.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import random
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, Protocol
+
+import grpc
+
+from ... import _log as log
+from ... import _threads
+from ..._policies.replicas.chooser import Chooser
+from ..._policies.replicas.replica import Link, Replica
+from .targets import Target, dialled
+
+MOST_REPLICAS = 100
+LOOK_UP_EVERY, LOOK_UP_GAP = 5.0, 1.0  # seconds: as a rule, and at the least
+CHORES_EVERY = 1.0
+
+_State = grpc.ChannelConnectivity
+_LINKS = {
+    _State.READY: Link.READY,
+    _State.IDLE: Link.CONNECTING,
+    _State.CONNECTING: Link.CONNECTING,
+    _State.TRANSIENT_FAILURE: Link.FAILED,
+    _State.SHUTDOWN: Link.FAILED,
+}
+_NEWS = {
+    "failing": (logging.WARNING, "is shunned, as it fails more than its peers"),
+    "slow": (logging.WARNING, "is shunned, as it is slower than its peers"),
+    "restored": (logging.INFO, "is back in service"),
+    "draining": (logging.INFO, "is draining"),
+}
+
+
+class Transport(Protocol):
+    """What differs between sync and aio."""
+
+    def open(self, target: str) -> tuple[Any, Callable[[], grpc.ChannelConnectivity]]:
+        """A channel, and a function that gives its state and has it connect."""
+
+    def close(self, channel: Any) -> None: ...
+
+    def soon(self, job: _threads.Job) -> None:
+        """Has `job` run where channels may be opened and closed. Any thread may ask, and is not blocked."""
+
+
+class Pools:
+    """A guard's pools. Replicas are numbered for the metrics, whose series must not follow addresses."""
+
+    def __init__(self) -> None:
+        self._pools: list[weakref.ref[Pool]] = []
+        self.lock = threading.RLock()  # over each pool's members
+
+    def add(self, pool: Pool) -> None:
+        with self.lock:
+            self._pools = [*map(weakref.ref, self._open()), weakref.ref(pool)]
+
+    def _open(self) -> list[Pool]:
+        return [pool for ref in self._pools if (pool := ref()) is not None and not pool.closed]
+
+    def number(self, new: list[Replica], gone: list[Replica]) -> None:
+        members = {replica for pool in self._open() for replica in pool.chooser.replicas}
+        taken = {replica.slot for replica in members.difference(gone)}
+        for replica, slot in zip(new, (n for n in itertools.count() if n not in taken), strict=False):
+            replica.slot = slot
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return [entry for pool in self._open() for entry in pool.chooser.snapshot(monotonic())]
+
+
+class Pool:
+    def __init__(self, target: Target, transport: Transport, pools: Pools) -> None:
+        self.target = target
+        self._transport = transport
+        self._pools = pools
+        self.chooser = Chooser(random.random, partial(_on_change, weakref.ref(self)))
+        self.started = self.closed = False
+        self.problem: str | None = None  # why the last look-up gave nothing
+        self._removed: list[Replica] = []  # whose calls have yet to finish
+        self._salt = random.random()
+        self._failed_at: dict[str, float] = {}  # of addresses that could not be reached
+        self._looking = False
+        self._looked_at, self._look_at = -math.inf, math.inf
+        self._topic = object()
+        pools.add(self)
+
+    def start(self) -> None:
+        with self._pools.lock:
+            if self.started or self.closed:
+                return
+            self.started = True
+        if self.target.fixed:
+            self._found(self.target.find())
+        else:
+            self._looking = True
+            _threads.BACKGROUND.run(self._look_up)
+        _threads.later(CHORES_EVERY, partial(_on_timer, weakref.ref(self)))
+
+    def close(self) -> list[Any]:
+        """Returns the channels, for the caller to close."""
+        with self._pools.lock:
+            replicas = [*self.chooser.replicas, *self._removed]
+            self.closed, self._removed = True, []
+            self.chooser.replace([])
+        return [replica.channel for replica in replicas]
+
+    def state(self, *, connect: bool) -> grpc.ChannelConnectivity:
+        """As gRPC's round robin has it: the best of the replicas' states."""
+        if self.closed:
+            return _State.SHUTDOWN
+        if not self.started:
+            if connect:
+                self.start()
+            return _State.IDLE
+        links = self.chooser.links(monotonic())
+        if Link.READY in links:
+            return _State.READY
+        connecting = Link.CONNECTING in links or not (links or self.problem)
+        return _State.CONNECTING if connecting else _State.TRANSIENT_FAILURE
+
+    # Finding the addresses
+
+    def look_soon(self) -> None:
+        self._look_at = min(self._look_at, self._looked_at + LOOK_UP_GAP)
+
+    def _look_up(self) -> None:
+        try:
+            addresses, problem = self.target.find(), "the answer was empty"
+        except Exception as error:
+            addresses, problem = [], f"{type(error).__name__}: {error}"
+        if not addresses:
+            kept = "; the last ones are kept" if self.chooser.replicas else ""
+            message = "Found no addresses for %s (%s)%s"
+            log.sparingly(self._topic, logging.WARNING, message, self.target.name, problem, kept)
+            self.problem = problem
+        self._transport.soon(partial(self._found, addresses))
+
+    def _found(self, addresses: list[str]) -> None:
+        with self._pools.lock:
+            self._looking, self._looked_at = False, monotonic()
+            self._look_at = self._looked_at + LOOK_UP_EVERY * random.uniform(0.8, 1.2)
+            if addresses and not self.closed:
+                self._use(self._subset(addresses))
+                self.problem = None
+
+    def _subset(self, addresses: list[str]) -> list[str]:
+        """Each pool has its own lasting order, so that clients spread out and a change moves few of them."""
+        failed_at = self._failed_at
+        for replica in self.chooser.replicas:
+            if replica.link is Link.FAILED:
+                failed_at[replica.address] = self._looked_at
+            elif replica.link is Link.READY:
+                failed_at.pop(replica.address, None)
+        self._failed_at = {address: failed_at[address] for address in addresses if address in failed_at}
+        if len(addresses) <= MOST_REPLICAS:
+            return addresses
+        ranked = sorted(
+            addresses, key=lambda each: (failed_at.get(each, -math.inf), hash((self._salt, each)))
+        )
+        return ranked[:MOST_REPLICAS]
+
+    def _use(self, addresses: list[str]) -> None:
+        known = {replica.address: replica for replica in self.chooser.replicas}
+        if known.keys() == set(addresses):
+            return
+        new = {address: self._open(address) for address in addresses if address not in known}
+        members = [new.get(address) or known.pop(address) for address in addresses]
+        self._pools.number(list(new.values()), list(known.values()))
+        self._removed += known.values()
+        self.chooser.replace(members)
+        self.chooser.links(monotonic())
+
+    def _open(self, address: str) -> Replica:
+        channel, state = self._transport.open(dialled(address))
+        return Replica(address, lambda: _LINKS[state()], channel)
+
+    # Chores
+
+    def _chores(self) -> None:
+        now = monotonic()
+        if Link.READY not in self.chooser.links(now):
+            self.look_soon()
+        self.chooser.fade(now)
+        with self._pools.lock:
+            done = [replica for replica in self._removed if not (replica.calls or replica.streams)]
+            self._removed = [replica for replica in self._removed if replica not in done]
+            if due := now >= self._look_at - CHORES_EVERY / 2 and not self._looking:
+                self._looking = True
+        for replica in done:
+            self._transport.close(replica.channel)
+        if due:
+            _threads.BACKGROUND.run(self._look_up)
+
+
+def _on_timer(ref: weakref.ref[Pool]) -> None:
+    if (pool := ref()) is not None and not pool.closed:
+        _threads.later(CHORES_EVERY, partial(_on_timer, ref))
+        pool._transport.soon(pool._chores)
+
+
+def _on_change(ref: weakref.ref[Pool], replica: Replica, change: str) -> None:
+    """Under the chooser's lock, so a log handler, which may block, is left to another thread."""
+    if (pool := ref()) is None:
+        return
+    if change != "restored":
+        pool.look_soon()
+    if change in _NEWS:
+        level, news = _NEWS[change]
+        facts = replica.address, replica.slot, pool.target.name, news
+        topic = pool._topic, replica.slot, change
+        tell = partial(log.sparingly, topic, level, "Replica %s (slot %d) of %s %s", *facts)
+        _threads.later(0, partial(_threads.BACKGROUND.run, tell))

@@ -1,0 +1,101 @@
+"""Gives each attempt of one method a replica, and judges what its ending says about that replica."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ... import _grpcio, _wire
+from ..._policies.replicas.replica import Replica
+from ..._refusals import Failure, Refused
+from ..attempt import Attempt, Stage
+from .pool import Pool
+
+_OVERLOAD = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH)
+_FAULTS = (
+    "UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN", "DATA_LOSS", "RESOURCE_EXHAUSTED",
+    "UNIMPLEMENTED",
+)  # fmt: skip
+_SOONEST, _LATEST = 0.001, 0.1  # seconds until a call that waits for a connection looks again
+
+
+class Route(Stage):
+    """A stage that belongs to a channel, and not to a plan. It acts even under `enforce=False`."""
+
+    def __init__(self, pool: Pool, make: Callable[[Any], Any]) -> None:
+        """`make` gives the method's multicallable on a replica's channel."""
+        self._pool = pool
+        self._chooser = pool.chooser
+        self._make = make
+        self._made: weakref.WeakKeyDictionary[Replica, Any] = weakref.WeakKeyDictionary()
+
+    def admit(self, attempt: Attempt, now: float) -> Refused | float | None:
+        """Once the channel is closed, an attempt goes on with no replica, to meet grpcio's own error."""
+        call, pool = attempt.call, self._pool
+        if not pool.started:
+            pool.start()
+        stream = call.shape > 0
+        replica = self._chooser.pick(now, call.tried, stream, call.safe_to_retry, call.same_replica)
+        if replica is None and not call.wait_for_ready:
+            if pool.problem and not self._chooser.replicas:
+                return Refused(
+                    _wire.NO_REPLICA, f"found no addresses for {pool.target.name} ({pool.problem})"
+                )
+            replica = self._chooser.pick_failed(stream)
+        if replica is None:
+            return None if pool.closed else min(_LATEST, _SOONEST + (now - attempt.began) / 5)
+        attempt.permits[self] = attempt.replica = replica
+        attempt.wants_trailers = True  # for the drain mark
+        attempt.via = self._made.get(replica) or self._first_use(replica)
+        return None
+
+    def _first_use(self, replica: Replica) -> Any:
+        try:
+            return self._made.setdefault(replica, self._make(replica.channel))
+        except ValueError:
+            if self._pool.closed:  # just now
+                return None
+            raise
+
+    def answered(self, attempt: Attempt, permit: Replica) -> None:
+        self._chooser.answered(permit, attempt.call.name, attempt.sent_at, None)
+
+    def settle(self, attempt: Attempt, permit: Replica) -> None:
+        chooser, call = self._chooser, attempt.call
+        chooser.release(permit, call.shape > 0, sent=attempt.number > 0)
+        if attempt.code is None:
+            if not attempt.number:
+                attempt.replica = attempt.via = None
+            elif not call.shape:
+                beaten = call.status == "OK" and attempt.number < call.attempts
+                chooser.abandoned(permit, call.name, attempt.sent_at, call.clock(), beaten=beaten)
+            return
+        if attempt.draining or (permit.draining_since is not None and attempt.code == "OK"):
+            chooser.marked(permit, attempt.sent_at, call.clock(), draining=attempt.draining)
+        if attempt.code == "OK":
+            if not call.shape:
+                chooser.answered(permit, call.name, attempt.sent_at, attempt.latency)
+        elif attempt.failure is not None and not attempt.draining:
+            self._failed(attempt, permit, attempt.failure)
+
+    def _failed(self, attempt: Attempt, replica: Replica, failure: Failure) -> None:
+        """The table of endings in docs/replicas.md."""
+        call = attempt.call
+        ran_its_course = failure.code == "DEADLINE_EXCEEDED" and attempt.latency is not None
+        if failure.refused == _wire.RATE_LIMITED or failure.code == "CANCELLED" or ran_its_course:
+            return
+        if _grpcio.is_callers_fault(attempt.error) or failure.trailers.get(_wire.IDLE) == "client":
+            return
+        if failure.code in _FAULTS:
+            further_down = not failure.refused and bool(failure.downstream or failure.pushback == _wire.NEVER)
+            self._chooser.failed(replica, call.name, call.clock(), blamed=not further_down)
+        elif attempt.latency is None:
+            self._chooser.answered(replica, call.name, attempt.sent_at, None)
+
+    def goes_elsewhere(self, attempt: Attempt, failure: Failure) -> bool:
+        """Whether one replica refused it for overload, and the call has yet to try another."""
+        return failure.refused in _OVERLOAD and self._chooser.has_other(attempt.call.tried)
+
+    def others_answer(self, attempt: Attempt) -> bool:
+        return attempt.replica is not None and self._chooser.others_answer(attempt.call.name, attempt.replica)

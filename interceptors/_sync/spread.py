@@ -1,0 +1,122 @@
+"""A sync channel that spreads its calls over a target's replicas."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import grpc
+
+from .. import _grpcio, _threads
+from .._client.plan import ClientPlan
+from .._client.replicas import targets
+from .._client.replicas.pool import Pool, Pools
+from .._log import LOGGER
+from .._plans.plans import Plans
+from .client import Channel
+
+_Subscriber: TypeAlias = Callable[[grpc.ChannelConnectivity], object]
+
+_POLL_CONNECTING, _POLL = 0.005, 0.05
+
+
+def open_channel(
+    plans: Plans[ClientPlan],
+    pools: Pools,
+    given: targets.Given,
+    credentials: grpc.ChannelCredentials | None,
+    options: targets.Options | None,
+    compression: grpc.Compression | None,
+) -> grpc.Channel:
+    def dial(address: str, options: targets.Options | None) -> grpc.Channel:
+        if credentials is None:
+            return grpc.insecure_channel(address, options, compression)
+        return grpc.secure_channel(address, credentials, options, compression)
+
+    if (target := targets.parse(given)) is None:
+        return Channel(plans, dial(str(given), [*(options or ()), (targets.MARK, 1)]))
+    transport = _Transport(partial(dial, options=target.options(options)))
+    return SpreadChannel(plans, transport.open(targets.NOWHERE)[0], Pool(target, transport, pools))
+
+
+class _Transport:
+    def __init__(self, dial: Callable[[str], grpc.Channel]) -> None:
+        self._dial = dial
+
+    def open(self, target: str) -> tuple[grpc.Channel, Callable[[], grpc.ChannelConnectivity]]:
+        channel = self._dial(target)
+        return channel, _grpcio.connectivity_of(channel)
+
+    def close(self, channel: grpc.Channel) -> None:
+        channel.close()
+
+    def soon(self, job: _threads.Job) -> None:
+        _threads.BACKGROUND.run(job)
+
+
+class SpreadChannel(Channel):
+    """The channel that it wraps never connects. It checks the settings, and answers calls after `close`."""
+
+    def __init__(self, plans: Plans[ClientPlan], unconnected: grpc.Channel, pool: Pool) -> None:
+        super().__init__(plans, unconnected, pool)
+        self._subscribers = _Subscribers(pool)
+
+    def subscribe(self, callback: Any, try_to_connect: bool = False) -> None:
+        self._subscribers.add(callback, bool(try_to_connect))
+
+    def unsubscribe(self, callback: Any) -> None:
+        self._subscribers.remove(callback)
+
+    def close(self) -> None:
+        assert self._pool is not None
+        self._channel.close()
+        for channel in self._pool.close():
+            channel.close()
+
+
+class _Subscribers:
+    """Polls the pool's state while anyone listens, and tells each of every change, one at a time."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._lock = threading.Lock()
+        self._told: list[list[Any]] = []  # each subscriber, with the state that it last heard
+        self._polling = False
+
+    def add(self, callback: _Subscriber, connect: bool) -> None:
+        if connect:
+            self._pool.start()
+        with self._lock:
+            self._told.append([callback, None])
+            idle, self._polling = not self._polling, True
+        if idle:
+            _threads.BACKGROUND.run(self._poll)
+
+    def remove(self, callback: _Subscriber) -> None:
+        with self._lock:
+            if found := [index for index, entry in enumerate(self._told) if entry[0] == callback]:
+                del self._told[found[0]]
+
+    def _poll(self) -> None:
+        state = self._pool.state(connect=False)
+        with self._lock:
+            self._polling = bool(self._told) and not self._pool.closed
+            if not self._polling:
+                return
+            entries = [entry for entry in self._told if entry[1] is not state]
+        for entry in entries:
+            entry[1] = state
+            try:
+                entry[0](state)
+            except Exception:
+                LOGGER.exception("A channel's subscriber failed")
+        wait = _POLL_CONNECTING if state is grpc.ChannelConnectivity.CONNECTING else _POLL
+        _threads.later(wait, partial(_poll_again, weakref.ref(self)))
+
+
+def _poll_again(ref: weakref.ref[_Subscribers]) -> None:
+    if (subscribers := ref()) is not None:
+        _threads.BACKGROUND.run(subscribers._poll)
