@@ -7,7 +7,7 @@ import math
 import statistics
 from functools import partial
 
-from .. import load, servers, stats
+from .. import flood, load, servers, stats
 from ..lab import Cell, Key, Lab, Record, Rounds, steady
 from ..load import Flow
 from ..servers import BULKHEAD, CAPPED_SHED, HUNG, KINDS, LOG_NORMAL, RATE_LIMIT, SHED, WORKERS, Server
@@ -36,8 +36,7 @@ async def measure(lab: Lab) -> list[Record]:
 async def _flood(lab: Lab, spec: Server, seed: int) -> Record:
     capacity, end = await lab.capacity(spec), _WINDOW[1]
     async with lab.serve(spec, seed) as port:
-        flow = Flow(port, steady(_FACTOR * capacity, end, seed))
-        return {"capacity": capacity, **await load.send({"work": flow}, end)}
+        return {"capacity": capacity, **await flood.send(port, steady(_FACTOR * capacity, end, seed))}
 
 
 async def _cost(lab: Lab, spec: Server, seed: int) -> Record:
@@ -57,17 +56,17 @@ async def _cost(lab: Lab, spec: Server, seed: int) -> Record:
 
 
 def tables(cells: dict[Key, Rounds]) -> list[Table]:
-    flood = Table("Twenty times capacity", [GOODPUT, BEHIND, LATENESS], [BULKHEAD, SHED], [LIMIT])
+    goodputs = Table("Twenty times capacity", [GOODPUT, BEHIND, LATENESS], [BULKHEAD, SHED], [LIMIT])
     cost = Table("The cost of a refusal", [CPU, RATIO, NOISE])
     for (setup, name), rounds in cells.items():
         native = cells.get((setup, LIMIT))
         if "cpu" not in rounds.records[0]:
             goodput = rounds.goodput(_WINDOW)
             behind = native.goodput(_WINDOW) - goodput if native else math.nan
-            flood.put(setup, name, {GOODPUT: goodput, BEHIND: behind, LATENESS: rounds.lateness()})
+            goodputs.put(setup, name, {GOODPUT: goodput, BEHIND: behind, LATENESS: rounds.lateness()})
         elif native is not None:
             ratio, error = stats.ratio(rounds.each("cpu"), native.each("cpu"))
             cost.put(setup, name, {CPU: statistics.median(rounds.each("cpu")), RATIO: ratio, NOISE: error})
-    flood.require(f"Goodput at {_FACTOR}x, beside {LIMIT}", [BULKHEAD, SHED], [BEHIND], "at most", 0.1)
+    goodputs.require(f"Goodput at {_FACTOR}x, beside {LIMIT}", [BULKHEAD, SHED], [BEHIND], "at most", 0.1)
     cost.require("A sync refusal's CPU", _GUARDS, [RATIO], "at most", 1.4, "sync")
-    return [table for table in (flood, cost) if table.rows]
+    return [table for table in (goodputs, cost) if table.rows]

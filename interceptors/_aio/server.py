@@ -23,20 +23,20 @@ from . import serving
 from .async_handler import AsyncHandler
 from .plain_handler import PlainHandler
 
-_TAKES_A_STREAM = SimpleNamespace(
-    request_streaming=True, response_streaming=False, request_deserializer=None, response_serializer=None
+_STREAMING = SimpleNamespace(
+    request_streaming=True, response_streaming=True, request_deserializer=None, response_serializer=None
 )
 
 
 def _refusing(refused: Refused, method: str, metadata: Any) -> Any:
-    """It is declared to take a stream, whatever the method, so that grpcio does not wait for a request."""
+    """It is declared to stream both ways, so that grpcio neither waits for a request nor sends a response."""
 
     async def refuse(requests: Any, context: Any) -> None:
         context.set_code(refused.code)  # cheaper than `abort`, which raises
         context.set_details(refused.details(method))
         context.set_trailing_metadata(refused.trailers(method, metadata))
 
-    return with_behavior(_TAKES_A_STREAM, refuse)
+    return with_behavior(_STREAMING, refuse)
 
 
 class ServerInterceptor(grpc.aio.ServerInterceptor):

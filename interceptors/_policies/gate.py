@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from .. import _wire
@@ -17,6 +18,15 @@ from .shedder import Change, Shedder
 
 _SHED_QUEUE = 10_000  # Shed bounds its queue by time; this only bounds the memory
 _FULL_FOR = 0.025  # seconds; after that a new call is fresher than those that wait, and may replace one
+
+
+@dataclass(slots=True)
+class _Full:
+    """A method's queue was seen full. This spares the calls that follow the cost of finding that out."""
+
+    last: Ticket  # the call that filled the queue, or found it full
+    until: float
+    openings: int = 0  # places that have come free since, less the calls that were let by to take them
 
 
 class Gate:
@@ -35,7 +45,7 @@ class Gate:
         self._shedder: Shedder | None = None  # kept when `Shed` is switched off, for the calls that it counts
         self._sheds = False
         self.bulkhead: Bulkhead | None = None
-        self.full_for: dict[str, tuple[Ticket, float]] = {}  # by method; see `last_to_fit`
+        self.full_for: dict[str, _Full] = {}  # by method; see `last_to_fit`
         self.running = 0
         self.waiting = 0
         self.limit = self.max_queue = 0
@@ -108,8 +118,20 @@ class Gate:
 
     def last_to_fit(self, method: str, priority: int) -> Ticket | None:
         """If such a call would be refused: the one that filled the queue, or found it full. Takes no lock."""
-        last, until = self.full_for.get(method) or (None, 0.0)
-        return last if last is not None and priority >= last.priority and self._clock() < until else None
+        full = self.full_for.get(method)
+        if full is None or priority < full.last.priority:
+            return None
+        if self._clock() >= full.until:
+            self.full_for.pop(method, None)
+        elif full.openings:
+            full.openings -= 1
+        else:
+            return full.last
+        return None
+
+    def _note_opening(self) -> None:
+        for full in list(self.full_for.values()):
+            full.openings += 1
 
     def _is_full(self, ticket: Ticket, now: float) -> bool:
         """Whether one more call like this waiting one would mean a refusal of its own kind."""
@@ -119,7 +141,7 @@ class Gate:
 
     def _note_full(self, ticket: Ticket, now: float) -> None:
         if ticket.key is None:  # with shares, another caller may well have room
-            self.full_for[ticket.method] = ticket, now + _FULL_FOR
+            self.full_for[ticket.method] = _Full(ticket, now + _FULL_FOR)
 
     def max_wait(self, priority: int) -> float:
         """How long a call that has just begun to wait may do so, whatever its deadline."""
@@ -191,8 +213,6 @@ class Gate:
             ticket.wake = None
             if ticket.place is Place.WAITING:
                 self._withdraw(ticket, now)
-            if self.bulkhead is not None:
-                self.full_for.clear()
             woken += self._admit(now)  # its caller's next call may have got its pass
         _wake(woken)
         return True
@@ -224,12 +244,12 @@ class Gate:
         """Returns whatever the ticket has, a slot or a place in the queue. Safe to call again."""
         with self._lock:
             now = self._clock()
-            if ticket.place in (Place.WAITING, Place.HOLDING):
-                self.full_for.clear()
             if ticket.place is Place.WAITING:
                 self._withdraw(ticket, now)
             elif ticket.place is Place.HOLDING:
                 self.running -= 1
+                if self.full_for and not self._queues:
+                    self._note_opening()
                 if ticket.lane is not None and self._shedder is not None:
                     self._shedder.left(ticket)
                 self._return_pass(ticket, now)
@@ -305,6 +325,7 @@ class Gate:
         assert line is not None
         line.remove(ticket)
         self.waiting -= 1
+        self._note_opening()
         if caller is not None:
             caller.waiting -= 1
             if line is caller.line:
@@ -365,7 +386,6 @@ class Gate:
             self._on_change(self._shedder.changes.pop(0))
         admitted = []
         while self._queues and self.running < self.limit and not self._pauses and (ticket := self._next(now)):
-            self.full_for.clear()
             self._dequeue(ticket)
             self._hold_slot(ticket, now)
             admitted.append(ticket)

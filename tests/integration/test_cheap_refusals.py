@@ -33,7 +33,7 @@ def refuse_thrice(rig, name, shape):
     server.visited(1)
     for _ in range(3):  # the first finds the limit reached, and the others are refused at first sight
         outcome = client.call(shape, timeout=WAIT)
-        assert outcome.code is Code.RESOURCE_EXHAUSTED
+        assert outcome.code is Code.RESOURCE_EXHAUSTED and not outcome.messages
         assert outcome.details.startswith(f"/rig.Service/{shape} refused ({reason}): ")
         assert outcome.trailers["x-refused"] == f"{reason} /rig.Service/{shape}"
         assert ("grpc-retry-pushback-ms" in outcome.trailers) == (reason == "rate_limited")
