@@ -40,7 +40,9 @@ class _Connection:
         self.writer = writer
         self.began = time.monotonic()
         self.calls: list[Call] = []
-        self._open: dict[int, tuple[float, float]] = {}  # by stream: when it was planned, and how late it went
+        self._open: dict[
+            int, tuple[float, float]
+        ] = {}  # by stream: when it was planned, and how late it went
         self._answered: set[int] = set()
 
     def call(self, stream: int, planned: float) -> None:

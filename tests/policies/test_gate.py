@@ -195,7 +195,7 @@ def test_a_full_queue_is_known_at_first_sight_until_there_is_room():
     bench.enter("d", CRITICAL)
     assert known_full() == [NORMAL, LOW]  # another critical call would still push one out
     bench.leave("a")
-    assert known_full() == []
+    assert [bool(bench.gate.last_to_fit("", NORMAL)) for _ in range(2)] == [False, True]  # one has room
     bench.enter("e")
     bench.clock.advance(0.03)  # a newer call may now replace the stalest
     assert known_full() == []

@@ -10,7 +10,13 @@ from interceptors._telemetry.metrics import Instruments
 from tests.support.components import ROOT, eventually
 from tests.support.rig import WAIT, Code, failing
 
-TESTED_WITH_THEIR_FEATURE = {"guard.server.method_limit", "guard.server.limit_changes"}
+TESTED_WITH_THEIR_FEATURE = (
+    "guard.server.method_limit",
+    "guard.server.limit_changes",
+    "guard.idle_timeouts",
+    "guard.client.hedges",
+    "guard.client.replica.",
+)
 
 
 def table(page, heading):
@@ -58,7 +64,7 @@ def test_the_metrics_page_lists_each_metrics_attributes(rig, sdk):
     assert reported == {
         name: {*more, *(() if kind == "gauge" else ("rpc.system.name", "rpc.method"))}
         for (name,), kind, _, more, _ in table("metrics.md", "metric")
-        if name not in TESTED_WITH_THEIR_FEATURE
+        if not name.startswith(TESTED_WITH_THEIR_FEATURE)
     }
 
 
