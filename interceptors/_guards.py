@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 import grpc
@@ -18,7 +19,10 @@ from . import _checks as checks
 from ._aio import channel as aio_channel
 from ._aio import client as aio_client
 from ._aio import server as aio_server
+from ._aio import spread as aio_spread
 from ._client.plan import ClientPlan, skew_of
+from ._client.replicas import targets
+from ._client.replicas.pool import Pools
 from ._client.stages.breaker import BreakerStage
 from ._config import document, service_config
 from ._config.document import Document
@@ -30,6 +34,7 @@ from ._plans.server import ServerPlan
 from ._policies import Clock
 from ._sync import client as sync_client
 from ._sync import server as sync_server
+from ._sync import spread as sync_spread
 from ._sync.routes import DispatchingExecutor
 from ._telemetry.hub import Telemetry
 
@@ -203,6 +208,36 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
             return aio_channel.Channel(self._plans, channel)
         return sync_client.Channel(self._plans, channel)
 
+    def channel(
+        self,
+        target: targets.Given,
+        credentials: grpc.ChannelCredentials | None = None,
+        options: targets.Options | None = None,
+        compression: grpc.Compression | None = None,
+    ) -> grpc.Channel:
+        """A guarded channel that spreads calls over a backend's replicas, and avoids those that are sick.
+
+        `target` is `"host:port"`, which stands for every address of that name, a list of addresses, or a
+        function that returns such a list. With no `credentials` the channel is insecure.
+        """
+        return sync_spread.open_channel(self._plans, self._pools, target, credentials, options, compression)
+
+    def aio_channel(
+        self,
+        target: targets.Given,
+        credentials: grpc.ChannelCredentials | None = None,
+        options: targets.Options | None = None,
+        compression: grpc.Compression | None = None,
+        interceptors: Sequence[grpc.aio.ClientInterceptor] | None = None,
+    ) -> grpc.aio.Channel:
+        """Like `channel`, for asyncio. `interceptors` run beneath the guard, once for each attempt."""
+        settings = credentials, options, compression, interceptors
+        return aio_spread.open_channel(self._plans, self._pools, target, *settings)
+
+    @cached_property
+    def _pools(self) -> Pools:
+        return Pools()
+
     def interceptor(self) -> grpc.UnaryUnaryClientInterceptor:
         """For `grpc.intercept_channel`. It serves all four shapes; `intercept` is faster."""
         return sync_client.ClientInterceptor(self._plans)
@@ -220,7 +255,8 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
         return stage.circuit
 
     def snapshot(self) -> dict[str, Any]:
-        return {**super().snapshot(), "clock_skew": skew_of(self._plans.states).shift}
+        skew = skew_of(self._plans.states).shift
+        return {**super().snapshot(), "clock_skew": skew, "replicas": self._pools.snapshot()}
 
 
 def _after_fork() -> None:
