@@ -40,6 +40,9 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   (`end_call`). If not, the stream ends with CANCELLED.
 - The context of a plain `def` handler on an aio server holds the async one (`async_context`). If not, a
   thread sends the status of a stream that is cut.
+- That state tells whether a status has been sent (`status_sent`), and takes a subclass that keeps later
+  changes out (`fix_status`). If not, a repeat under an idempotency key gets the handler's own outcome, which
+  outer interceptors then treat as they would a first answer.
 - A server holds its interceptors in a list or a tuple (`interceptors_of_server`). If not, a drain marks the
   answers and cuts the streams of every server that has the guard.
 - The server's own pool is a local variable of the function that runs the interceptors (`servers_pool`), and
@@ -168,6 +171,24 @@ def end_call(context: Any, code: grpc.StatusCode, details: str, trailers: Any) -
                 state.condition.notify_all()
     except Exception:
         context.cancel()
+
+
+def status_sent(context: Any) -> bool:
+    """Whether a sync server has sent the call's status. It sends none once the caller has left."""
+    return bool(context._state.statused)
+
+
+class _FixedStatus(getattr(_server, "_RPCState", object)):  # type: ignore[misc]
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in ("code", "details"):
+            super().__setattr__(name, self.with_trailers(value) if name == "trailing_metadata" else value)
+
+
+def fix_status(context: Any, code: grpc.StatusCode, details: str, with_trailers: Any) -> None:
+    """Gives a sync call a status that nothing can change. Trailers pass through `with_trailers`."""
+    if _KNOWS_STATE and type(state := getattr(context, "_state", None)) is _server._RPCState:
+        vars(state).update(code=code, details=details.encode(), with_trailers=with_trailers)
+        state.__class__ = _FixedStatus
 
 
 def async_context(plain: object) -> Any:
