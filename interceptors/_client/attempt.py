@@ -63,6 +63,7 @@ class Attempt:
     is_hedge = False  # it began while another was running
     replica: Replica | None = None
     via: Any = None  # that replica's multicallable
+    depth = 1  # the unary calls that the replica had from us, with this one
     draining = False  # its trailers had the drain mark
 
     def __init__(self, call: Call, began: float) -> None:

@@ -46,6 +46,7 @@ class Route(Stage):
         if replica is None:
             return None if pool.closed else min(_LATEST, _SOONEST + (now - attempt.began) / 5)
         attempt.permits[self] = attempt.replica = replica
+        attempt.depth = replica.calls
         attempt.wants_trailers = True  # for the drain mark
         attempt.via = self._made.get(replica) or self._first_use(replica)
         return None
@@ -69,13 +70,15 @@ class Route(Stage):
                 attempt.replica = attempt.via = None
             elif not call.shape:
                 beaten = call.status == "OK" and attempt.number < call.attempts
-                chooser.abandoned(permit, call.name, attempt.sent_at, call.clock(), beaten=beaten)
+                chooser.abandoned(
+                    permit, call.name, attempt.sent_at, call.clock(), attempt.depth, beaten=beaten
+                )
             return
         if attempt.draining or (permit.draining_since is not None and attempt.code == "OK"):
             chooser.marked(permit, attempt.sent_at, call.clock(), draining=attempt.draining)
         if attempt.code == "OK":
             if not call.shape:
-                chooser.answered(permit, call.name, attempt.sent_at, attempt.latency)
+                chooser.answered(permit, call.name, attempt.sent_at, attempt.latency, attempt.depth)
         elif attempt.failure is not None and not attempt.draining:
             self._failed(attempt, permit, attempt.failure)
 

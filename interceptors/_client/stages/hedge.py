@@ -78,7 +78,7 @@ class HedgeStage(Stage):
             self._count(attempt, "won" if attempt.code == "OK" else "lost")
         elif attempt.number and _tells_latency(attempt):
             took, delay = now - attempt.sent_at, self._hedger.delay
-            self._hedger.timed(took)
+            self._hedger.timed(took, now)
             if not self._plan.enforce and delay is not None and took > delay and not self._hedger.ask(now):
                 self._count(attempt, "observed")
 

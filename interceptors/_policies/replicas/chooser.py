@@ -16,15 +16,15 @@ from .evidence import CONVINCING, Evidence
 from .replica import WARM_UP, Link, Replica
 
 _FIRST_PROBE, _RAREST_PROBE = 1.0, 10.0  # seconds; the wait doubles from one to the other
-_WRITES_WAIT = 5.0  # seconds for which a probe that is due waits for a call that is safe to retry
+_WRITES_WAIT = 5.0  # seconds, at most, for which a probe that is due waits for a call that is safe to retry
 _FORGIVEN = 30.0  # seconds in service after which probing starts afresh
 _ON_PROBATION = CONVINCING / 2
 _ASK_CONNECTING, _ASK_FAILED = 0.002, 0.05  # seconds between looks at replicas that are not in service
 _COLDEST = 0.1
 _HELD_BACK = 1e9  # the load of a warming replica, in the draws that it sits out
-# Shares of recent attempts that failed, on replicas in service. From there on slow ones are needed, then all.
-_STRAINED, _FAILING = 0.2, 0.5
-_TROUBLE_STEP, _LATENCY_STEP = 0.05, 0.1
+_STRAINED = 0.2  # the failure rate of replicas in service from which shunned ones may be needed
+_NEEDED_FOR = 30.0  # seconds in which none is shunned as slow, once the others could not do without one
+_TROUBLE_STEP, _RATE_STEP, _LATENCY_STEP = 0.05, 0.2, 0.1  # weights of the latest sample in moving averages
 _SHARE_FADES = 10.0
 
 
@@ -41,7 +41,9 @@ class Chooser:
         self._watched: list[Replica] = []  # not connected, or draining
         self._methods: dict[str, Evidence] = {}
         self._ask_at = self._probe_at = math.inf
-        self._trouble = self._faded_at = 0.0
+        self._trouble = 0.0  # the failure rate of the replicas in service
+        self._slow_needed_until = -math.inf
+        self._faded_at = 0.0
 
     # Members and their connections
 
@@ -152,6 +154,8 @@ class Chooser:
         if stream:  # an open stream may be quiet for hours, so it is no load to a unary call
             lead += one.streams - other.streams
         if one.penalty or other.penalty or now < one.warm_at or now < other.warm_at:
+            if one.penalty and other.penalty and count > 2:  # where most fail, two draws seldom find another
+                return min(among, key=lambda each: each.calls + self._handicap(each, now) + self._random())
             lead += self._handicap(one, now) - self._handicap(other, now)
         return other if lead > 0 else one
 
@@ -164,9 +168,9 @@ class Chooser:
         return slow or [replica for replica in self._watched if replica.link is Link.READY] or self._shunned
 
     def _probe(self, now: float, safe: bool) -> Replica | None:
-        due = now if safe else now - _WRITES_WAIT
         for replica in self._shunned:
-            if replica.probe_at <= due or (replica.shunned == "slow" and replica.probe_at <= now):
+            harmless = safe or replica.shunned == "slow"
+            if now >= replica.probe_at + (0.0 if harmless else min(_WRITES_WAIT, replica.probe_every)):
                 self._put_off_probe(replica, now)
                 self._sort()
                 return replica
@@ -209,40 +213,48 @@ class Chooser:
     def _evidence(self, method: str) -> Evidence:
         return self._methods.get(method) or self._methods.setdefault(method, Evidence())
 
-    def answered(self, replica: Replica, method: str, sent_at: float, latency: float | None) -> None:
+    def answered(
+        self, replica: Replica, method: str, sent_at: float, latency: float | None, depth: int = 1
+    ) -> None:
         """`latency` is None for an answer whose time says nothing, such as a stream's first message."""
         with self._lock:
             if replica.removed:
                 return
             evidence = self._methods.get(method) or self._evidence(method)
-            if self._trouble and not replica.shunned:
-                self._trouble *= 1 - _TROUBLE_STEP
+            if self._trouble:
+                self._note(replica, failed=False)
             if latency is not None:
                 usual = latency if replica.latency is None else replica.latency
                 replica.latency = usual + _LATENCY_STEP * (latency - usual)
-                evidence.timed(latency)
-                if latency > evidence.slow and self._slow(replica, evidence, sent_at + latency):
+                evidence.timed(latency, depth)
+                if self._shunned:
+                    self._restore_if_needed(sent_at + latency)
+                slow = latency > evidence.slow and evidence.is_slow(latency, depth)
+                if slow and self._slow(replica, method, sent_at + latency):
                     return
             if not replica.shunned:
                 evidence.good(replica)
             elif sent_at > replica.shunned_at:
-                self._restore([replica], sent_at)
+                self._restore(replica, sent_at)
 
-    def abandoned(self, replica: Replica, method: str, sent_at: float, now: float, *, beaten: bool) -> None:
+    def abandoned(
+        self, replica: Replica, method: str, sent_at: float, now: float, depth: int, *, beaten: bool
+    ) -> None:
         """A unary attempt was cancelled. Its time so far counts, and so does being `beaten` by its hedge."""
         with self._lock:
-            evidence = self._evidence(method)
-            if not replica.removed and (beaten or now - sent_at > evidence.slow):
-                self._slow(replica, evidence, now)
+            if not replica.removed and (beaten or self._evidence(method).is_slow(now - sent_at, depth)):
+                self._slow(replica, method, now)
 
-    def _slow(self, replica: Replica, evidence: Evidence, now: float) -> bool:
+    def _slow(self, replica: Replica, method: str, now: float) -> bool:
         """False if slowness is no fault just now."""
-        if self._trouble > _STRAINED:
+        if self._trouble > _STRAINED or now < self._slow_needed_until:
             return False
+        evidence = self._evidence(method)
         # Answers that come together were held up by one pause, there or here.
         if not replica.shunned and now - replica.slow_at > min(evidence.slow / 10, 0.01):
-            replica.slow_at = now
-            evidence.bad(replica, failed=False)
+            replica.slow_at, replica.slower_than = now, (method, evidence.slow)
+            if evidence.bad(replica, failed=False) + replica.suspicion > CONVINCING:  # one more would do it
+                replica.penalize(now)
             if 2 * (len(self._serving) - 1) >= len(self._serving) + len(self._shunned):
                 self._judge(replica, evidence, now, "slow")
         return True
@@ -254,39 +266,54 @@ class Chooser:
             replica.penalize(now)
             if replica.removed or not blamed:
                 return
+            self._note(replica, failed=True)
             if replica.shunned:
                 replica.shunned = "failing"
                 return
+            self._restore_if_needed(now)
             evidence = self._evidence(method)
             evidence.bad(replica, failed=True)
-            self._judge(replica, evidence, now, "failing")
-            if not replica.shunned:
-                self._trouble += _TROUBLE_STEP * (1 - self._trouble)
-            if self._trouble > _STRAINED and self._shunned:
-                everyone = self._trouble > _FAILING
-                self._restore([each for each in self._shunned if everyone or each.shunned == "slow"], now)
+            if not self._is_needed(replica):
+                self._judge(replica, evidence, now, "failing")
+
+    def _note(self, replica: Replica, *, failed: bool) -> None:
+        replica.failure_rate += _RATE_STEP * (failed - replica.failure_rate)
+        if not replica.shunned:
+            self._trouble += _TROUBLE_STEP * (failed - self._trouble)
+
+    def _is_needed(self, replica: Replica) -> bool:
+        """Those in service are failing too, and at least half as much."""
+        return self._trouble > max(_STRAINED, replica.failure_rate / 2)
+
+    def _restore_if_needed(self, now: float) -> None:
+        """A slow replica is also needed once the others take twice as long as when it was shunned."""
+        for replica in self._shunned:
+            method, slow = replica.slower_than
+            if replica.shunned == "slow" and self._evidence(method).slow > 2 * slow:
+                self._slow_needed_until = now + _NEEDED_FOR
+            elif not self._is_needed(replica):
+                continue
+            self._restore(replica, now)
 
     def _judge(self, replica: Replica, evidence: Evidence, now: float, fault: str) -> None:
         if (suspicion := evidence.suspicion(replica)) < CONVINCING or replica not in self._serving:
             return
         # When all turn bad at once, their past says that each is an outlier, but they are suspected alike.
         peers = sorted(evidence.suspicion(other) for other in self._serving if other is not replica)
-        if not peers or suspicion - peers[(len(peers) - 1) // 2] < CONVINCING:
+        if not peers or suspicion - peers[len(peers) // 8] < CONVINCING:
             return
         if now - replica.restored_at > _FORGIVEN:
-            replica.probe_every = 0.0
+            replica.probe_every = _FIRST_PROBE if fault == "slow" else 0.0
         replica.shunned, replica.shunned_at = fault, now
         self._put_off_probe(replica, now)
         self._forget(replica)
         self._sort()
         self._on_change(replica, fault)
 
-    def _restore(self, replicas: list[Replica], now: float) -> None:
-        for replica in replicas:
-            replica.shunned, replica.restored_at, replica.suspicion = None, now, _ON_PROBATION
-            self._on_change(replica, "restored")
-        if replicas:
-            self._sort()
+    def _restore(self, replica: Replica, now: float) -> None:
+        replica.shunned, replica.restored_at, replica.suspicion = None, now, _ON_PROBATION
+        self._on_change(replica, "restored")
+        self._sort()
 
     def marked(self, replica: Replica, sent_at: float, now: float, *, draining: bool) -> None:
         """Takes whether an answer had the drain mark. One from an earlier connection says nothing."""

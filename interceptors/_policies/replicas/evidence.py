@@ -18,7 +18,7 @@ _MOST = 3 * CONVINCING
 _RAREST = 0.02  # peers count as bad at least this often, which caps what one outcome can prove
 
 _SLOW_TIMES, _SLOW_MARGIN = 3.0, 0.005  # slow is this many times the lower quartile, plus these seconds
-_SAMPLES, _FIRST_SAMPLES, _REFRESH = 64, 6, 32
+_SAMPLES, _FIRST_SAMPLES, _REFRESH = 64, 6, 16
 _MEMORY = 256  # outcomes at which all counts are halved
 
 
@@ -35,18 +35,26 @@ class Evidence:
 
     def __init__(self) -> None:
         self.slow = math.inf  # seconds from which an answer is slow
-        self._latencies: deque[float] = deque(maxlen=_SAMPLES)
+        self._usual_depth = 1.0  # of the quicker half of the answers
+        self._latencies: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
         self._refresh_in = _FIRST_SAMPLES
         self._records: dict[Replica, _Record] = {}
         self._outcomes = self._bad = 0.0
 
-    def timed(self, latency: float) -> None:
-        self._latencies.append(latency)
+    def timed(self, latency: float, depth: int) -> None:
+        """`depth` is how many of this client's calls the replica had once it was sent this one."""
+        self._latencies.append((latency, depth))
         self._refresh_in -= 1
         if not self._refresh_in:
             ordered = sorted(self._latencies)
-            self.slow = _SLOW_TIMES * ordered[len(ordered) // 4] + _SLOW_MARGIN
+            self.slow = _SLOW_TIMES * ordered[len(ordered) // 4][0] + _SLOW_MARGIN
+            quick = [depth for _, depth in ordered[: len(ordered) // 2]]
+            self._usual_depth = sum(quick) / len(quick)
             self._refresh_in = min(len(ordered), _REFRESH)
+
+    def is_slow(self, latency: float, depth: int) -> bool:
+        """More so than a wait behind our own calls would explain."""
+        return latency > self.slow * max(1.0, depth / self._usual_depth)
 
     def good(self, replica: Replica) -> None:
         record = self._count(replica)
@@ -55,7 +63,8 @@ class Evidence:
             record.suspicion = max(0.0, record.suspicion - _GOOD)
             replica.suspicion = max(0.0, replica.suspicion - _GOOD)
 
-    def bad(self, replica: Replica, *, failed: bool) -> None:
+    def bad(self, replica: Replica, *, failed: bool) -> float:
+        """Returns what this outcome weighs."""
         record = self._count(replica)
         record.failing = failed
         record.bad += 1
@@ -64,6 +73,7 @@ class Evidence:
         weight = max(0.0, math.log((1 + peers) / (2 * peers)))
         record.suspicion = min(_MOST, record.suspicion + weight)
         replica.suspicion = min(_MOST, replica.suspicion + weight)
+        return weight
 
     def _count(self, replica: Replica) -> _Record:
         if self._outcomes >= _MEMORY:

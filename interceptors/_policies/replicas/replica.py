@@ -44,9 +44,11 @@ class Replica:
         self.calls = self.streams = 0  # in flight
         self.penalty = self._penalized_at = 0.0
         self.suspicion = 0.0  # over all methods
+        self.failure_rate = 0.0  # of its last few attempts
         self.slow_at = -math.inf  # when its last slow answer came
 
         self.shunned: str | None = None  # "failing" or "slow"
+        self.slower_than = "", math.inf  # the method and the time by which it was found slow
         self.shunned_at = self.restored_at = -math.inf
         self.probe_at = self.probe_every = 0.0
 
