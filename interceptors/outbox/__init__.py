@@ -5,7 +5,7 @@ try:
     import sqlalchemy as _sqlalchemy  # noqa: F401
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError(
-        f"the outbox needs {_error.name}: pip install 'grpc-guards[outbox]'", name=_error.name
+        f"the outbox needs {_error.name}: pip install confluent-kafka 'sqlalchemy[asyncio]'", name=_error.name
     ) from None
 
 from ._inbox import Inbox

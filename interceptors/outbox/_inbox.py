@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import (
@@ -24,8 +26,21 @@ from ._record import EXPIRES_HEADER, ID_HEADER
 Headers: TypeAlias = Mapping[str, str | bytes | None] | Iterable[tuple[str, str | bytes | None]] | None
 
 
+def _without_json(text: str) -> str:
+    """Kafka Connect's JsonConverter puts a header's value in quotes, or in an object beside its schema."""
+    with contextlib.suppress(ValueError, KeyError, RecursionError):
+        if text.startswith(('"', "{")):
+            value = json.loads(text)
+            value = value["payload"] if isinstance(value, dict) else value
+            return "" if value is None else str(value)
+    return text
+
+
 class Inbox:
-    """The ids of the events that `consumer` has applied. Consumers with different names share the table."""
+    """The ids of the events that `consumer` has applied. Consumers with different names share the table.
+
+    `id_header` names the header with the id of an event that has no `x-event-id`: "id" for Debezium.
+    """
 
     def __init__(
         self,
@@ -34,7 +49,11 @@ class Inbox:
         metadata: sa.MetaData | None = None,
         table: str = "guard_inbox",
         tracer_provider: trace.TracerProvider | None = None,
+        id_header: str = ID_HEADER,
     ) -> None:
+        if not isinstance(id_header, str) or not id_header:
+            raise checks.wrong("Inbox: id_header", id_header, 'the name of a Kafka header, such as "id"')
+        self._id_header = id_header
         if not isinstance(consumer, str) or not 0 < len(consumer) <= 255 or not consumer.isprintable():
             raise checks.wrong("Inbox: consumer", consumer, "a name of 1 to 255 printable characters")
         self._consumer = consumer
@@ -66,8 +85,7 @@ class Inbox:
             for name, value in dict(headers or ()).items()
             if value is not None
         }
-        if not re.fullmatch(r"[!-~]{1,128}", event_id := fields.get(ID_HEADER, "")):
-            raise ValueError(f"the record needs the header {ID_HEADER} of an outbox, not {event_id[:140]!r}")
+        event_id = self._event_id(fields)
         if not re.fullmatch(r"[0-9]{1,18}", expires := fields.get(EXPIRES_HEADER, "0")):
             raise ValueError(f"{EXPIRES_HEADER} must be microseconds since 1970, not {expires[:40]!r}")
 
@@ -86,16 +104,27 @@ class Inbox:
 
         @contextmanager
         def block() -> Iterator[bool]:
-            with self._span(fields):
+            with self._span(event_id, fields):
                 yield cast(bool, record())
 
         @asynccontextmanager
         async def async_block() -> AsyncIterator[bool]:
-            with self._span(fields):
+            with self._span(event_id, fields):
                 yield await cast(Awaitable[bool], record())
 
         is_async = isinstance(connection, AsyncConnection | AsyncSession | async_scoped_session)
         return async_block() if is_async else block()
+
+    def _event_id(self, fields: dict[str, str]) -> str:
+        header = ID_HEADER if ID_HEADER in fields else self._id_header
+        event_id = fields.get(header, "") if header == ID_HEADER else _without_json(fields.get(header, ""))
+        if not re.fullmatch(r"[!-~]{1,128}", event_id):
+            debezium = header not in fields and "id" in fields
+            hint = '. For Debezium\'s records, give the Inbox id_header="id"' if debezium else ""
+            raise ValueError(
+                f"the record needs the header {header} of an outbox, not {event_id[:140]!r}{hint}"
+            )
+        return event_id
 
     def forget(self, database: _sql.Database, older_than: checks.Duration) -> int:
         """Deletes this consumer's ids received over `older_than` seconds ago. Returns how many."""
@@ -107,12 +136,12 @@ class Inbox:
             return connection.execute(old).rowcount
 
     @contextmanager
-    def _span(self, fields: dict[str, str]) -> Iterator[None]:
+    def _span(self, event_id: str, fields: dict[str, str]) -> Iterator[None]:
         attributes = {
             "messaging.system": "kafka",
             "messaging.operation.name": "process",
             "messaging.operation.type": "process",
-            "messaging.message.id": fields[ID_HEADER],
+            "messaging.message.id": event_id,
             "guard.inbox.consumer": self._consumer,
         }
         token = context.attach(propagate.extract(fields, context.get_current()))

@@ -44,7 +44,7 @@ class Outbox:
         self,
         connection: _sql.Sync,
         topic: str,
-        value: bytes | Message,
+        value: bytes | Message | None,
         key: str | bytes | None = None,
         headers: Mapping[str, str | bytes] | None = None,
         ttl: checks.Duration | None = None,
@@ -54,7 +54,7 @@ class Outbox:
         self,
         connection: _sql.Async,
         topic: str,
-        value: bytes | Message,
+        value: bytes | Message | None,
         key: str | bytes | None = None,
         headers: Mapping[str, str | bytes] | None = None,
         ttl: checks.Duration | None = None,
@@ -63,7 +63,7 @@ class Outbox:
         self,
         connection: _sql.Sync | _sql.Async,
         topic: str,
-        value: bytes | Message,
+        value: bytes | Message | None,
         key: str | bytes | None = None,
         headers: Mapping[str, str | bytes] | None = None,
         ttl: checks.Duration | None = None,
@@ -71,7 +71,7 @@ class Outbox:
         """Adds an event to the open transaction and returns its id. Await it if `connection` is async.
 
         The event is sent if and only if the transaction commits. It outlives the call's deadline, and
-        expires only if given a `ttl` in seconds.
+        expires only if given a `ttl` in seconds. A `value` of None is a tombstone, and needs a `key`.
         """
         row = _record.row(topic, value, key, headers, self._max_bytes)
         life = checks.optional_seconds("add: ttl", ttl)

@@ -16,6 +16,7 @@ from ._sql import not_a
 
 _DEFAULTS = {
     "client.id": "grpc-guards-outbox",
+    "allow.auto.create.topics": False,  # a misspelt topic waits, and is not made with the broker's defaults
     "message.max.bytes": 100_000_000,  # the broker judges the size
     "topic.metadata.propagation.max.ms": 1000,  # a missing topic holds up a batch this long
     "topic.metadata.refresh.interval.ms": 10_000,  # and is found this soon after it is made
@@ -24,7 +25,7 @@ _DEFAULTS = {
 # With no timeout, the producer never drops one record and goes on to the next.
 _FIXED = {"enable.idempotence": True, "acks": "all", "message.timeout.ms": 0}
 _SCHEMES = ("plaintext", "ssl", "sasl_plaintext", "sasl_ssl")
-_ACKS = "only records that every replica has may be marked"
+_ACKS = "an event counts as delivered only once every in-sync replica has it"
 _RETRIES = "the relay retries by itself (see its timeout)"
 _REPORTS = "the relay needs every delivery report"
 # For each setting: the values that do no harm, and why the others do.

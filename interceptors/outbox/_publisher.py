@@ -5,7 +5,8 @@ follows a gap, and the gapless setting makes the producer stop there instead of 
 broker checks sequence numbers only once it knows the producer, so each key's first event goes ahead alone.
 
 A broker refuses a whole Kafka batch for one bad record. So after any error the careful producer takes
-over: one record in each Kafka batch and one event of each key in flight. Only its verdicts count.
+over: one record in each Kafka batch and one event of each key in flight. Only an error from the careful
+producer makes a dead letter.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
@@ -25,8 +26,9 @@ from ._store import Batch
 
 _FAST = {"enable.gapless.guarantee": True}
 _CAREFUL = {"batch.num.messages": 1}
-# Faults of the record itself. A missing topic or permission can be mended, so those events wait.
-_FOR_GOOD = {
+# Faults of the record itself, which make it a dead letter.
+# A missing topic or permission can be mended, so those events wait.
+_PERMANENT = {
     KafkaError.MSG_SIZE_TOO_LARGE,
     KafkaError.RECORD_LIST_TOO_LARGE,
     KafkaError.INVALID_RECORD,
@@ -35,15 +37,20 @@ _FOR_GOOD = {
 # A producer that has stopped for good raises. If delivery reports follow in the same poll, confluent-kafka
 # runs them with that exception pending, which Python turns into SystemError.
 _STOPPED = (KafkaException, SystemError)
-_WARY_FOR = 60.0  # seconds that a topic stays with the careful producer after it had to wait
+_CAREFUL_FOR = 60.0  # seconds that a topic stays with the careful producer after an error
 
 
 class Publisher:
     def __init__(self, producers: Producers) -> None:
         self._producers = producers
         self._open: dict[bool, Producer] = {}
-        self._wary: dict[str, float] = {}
+        self._careful_until: dict[str, float] = {}
+        self._unstamped: dict[str, float] = {}  # topics that refused a timestamp, and get the time of sending
         self._cutoff = math.inf
+
+    def check_settings(self) -> None:
+        """Makes a producer and drops it, since its threads would not survive a fork."""
+        self._producers.make(_FAST)
 
     def connect(self) -> None:
         self._producer(careful=False)
@@ -63,8 +70,9 @@ class Publisher:
     def publish(self, batch: Batch, until: float) -> None:
         """Sends until a monotonic time, and writes into `batch` what became of each event."""
         now = time.monotonic()
-        self._wary = {topic: end for topic, end in self._wary.items() if end > now}
-        self._send(batch, [event for event in batch.events if event.topic not in self._wary], False, until)
+        self._careful_until = {topic: end for topic, end in self._careful_until.items() if end > now}
+        self._unstamped = {topic: end for topic, end in self._unstamped.items() if end > now}
+        self._send(batch, [e for e in batch.events if e.topic not in self._careful_until], False, until)
         if len(batch.delivered) < len(batch.events):
             self._send(batch, [e for e in batch.events if e.position not in batch.delivered], True, until)
 
@@ -78,7 +86,7 @@ class Publisher:
 
         if not events or not in_time():
             return
-        flight = _Flight(self._producer(careful), batch, events, careful)
+        flight = _Flight(self._producer(careful), batch, events, careful, self._unstamped)
         clean = False
         try:
             with contextlib.suppress(*_STOPPED):
@@ -94,9 +102,11 @@ class Publisher:
         for event in flight.first_unsent():
             error = flight.errors.get(event.position)
             if error is not None:
+                if error.code() == KafkaError.INVALID_TIMESTAMP:
+                    self._unstamped[event.topic] = time.monotonic() + _CAREFUL_FOR
                 batch.failed[event.position] = _reason(error)
                 if careful:
-                    self._wary[event.topic] = time.monotonic() + _WARY_FOR
+                    self._careful_until[event.topic] = time.monotonic() + _CAREFUL_FOR
             elif event.position in flight.unanswered and time.monotonic() < self._cutoff:
                 batch.failed[event.position] = silence
         for position in batch.failed.keys() & (batch.delivered | batch.dead.keys()):
@@ -117,10 +127,13 @@ class Publisher:
 
 
 class _Flight:
-    """One producer's go at some events."""
+    """One attempt by one producer to send some of a batch's events."""
 
-    def __init__(self, producer: Producer, batch: Batch, events: list[Event], careful: bool) -> None:
+    def __init__(
+        self, producer: Producer, batch: Batch, events: list[Event], careful: bool, unstamped: Container[str]
+    ) -> None:
         self._producer = producer
+        self._unstamped = unstamped
         self._batch = batch
         self._events = events
         self._careful = careful
@@ -155,8 +168,9 @@ class _Flight:
             try:
                 self._producer.produce(
                     event.topic,
-                    event.value,
+                    event.record_value(),
                     event.key,
+                    timestamp=0 if event.topic in self._unstamped else event.created_at // 1000,  # 0: now
                     headers=event.record_headers(),
                     on_delivery=functools.partial(self._report, event),
                 )
@@ -175,7 +189,7 @@ class _Flight:
             self._batch.delivered.add(event.position)
         elif self.over:
             return
-        elif self._careful and error.code() in _FOR_GOOD:
+        elif self._careful and error.code() in _PERMANENT:
             self._batch.dead[event.position] = _reason(error)
         else:
             self.errors[event.position] = error

@@ -20,7 +20,10 @@ ID_HEADER = "x-event-id"
 EXPIRES_HEADER = "x-event-expires"
 
 _TOPIC = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}")
-_OWN_HEADERS = 100  # bytes, at most, of the two above with their values
+# The value column takes no NULL, so a tombstone is marked in its headers, under a name that `add` refuses.
+# A relay that does not know the mark stops at it, and so never sends an empty value in its place.
+_TOMBSTONE = {"": None}
+_OWN_HEADERS = 100  # bytes, at most, of the id and expiry headers with their values
 
 
 class EventTooLarge(ValueError):
@@ -39,13 +42,18 @@ class Event(NamedTuple):
     headers: str
     expires_at: int | None
     failures: int
+    created_at: int
+
+    def record_value(self) -> bytes | None:
+        return None if not self.value and "" in json.loads(self.headers) else self.value
 
     def record_headers(self) -> list[tuple[str, str | bytes | None]]:
         headers: list[tuple[str, str | bytes | None]] = [(ID_HEADER, self.id)]
         if self.expires_at is not None:
             headers.append((EXPIRES_HEADER, str(self.expires_at)))
         if self.headers != "{}":
-            headers += [(name, value.encode("latin-1")) for name, value in json.loads(self.headers).items()]
+            stored = json.loads(self.headers).items()
+            headers += [(name, value.encode("latin-1")) for name, value in stored if name]
         return headers
 
 
@@ -54,9 +62,11 @@ def row(topic: object, value: object, key: object, headers: object, max_bytes: i
         raise checks.wrong("add: topic", topic, "1 to 249 ASCII letters, digits, '.', '_' and '-'")
     if isinstance(value, Message):
         value = value.SerializeToString()
-    if not isinstance(value, bytes | bytearray | memoryview):
+    if not isinstance(value, bytes | bytearray | memoryview | None):
         raise not_a("add: value", value, "bytes or a protobuf message")
-    payload = bytes(value)
+    if value is None and key is None:
+        raise checks.PolicyError("add: value must be bytes or a protobuf message: a tombstone needs a key")
+    payload = b"" if value is None else bytes(value)
     key_bytes = None if key is None else _bytes("add: key", key)
     if key_bytes == b"":  # librdkafka scatters these over the partitions
         raise checks.wrong("add: key", key, "text or bytes that are not empty, or None for no order")
@@ -68,6 +78,7 @@ def row(topic: object, value: object, key: object, headers: object, max_bytes: i
             f"the event for {topic} has {size:,} bytes with its key and headers, "
             f"over the outbox's max_bytes of {max_bytes:,}"
         )
+    stored = {name: field.decode("latin-1") for name, field in fields.items()}
     event_id = uuid.uuid4()
     stream = event_id.bytes if key_bytes is None else topic.encode() + b"\0" + key_bytes
     return {
@@ -76,7 +87,7 @@ def row(topic: object, value: object, key: object, headers: object, max_bytes: i
         "topic": topic,
         "key": key_bytes,
         "value": payload,
-        "headers": json.dumps({name: field.decode("latin-1") for name, field in fields.items()}),
+        "headers": json.dumps({**_TOMBSTONE, **stored} if value is None else stored),
         "size": size,
         "failures": 0,
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import random
 import threading
 import time
@@ -69,7 +70,8 @@ class Relay:
         self._secrets.learn_url(self._engine.url)
         self._store = Store(self._engine, self._outbox._schema)
         self._publisher = Publisher(Producers(kafka, self._secrets))
-        self._publisher.connect()  # so that wrong settings fail here
+        self._publisher.check_settings()
+        self._pid = os.getpid()
         self._metrics = RelayMetrics(meter_provider, self._outbox._table.fullname, self._status)
         self._used = threading.Lock()
         self._stopping = threading.Event()
@@ -118,6 +120,8 @@ class Relay:
     def _use(self) -> None:
         if not self._used.acquire(blocking=False):
             raise RuntimeError("a Relay runs once: make a new one")
+        if self._pid != os.getpid():  # after a fork, the pool's connections are the parent's
+            self._engine.dispose(close=False)
 
     def _run_in_thread(self) -> None:
         try:
@@ -135,21 +139,24 @@ class Relay:
                         pause = self._step()
                     except sa.exc.SQLAlchemyError as error:
                         pause = self._back_off("the database", self._secrets.describe(error))
-                    except checks.PolicyError as error:  # a new producer: a certificate being replaced, say
+                    except (
+                        checks.PolicyError
+                    ) as error:  # making a producer failed: a certificate is being replaced, say
                         pause = self._back_off("Kafka", str(error))
         finally:
             self._close()
 
     def _step(self) -> float:
         """Relays one batch, and returns the seconds to pause for."""
-        self._settle()  # one that the database was down for
+        self._settle()  # the last batch, if the database was down when it ended
+        self._publisher.connect()
         self._publisher.idle()
         self._tidy()
         began = time.monotonic()
         batch = self._store.claim(self._batch_size, _HOLD * self._timeout, retries=began >= self._retry_at)
         if not batch.heads:
             self._recovered("the database")
-            # Looking is slow only when a long backlog is held by others. Leave the database to them.
+            # The query is slow only when other relays hold a long backlog, so leave the database to them.
             return max(self._poll, min(4 * (time.monotonic() - began), _LAST_BACKOFF))
         self._unsettled = batch
         sending = time.monotonic()

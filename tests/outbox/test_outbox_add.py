@@ -105,7 +105,7 @@ def test_an_event_over_the_limit_is_refused_and_the_transaction_goes_on(outbox, 
         ({"topic": ".."}, "topic must be"),
         ({"topic": "orders\n"}, "topic must be"),
         ({"value": "text"}, "value must be bytes or a protobuf message, not str"),
-        ({"value": None}, "value must be bytes"),
+        ({"value": None, "key": None}, "a tombstone needs a key"),
         ({"key": 17}, "key must be text or bytes, not int"),
         ({"key": ""}, "not empty"),
         ({"headers": [("a", "b")]}, "headers must be a mapping"),
@@ -133,4 +133,4 @@ def test_the_core_does_not_import_the_outbox_and_a_missing_extra_is_named():
     )
     run = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert run.stdout == "core\n"
-    assert "pip install 'grpc-guards[outbox]'" in run.stderr
+    assert "pip install confluent-kafka 'sqlalchemy[asyncio]'" in run.stderr

@@ -86,3 +86,17 @@ def test_an_id_stays_text(inbox, engine):
 def test_a_foreign_record_is_an_error(inbox, engine, headers):
     with pytest.raises(ValueError, match="x-event-"):
         receive(inbox, engine, headers)
+
+
+def test_debeziums_id_header_in_each_form_that_kafka_connect_writes(inbox, engine):
+    debezium = Inbox("billing", id_header="id")
+    enveloped = b'{"schema":{"type":"string","optional":false},"payload":"4d47-e190"}'
+    values = [b"4d47-e190", b"4d47-e190", b'"4d47-e190"', enveloped, b"17", b'{"payload":17}']
+    seen = [receive(debezium, engine, [("id", value)]) for value in values]
+    assert seen == [True, False, False, False, True, False]
+    assert receive(debezium, engine, [*EVENT, ("id", b"17")])  # our own id comes first
+    for value in None, b'{"payload":null}', b'""':
+        with pytest.raises(ValueError, match="needs the header id "):
+            receive(debezium, engine, [("id", value)])
+    with pytest.raises(ValueError, match='id_header="id"'):
+        receive(inbox, engine, [("id", b"17")])

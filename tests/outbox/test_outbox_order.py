@@ -31,7 +31,7 @@ class Producer:
         self.most = settings.get("batch.num.messages", 3)
         self.known = self.stopped = False
 
-    def produce(self, topic, value, key, headers, on_delivery):
+    def produce(self, topic, value, key, timestamp, headers, on_delivery):
         if self.stopped:
             raise KafkaException(KafkaError(KafkaError._FATAL))
         if self.broker.chance.random() < self.broker.faults:

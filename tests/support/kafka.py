@@ -74,7 +74,7 @@ class Kafka:
             "listeners": f"{listeners},CONTROLLER://127.0.0.1:{self.controller_port}",
             "advertised.listeners": listeners,
             "log.dirs": self.folder / "data",
-            "auto.create.topics.enable": "false",
+            "auto.create.topics.enable": "true",
             "offsets.topic.replication.factor": 1,
             "offsets.topic.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
