@@ -2,20 +2,41 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from .. import _checks as checks
 from . import Clock
 
-MAX_KEYS = 60_000  # in each of the two tiers
+MAX_KEYS = 60_000  # in each of the two tables of `Buckets`
 _ROUNDING = 1e-9
-
-
 _SCHEMES = ("redis://", "rediss://", "redis+unix://")
+
+
+class RedisClient(Protocol):
+    """A sync redis-py client. The core does not import redis-py."""
+
+    def register_script(self, script: Any) -> Any: ...
+
+
+def _check_redis(redis: object) -> None:
+    if hasattr(redis, "register_script"):
+        if inspect.iscoroutinefunction(getattr(redis, "execute_command", None)):
+            raise checks.PolicyError("RateLimit.redis must be a URL or a sync client, on an aio server too")
+    elif not isinstance(redis, str) and hasattr(redis, "master_for"):
+        raise checks.PolicyError("RateLimit.redis must be a client: pass sentinel.master_for(name)")
+    elif not _is_redis_url(str(redis)):
+        allowed = "a redis://, rediss:// or redis+unix:// URL, or a redis-py client"
+        if str(redis).startswith(_SCHEMES):
+            allowed = "a URL whose port is a number, and whose password is percent-encoded"
+        is_data = isinstance(redis, str | int | float)  # another object's text may hold a password
+        shown = str(redis).rpartition("@")[2] if is_data else type(redis).__name__
+        raise checks.wrong("RateLimit.redis", shown, allowed)
 
 
 def _is_redis_url(text: str) -> bool:
@@ -30,26 +51,28 @@ class RateLimit:
     """`per_second` calls a second, of which `burst` (default: one second's worth) may come at once.
 
     On a server, `per` gives each `"peer"` address or each value of a metadata key a limit of its own, and
-    `redis`, a URL, makes the limit hold across processes.
+    `redis`, a URL or a sync redis-py client, makes the limit hold across processes.
     """
 
     per_second: float
     burst: int
     per: str | None
-    redis: str | None = field(repr=False)  # a URL may hold a password
+    redis: str | RedisClient | None = field(repr=False)  # a URL may hold a password
 
     def __init__(
-        self, per_second: float, burst: int | None = None, per: str | None = None, redis: str | None = None
+        self,
+        per_second: float,
+        burst: int | None = None,
+        per: str | None = None,
+        redis: str | RedisClient | None = None,
     ) -> None:
         rate = checks.number("RateLimit.per_second", per_second, 1e-6)
         if per is not None:
             per = checks.metadata_key("RateLimit.per", per, '"peer" or a metadata key such as "x-client-id"')
-        if redis is not None and not _is_redis_url(str(redis)):
-            shown = str(redis).rpartition("@")[2]
-            allowed = "a redis://, rediss:// or redis+unix:// URL"
-            if str(redis).startswith(_SCHEMES):
-                allowed = "a URL whose port is a number, and whose password is percent-encoded"
-            raise checks.wrong("RateLimit.redis", shown, allowed)
+        if redis is not None:
+            _check_redis(redis)
+        if redis is not None and not hasattr(redis, "register_script"):
+            redis = str(redis)  # such as pydantic's RedisDsn
         checks.freeze(
             self,
             per_second=rate,
@@ -60,10 +83,10 @@ class RateLimit:
 
 
 class Buckets:
-    """A bucket is one number: the time at which it will be full again.
+    """Each bucket is stored as one number: the time at which it will be full again.
 
-    Keys that have used over half their burst or been refused are kept apart from the rest, so a flood of new
-    keys cannot push them out. Keys are held as hashes, so their length costs nothing.
+    Keys that have used over half their burst or been refused have a table of their own, so a flood of new
+    keys cannot evict them. Keys are held as hashes, so their length costs nothing.
     """
 
     def __init__(self, policy: RateLimit, clock: Clock) -> None:
