@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import inspect
 import time
 from collections.abc import Callable
@@ -15,48 +14,64 @@ import grpc
 
 from ._call import KeyedCall
 from ._format import Outcome
-from ._leases import STORE_THREADS
-from ._run import AsyncContext, PlainContext, Run
+from ._run import AsyncContext, PlainContext, Run, SyncContext
 
 
-def _set_trailers(context: Any, answer: Outcome) -> None:
-    if answer.trailers:
-        outer = context.trailing_metadata() if hasattr(context, "trailing_metadata") else None
-        replayed = dict(answer.trailers)
-        kept = [pair for pair in outer or () if pair[0] not in replayed]
-        context.set_trailing_metadata((*kept, *answer.trailers))
-
-
-def on_thread(call: KeyedCall) -> Callable[[Any, Any], Any]:
+def on_thread(call: KeyedCall, *, aio: bool) -> Callable[[Any, Any], Any]:
     """For a sync server, and for a plain `def` handler of an aio server."""
 
     def deduplicated(request: Any, context: Any) -> Any:
+        call.answer.begin(context)
         answer: Outcome | float | None
         answer = call.check_key() or call.identify(call.settings.scope(context), request, context)
         if answer is None:
-            while isinstance(answer := call.ask(), float):
+            while isinstance(answer := _ask_on_thread(call), float):
                 time.sleep(answer)
         if isinstance(answer, Outcome):
-            _set_trailers(context, answer)
+            call.answer.prepare(answer)
             ok = answer.code is grpc.StatusCode.OK
             return answer.message() if ok else context.abort(answer.code, answer.details)
         run = Run(call.claim.key)
+
+        def send_abort() -> None:
+            _wait_on_thread(call, call.keep(run, ended=False))
+            try:
+                if call.answer.caller_left():  # grpcio has freed the call
+                    raise grpc.aio.AbortError("Locally aborted.")
+                context.abort(run.code, run.details)
+            finally:
+                call.answer.aborted()
+
+        noting = PlainContext(context, run, send_abort) if aio else SyncContext(context, run)
         with call.renewing(), run.watching():
-            run.response = call.behavior(request, PlainContext(context, run))
-        call.write(call.to_keep(run))
-        if run.aborted:
-            return context.abort(run.code, run.details)
-        if run.error is not None:
-            raise run.error
-        return run.response
+            run.response = call.behavior(request, noting)
+        _wait_on_thread(call, call.keep(run))
+        call.returning(run)
+        return run.result()
 
     return deduplicated
 
 
-def on_loop(call: KeyedCall, turns: asyncio.Semaphore) -> Callable[[Any, Any], Any]:
-    """For a coroutine handler. `turns` bounds the claims that wait for a thread while the store hangs."""
+def _ask_on_thread(call: KeyedCall) -> Any:
+    if not call.settings.store._blocks or (left := call.time_left()) is None:
+        return call.ask()
+    asked = call.settings.claims.submit(call.ask)
+    try:
+        return asked.result(left)
+    except TimeoutError:
+        return call.give_up(asked)
+
+
+def _wait_on_thread(call: KeyedCall, written: Future[None]) -> None:
+    with contextlib.suppress(TimeoutError):
+        written.result(call.write_wait())
+
+
+def on_loop(call: KeyedCall) -> Callable[[Any, Any], Any]:
+    """For a coroutine handler."""
 
     async def deduplicated(request: Any, context: Any) -> Any:
+        call.answer.begin(context)
         answer: Outcome | float | None = call.check_key()
         if answer is None:
             identity = call.settings.scope(context)
@@ -64,66 +79,59 @@ def on_loop(call: KeyedCall, turns: asyncio.Semaphore) -> Callable[[Any, Any], A
                 await identity if inspect.isawaitable(identity) else identity, request, context
             )
         if answer is None:
-            while isinstance(answer := await _ask(call, turns), float):
+            while isinstance(answer := await _ask(call), float):
                 await asyncio.sleep(answer)
         if isinstance(answer, Outcome):
-            _set_trailers(context, answer)
+            call.answer.prepare(answer)
             ok = answer.code is grpc.StatusCode.OK
             return answer.message() if ok else await context.abort(answer.code, answer.details)
         run = Run(call.claim.key)
-        await _see_through(asyncio.create_task(_run(call, run, request, context)))
-        if run.aborted:
-            await context.abort(run.code, run.details)
-        if run.error is not None:
-            raise run.error
-        return run.response
+        # The handler gets a task of its own, which a cancellation does not reach. This task waits for it
+        # all the same, so that a guard's slot is held for as long as the handler runs.
+        handling = asyncio.create_task(_run(call, run, request, context))
+        try:
+            await asyncio.shield(handling)
+        except asyncio.CancelledError:
+            call.answer.interrupted = True
+            while not handling.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([handling])
+            # Outer interceptors still get the handler's error, since its status is what a repeat needs.
+            if run.error is None or run.code is not grpc.StatusCode.OK:
+                raise
+        finally:
+            call.returning(run)
+        return run.result()
 
     return deduplicated
 
 
-def _in_background(function: Callable[[], Any]) -> Future[Any]:
-    """`function` must not raise. It runs even if its waiter is cancelled."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    variables = contextvars.copy_context()
-    STORE_THREADS.run(lambda: future.set_result(variables.run(function)))
-    return future
-
-
-async def _ask(call: KeyedCall, turns: asyncio.Semaphore) -> Any:
+async def _ask(call: KeyedCall) -> Any:
     if not call.settings.store._blocks:
         return call.ask()
-    await turns.acquire()
-    asked = _in_background(call.ask)
-    answered = asyncio.wrap_future(asked)
-    answered.add_done_callback(lambda _: turns.release())
-
-    def give_back(_: object) -> None:
-        if asked.result() is None:
-            _in_background(lambda: call.write(None))
-
+    asked = call.settings.claims.submit(call.ask)
     try:
-        return await asyncio.shield(answered)
+        return await asyncio.wrap_future(asked)
     except asyncio.CancelledError:
-        asked.add_done_callback(give_back)
+        call.give_up(asked)
         raise
 
 
 async def _run(call: KeyedCall, run: Run, request: Any, context: Any) -> None:
+    async def send_abort() -> None:
+        await _wait(call, call.keep(run, ended=False))
+        try:
+            if call.answer.caller_left():
+                raise grpc.aio.AbortError("Locally aborted.")
+            await context.abort(run.code, run.details)
+        finally:
+            call.answer.aborted()
+
     with call.renewing(), run.watching():
-        run.response = await call.behavior(request, AsyncContext(context, run))
-    outcome = call.to_keep(run)
-    if call.settings.store._blocks:
-        await asyncio.wrap_future(_in_background(lambda: call.write(outcome)))
-    else:
-        call.write(outcome)
+        run.response = await call.behavior(request, AsyncContext(context, run, send_abort))
+    await _wait(call, call.keep(run))
 
 
-async def _see_through(task: asyncio.Task[None]) -> None:
-    """Puts off a cancellation until `task` has ended, so that a guard's slot is held for as long."""
-    try:
-        await asyncio.shield(task)
-    finally:
-        while not task.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([task])
+async def _wait(call: KeyedCall, written: Future[None]) -> None:
+    if not written.done():
+        await asyncio.wait([asyncio.wrap_future(written)], timeout=call.write_wait())

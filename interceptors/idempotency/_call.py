@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
-import uuid
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
 import grpc
 from opentelemetry import trace
 
+from .. import _grpcio, _wire, deadline
 from .. import _log as log
-from .. import _threads, _wire, deadline
 from .._scope import CURRENT
 from . import _format
-from ._format import Outcome, Serialized
-from ._leases import STORE_THREADS, Doubts, Renewal
+from ._answer import Answer, Seen
+from ._claims import ClaimQueue
+from ._format import Outcome
+from ._leases import Renewal, UnsureClaims
 from ._run import Run
 from ._store import VERSION, Claim, Store, StoreFull
+from ._writer import Writer
 
 REPLAYED = "x-idempotency-replayed"
 LONGEST_KEY = 255
@@ -27,6 +32,10 @@ LONGEST_KEY = 255
 _Code = grpc.StatusCode
 _ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
+_FINAL_WAIT = 1.0  # for the answer that gRPC sent to replace the handler's, unless that process has died
+_LEAST_WRITE_WAIT = 0.05
+# These describe one attempt or one server, and a guard sets them afresh.
+_NOT_REPLAYED = (_wire.SERVER_TIME, _wire.REFUSED, _wire.REFUSED_RETRY, _wire.DRAINING)
 # With these codes, "do not retry" would tell a guarded caller of an outage further down.
 _NO_PUSHBACK = (_Code.OK, _Code.UNKNOWN, _Code.INTERNAL, _Code.RESOURCE_EXHAUSTED)
 
@@ -37,7 +46,8 @@ class Settings(NamedTuple):
     ttl: float
     lease: float
     require_key: bool
-    doubts: Doubts
+    unsure: UnsureClaims
+    claims: ClaimQueue
     log_owner: object
 
 
@@ -46,23 +56,29 @@ class KeyedCall:
     behavior: Any
     received = b""
     _pause = _FIRST_PAUSE
+    _final_by = math.inf
 
-    def __init__(self, settings: Settings, method: str, keys: set[Any], handler: Any) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        method: str,
+        keys: set[Any],
+        handler: Any,
+        task: asyncio.Task[Any] | None,
+        seen: Seen,
+    ) -> None:
+        """`task` is the call's task on an aio server."""
         self.settings = settings
         self.method = method
+        self._log = partial(_log, settings.log_owner, method)
         self._keys = keys
         self._streams = handler.request_streaming or handler.response_streaming
         self._deserializer = handler.request_deserializer
-        self._serializer = handler.response_serializer
+        self.answer = Answer(handler.response_serializer, task, seen)
 
     def deserialize(self, data: bytes) -> Any:
         self.received = data
         return self._deserializer(data) if self._deserializer else data
-
-    def serialize(self, response: Any) -> Any:
-        if isinstance(response, Serialized):
-            return bytes(response)
-        return self._serializer(response) if self._serializer else response
 
     def refuse(self, result: str, code: grpc.StatusCode, why: str) -> Outcome:
         _note(result)
@@ -85,36 +101,40 @@ class KeyedCall:
             return self.refuse("invalid", _Code.UNAUTHENTICATED, "an idempotency key needs a known caller")
         key = _format.stored_key(identity, self.method, self._key)
         fingerprint = _format.fingerprint(request, self.received)
-        self.claim = Claim(key, fingerprint, uuid.uuid4().hex, self.settings.lease, self.settings.ttl)
+        self._digest = _format.canonical_digest(request)
+        owner = _format.new_owner(self._digest)
+        self.claim = Claim(key, fingerprint, owner, self.settings.lease, self.settings.ttl)
         limits = [left for left in (context.time_remaining(), deadline.remaining()) if left is not None]
-        self.at = monotonic() + min(limits, default=math.inf)
+        left = min(limits, default=math.inf)
+        self.at = math.inf if left > _grpcio.NO_DEADLINE else monotonic() + left
+        self._writer = Writer(self.settings.store, self.claim, self._log)
+        self._kept: Outcome | None = None  # the outcome in the store, while the answer sent is not yet known
         self._inbound = CURRENT.get().inbound
-        self._active = getattr(context, "is_active", None)
         return None
 
     def _caller_left(self) -> bool:
-        if self._active is not None:
-            return not self._active()
-        return self._inbound is not None and self._inbound.caller_left()
+        return self.answer.caller_left() or (self._inbound is not None and self._inbound.caller_left())
 
     def ask(self) -> Outcome | float | None:
         """Blocks on the store. Gives an answer, or seconds to wait before asking again, or None to run."""
         try:
             record = self.settings.store._claim(self.claim)
+            if record is not None and record.version == VERSION and self._is_same_request(record.fingerprint):
+                self.claim = self._writer.claim = self.claim._replace(fingerprint=record.fingerprint)
         except deadline.Exceeded:  # from an engine whose waits are capped
             return self.refuse("expired", _Code.DEADLINE_EXCEEDED, "no time was left")
         except Exception as error:
             self._log("claim", logging.ERROR, "The idempotency store failed, so %s is refused: %r", error)
             if isinstance(error, StoreFull):
                 return self.refuse("store_full", _Code.RESOURCE_EXHAUSTED, "the idempotency store is full")
-            self.settings.doubts.add(self.claim)
+            self.settings.unsure.add(self.claim)
             return self.refuse("store_down", _Code.UNAVAILABLE, "the idempotency store is not available")
         left = 0.0 if self._caller_left() else self.at - monotonic()
         if record is None:
             if left > 0:
                 _note("ran")
                 return None
-            self.write(None)
+            self._writer.write(None)
             return self.refuse("expired", _Code.DEADLINE_EXCEEDED, "no time was left")
         if record.version != VERSION:
             return self._unreadable(f"has format {record.version}, and this release reads {VERSION}")
@@ -122,58 +142,101 @@ class KeyedCall:
             why = f"its {_wire.IDEMPOTENCY_KEY} was used with a different request"
             return self.refuse("mismatch", _Code.INVALID_ARGUMENT, why)
         if record.outcome is not None:
-            return self._replay(record.outcome)
-        if left <= _ANSWER_TIME:
+            try:
+                outcome = Outcome.decode(record.outcome)
+            except (ValueError, KeyError, TypeError):
+                return self._unreadable("is damaged")
+            self._final_by = min(self._final_by, monotonic() + min(_FINAL_WAIT, left / 2))
+            if outcome.final is not False or monotonic() >= self._final_by or left <= _ANSWER_TIME:
+                return self._replay(outcome)
+        elif left <= _ANSWER_TIME:
             why = f"an earlier call with its {_wire.IDEMPOTENCY_KEY} is still running; send it again later"
             return self.refuse("still_running", _Code.DEADLINE_EXCEEDED, why)
         pause, self._pause = self._pause, min(1.5 * self._pause, _LONGEST_PAUSE)
         return min(pause, left - _ANSWER_TIME)
 
+    def _is_same_request(self, fingerprint: str) -> bool:
+        """Whether a record with another fingerprint was made for an equal request."""
+        if self._digest is None or fingerprint == self.claim.fingerprint:
+            return False
+        return (self.settings.store._owner(self.claim.key) or "").startswith(self._digest)
+
+    def time_left(self) -> float | None:
+        return None if self.at == math.inf else self.at - monotonic()
+
+    def give_up(self, asked: Future[Any]) -> Outcome:
+        """Stops waiting for `ask`. If that still wins the key, the key is freed."""
+
+        def free_the_key(_: object) -> None:
+            if asked.result() is None:
+                self._writer.write(None)
+
+        if not asked.cancel():
+            asked.add_done_callback(free_the_key)
+        return self.refuse("expired", _Code.DEADLINE_EXCEEDED, "the idempotency store did not answer in time")
+
     def _unreadable(self, why: str) -> Outcome:
         self._log("format", logging.ERROR, "A call to %s is refused, as its idempotency record %s", why)
         return self.refuse("unreadable", _Code.UNAVAILABLE, f"its idempotency record {why}")
 
-    def _replay(self, stored: bytes) -> Outcome:
-        try:
-            outcome = Outcome.decode(stored)
-        except (ValueError, KeyError, TypeError):
-            return self._unreadable("is damaged")
+    def _replay(self, outcome: Outcome) -> Outcome:
         _note("replayed")
         ours = {REPLAYED: "true"}
+        downstream = dict(outcome.trailers).get(_wire.REFUSED_DOWNSTREAM)
+        if outcome.final and self._inbound is not None and isinstance(downstream, str):
+            self._inbound.blame_downstream(downstream)  # a guard lets only itself set that trailer
         if outcome.code not in _NO_PUSHBACK:
             ours[_wire.PUSHBACK] = "-1"  # a retry would get the same again
-        kept = [pair for pair in outcome.trailers if pair[0] not in (*ours, _wire.SERVER_TIME, _wire.REFUSED)]
+        kept = [pair for pair in outcome.trailers if pair[0] not in (*ours, *_NOT_REPLAYED)]
         return outcome._replace(trailers=(*kept, *ours.items()))
 
     def renewing(self) -> Renewal:
         return Renewal(self.settings.store, self.claim, self.method)
 
-    def to_keep(self, run: Run) -> bytes | None:
-        """What to store for a run that has ended, or None to free its key."""
-        outcome = run.outcome(self._serializer)
+    def keep(self, run: Run, *, ended: bool = True) -> Future[None]:
+        """Stores the handler's outcome, or frees the key. The caller is answered once the future is done."""
+        outcome = run.outcome(self.answer.serializer)
         # Within a guard, x-refused can only be the handler's own words. Outside one, it is the guard's.
         trailer = dict(outcome.trailers).get(_wire.REFUSED)
         refused = self._inbound is None and _wire.parse_refused(trailer, self.method)
-        return None if outcome.code is not _Code.OK and (refused or not run.committed) else outcome.encode()
+        if outcome.code is not _Code.OK and (refused or not run.committed):
+            if ended:
+                return self._writer.write(None)
+            (nothing := Future[None]()).set_result(None)  # the key is held until the handler has ended
+            return nothing
+        if outcome.code is _Code.OK and self._is_late():
+            self._kept = None
+            return self._writer.write(outcome)
+        self._kept = outcome
+        return self._writer.write(outcome._replace(final=False))
 
-    def write(self, outcome: bytes | None, waited: float = 0.0) -> None:
-        """Blocks on the store. Should that fail, the caller is still answered and this goes on trying."""
-        try:
-            if outcome is None:
-                self.settings.store._release(self.claim)
-            elif not self.settings.store._save(self.claim, outcome):
-                message = "A handler of %s lost its lease of %g s, and may have run twice"
-                self._log("lease", logging.WARNING, message, self.claim.lease)
-        except Exception as error:
-            self._log(
-                "write", logging.ERROR, "The idempotency store did not take an outcome of %s: %r", error
-            )
-            if waited < self.claim.lease:
-                pause = min(max(waited, 0.05), 2.0)
-                _threads.later(pause, lambda: STORE_THREADS.run(lambda: self.write(outcome, waited + pause)))
+    def write_wait(self) -> float | None:
+        """How long to hold the answer back for `keep`. A slow store must not make the caller miss it."""
+        left = self.time_left()
+        return None if left is None else max(left - _ANSWER_TIME, _LEAST_WRITE_WAIT)
 
-    def _log(self, topic: str, level: int, message: str, value: object) -> None:
-        log.sparingly((self.settings.log_owner, topic), level, message, self.method, value)
+    def returning(self, run: Run) -> None:
+        """The outer interceptors come next. What they make of the outcome is stored in its place."""
+        outcome, writer = self._kept, self._writer
+        if outcome is None or not (run.committed or outcome.code is _Code.OK):
+            return
+        if outcome.code is _Code.OK and self._is_late():
+            self._writer.write(outcome)
+            return
+
+        def keep(known: Outcome) -> None:
+            cut_off = known.code is _Code.DEADLINE_EXCEEDED and monotonic() >= self.at
+            writer.write(outcome if cut_off and outcome.code is _Code.OK else known)
+
+        self.answer.when_known(outcome, keep, self.claim.lease)
+
+    def _is_late(self) -> bool:
+        """A success that the first caller does not get is kept as it is, for the next one."""
+        return self._caller_left() or monotonic() >= self.at
+
+
+def _log(owner: object, method: str, topic: str, level: int, message: str, value: object) -> None:
+    log.sparingly((owner, topic), level, message, method, value)
 
 
 @log.harmless

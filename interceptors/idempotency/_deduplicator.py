@@ -16,13 +16,14 @@ from .._config import protos
 from .._server.call import ServerCall
 from .._server.handlers import behavior_of, with_behavior
 from ._adapters import on_loop, on_thread
+from ._answer import Seen
 from ._call import KeyedCall, Settings
-from ._leases import Doubts
+from ._claims import ClaimQueue
+from ._leases import UnsureClaims
 from ._memory import MemoryStore
 from ._store import Store
 
 _NAME = re.compile(r"[A-Za-z_][\w.-]*(/[A-Za-z_][\w.-]*)?", re.ASCII)
-_CLAIMS_AT_ONCE = 16
 
 
 class Deduplicator:
@@ -58,7 +59,8 @@ class Deduplicator:
             checks.seconds("Deduplicator.ttl", ttl),
             checks.seconds("Deduplicator.lease", lease),
             checks.flag("Deduplicator.require_key", require_key),
-            Doubts(store),
+            UnsureClaims(store),
+            ClaimQueue(),
             log_owner=object(),
         )
 
@@ -68,7 +70,7 @@ class Deduplicator:
     def aio_interceptor(self) -> grpc.aio.ServerInterceptor:
         return _AioInterceptor(self)
 
-    def _wrap(self, handler: Any, details: Any, turns: asyncio.Semaphore | None) -> Any:
+    def _wrap(self, handler: Any, details: Any, task: asyncio.Task[Any] | None, seen: Seen) -> Any:
         if handler is None:
             return None
         name, streams = details.method[1:], handler.request_streaming or handler.response_streaming
@@ -77,28 +79,28 @@ class Deduplicator:
         keys = {value for key, value in details.invocation_metadata or () if key == _wire.IDEMPOTENCY_KEY}
         if not keys and not self._settings.require_key:
             return handler
-        call = KeyedCall(self._settings, details.method, keys, handler)
+        call = KeyedCall(self._settings, details.method, keys, handler, task, seen)
         behavior = behavior_of(handler)
         guard = None if streams else _guard_of(behavior)
         call.behavior = behavior if guard is None else guard.behavior
-        if turns is not None and (streams or inspect.iscoroutinefunction(call.behavior)):
-            wrapper = on_loop(call, turns)
+        if task is not None and (streams or inspect.iscoroutinefunction(call.behavior)):
+            wrapper = on_loop(call)
         else:
-            wrapper = on_thread(call)
+            wrapper = on_thread(call, aio=task is not None)
         if guard is not None:
             guard.behavior, wrapper = wrapper, behavior
         elif not streams:
             _grpcio.direct(wrapper, behavior, None)
         return with_behavior(handler, wrapper)._replace(
-            request_deserializer=call.deserialize, response_serializer=call.serialize
+            request_deserializer=call.deserialize, response_serializer=call.answer.serialize
         )
 
 
 def _guard_of(behavior: Any) -> ServerCall | None:
     """The call of a ServerGuard that comes next in the list.
 
-    We go inside it, so that both orders do the same: neither its refusal nor its timeout is stored as the
-    handler's outcome, and it limits and reports replays like any other call.
+    The deduplicator moves inside that guard, so that both orders do the same: the guard's refusal or timeout
+    is not stored as the handler's outcome, and the guard limits and reports replays like any other call.
     """
     call = getattr(getattr(behavior, "__self__", behavior), "call", None)
     return call if isinstance(call, ServerCall) else None
@@ -122,16 +124,18 @@ def _checked_name(written: object) -> str:
 class _Interceptor(grpc.ServerInterceptor):
     def __init__(self, deduplicator: Deduplicator) -> None:
         self._deduplicator = deduplicator
+        self._seen = Seen()
 
     def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
-        return self._deduplicator._wrap(continuation(handler_call_details), handler_call_details, None)
+        handler = continuation(handler_call_details)
+        return self._deduplicator._wrap(handler, handler_call_details, None, self._seen)
 
 
 class _AioInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, deduplicator: Deduplicator) -> None:
         self._deduplicator = deduplicator
-        self._turns = asyncio.Semaphore(_CLAIMS_AT_ONCE)
+        self._seen = Seen()
 
     async def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
         handler = await continuation(handler_call_details)
-        return self._deduplicator._wrap(handler, handler_call_details, self._turns)
+        return self._deduplicator._wrap(handler, handler_call_details, asyncio.current_task(), self._seen)

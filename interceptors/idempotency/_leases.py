@@ -1,4 +1,4 @@
-"""Background care of leases: a running handler keeps its key, and a claim that nobody uses is given back."""
+"""Background work on leases: renews those of running handlers, and frees keys that nobody is using."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ._store import Claim, Store
 STORE_THREADS = _threads.Workers("guard-idempotency", most=64, daemon=True)
 
 _RENEWALS = 3  # in each lease, so that one may fail
-_MOST_DOUBTS = 1000
-_DOUBT_PAUSE = 0.25
+_MOST_UNSURE = 1000
+_RELEASE_PAUSE = 0.25
 
 
 class Renewal:
@@ -42,8 +42,8 @@ class Renewal:
         self.__enter__()
 
 
-class Doubts:
-    """Claims that failed, but that the store may have taken. Each would block its key for a whole lease.
+class UnsureClaims:
+    """Claims that raised an error but may have reached the store. Each would block its key for a lease.
 
     One job releases them in turn, so that a store which is down is not asked once more for every call.
     """
@@ -55,14 +55,14 @@ class Doubts:
 
     def add(self, claim: Claim) -> None:
         with self._lock:
-            if len(self._claims) >= _MOST_DOUBTS:  # those from the start of an outage are the likeliest
+            if len(self._claims) >= _MOST_UNSURE:  # the oldest are kept: they are likeliest to have landed
                 return
             self._claims.append((claim, monotonic() + claim.lease))
             if len(self._claims) == 1:
                 self._soon()
 
     def _soon(self) -> None:
-        _threads.later(_DOUBT_PAUSE, lambda: STORE_THREADS.run(self._release))
+        _threads.later(_RELEASE_PAUSE, lambda: STORE_THREADS.run(self._release))
 
     def _release(self) -> None:
         while True:

@@ -41,7 +41,7 @@ class MemoryStore(Store):
         self._lock = threading.Lock()
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # the last written is last
         self._bytes = 0
-        self._ttls: set[float] = set()  # with only one, outcomes stand in the order of their expiry
+        self._ttls: set[float] = set()  # if all outcomes have one ttl, they expire in the order of `_entries`
         self._sweep_at = -math.inf
 
     def _claim(self, claim: Claim) -> Record | None:
@@ -63,6 +63,10 @@ class MemoryStore(Store):
         self._drop(claim.key)
         until = now + claim.lease
         self._entries[claim.key] = _Entry(running, claim.owner, until, until + claim.ttl)
+
+    def _owner(self, key: str) -> str | None:
+        entry = self._entries.get(key)
+        return None if entry is None else entry.owner
 
     def _renew(self, claim: Claim) -> bool:
         with self._lock:
@@ -113,7 +117,7 @@ class MemoryStore(Store):
                     break
                 forgotten = age
             self._drop(key)
-        # One that lives long may stand before expired ones. To look at them all holds up an event loop.
+        # A record with a long ttl can hide expired ones behind it. A full scan stalls the loop, so is rare.
         if self._full() and len(self._ttls) > 1 and now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_EVERY
             for key in [key for key, entry in entries.items() if entry.expires_at <= now]:

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from .. import _checks as checks
+from .. import _redis
 from ._store import URL_HINT, VERSION, Claim, Record, Store
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ return redis.call('PEXPIRE', KEYS[1], ARGV[3])
 _RELEASE = """
 if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] then redis.call('DEL', KEYS[1]) end
 """
+_OWNER = "return redis.call('HGET', KEYS[1], 'owner')"
 _TIMEOUT = 1.0
 
 
@@ -55,54 +57,55 @@ class RedisStore(Store):
     ) -> None:
         try:
             from redis import Redis, RedisCluster
-            from redis.backoff import NoBackoff
-            from redis.retry import Retry
         except ImportError as error:
-            raise ImportError("RedisStore needs the redis extra: install grpc-guards[redis]") from error
+            raise ImportError(f"RedisStore {_redis.NEEDS_EXTRA}") from error
         if not isinstance(prefix, str):
             raise checks.wrong("RedisStore.prefix", prefix, "text")
         if isinstance(redis, str):
             try:
-                redis = Redis.from_url(
-                    redis,
-                    socket_timeout=_TIMEOUT,
-                    socket_connect_timeout=_TIMEOUT,
-                    retry=Retry(NoBackoff(), 1),
-                )
+                redis = _redis.connect(redis, timeout=_TIMEOUT, retries=1)
             except ValueError:
                 allowed = "a valid Redis URL such as redis://host:6379/0"
                 raise checks.PolicyError(f"RedisStore.redis must be {allowed}{URL_HINT}") from None
         elif not isinstance(redis, Redis | RedisCluster):
             raise checks.wrong("RedisStore.redis", redis, "a URL or a sync client, on an aio server too")
         self._prefix = prefix
-        self._claim_script, self._renew_script, self._save_script, self._release_script = map(
-            redis.register_script, (_CLAIM, _RENEW, _SAVE, _RELEASE)
-        )
+        (
+            self._claim_script,
+            self._renew_script,
+            self._save_script,
+            self._release_script,
+            self._owner_script,
+        ) = (_redis.Script(redis, source) for source in (_CLAIM, _RENEW, _SAVE, _RELEASE, _OWNER))
 
     def _claim(self, claim: Claim) -> Record | None:
-        held = self._claim_script(
-            [self._prefix + claim.key], [VERSION, claim.fingerprint, claim.owner, *_times(claim)]
-        )
-        if not held:
+        arguments = [VERSION, claim.fingerprint, claim.owner, *_times(claim)]
+        if not (held := self._claim_script(self._prefix + claim.key, arguments)):
             return None
-        # A client made with decode_responses=True gives text.
-        fingerprint, outcome = (part.encode() if isinstance(part, str) else part for part in held[1:])
-        return Record(held[0], fingerprint.decode(), outcome or None)
+        return Record(held[0], _bytes(held[1]).decode(), _bytes(held[2]) or None)
+
+    def _owner(self, key: str) -> str | None:
+        owner = self._owner_script(self._prefix + key, [])
+        return None if owner is None else _bytes(owner).decode()
 
     def _renew(self, claim: Claim) -> bool:
-        return bool(self._renew_script([self._prefix + claim.key], [claim.owner, *_times(claim)]))
+        return bool(self._renew_script(self._prefix + claim.key, [claim.owner, *_times(claim)]))
 
     def _save(self, claim: Claim, outcome: bytes) -> bool:
-        return bool(
-            self._save_script([self._prefix + claim.key], [claim.owner, outcome, _milliseconds(claim.ttl)])
-        )
+        arguments = [claim.owner, outcome, _milliseconds(claim.ttl)]
+        return bool(self._save_script(self._prefix + claim.key, arguments))
 
     def _release(self, claim: Claim) -> None:
-        self._release_script([self._prefix + claim.key], [claim.owner])
+        self._release_script(self._prefix + claim.key, [claim.owner])
+
+
+def _bytes(value: str | bytes) -> bytes:
+    """A client made with decode_responses=True gives text."""
+    return value.encode() if isinstance(value, str) else value
 
 
 def _times(claim: Claim) -> tuple[int, int]:
-    """Of a running key: its lease, and its record's life."""
+    """In milliseconds: a running key's lease, and how long its record is kept."""
     return _milliseconds(claim.lease), _milliseconds(claim.lease + claim.ttl)
 
 

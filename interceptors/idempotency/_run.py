@@ -1,11 +1,11 @@
-"""One run of a handler. It notes the outcome, and holds an abort back until that is stored."""
+"""One run of a handler. It notes the status, trailers, response or exception that the handler gives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -35,8 +35,8 @@ class Run:
     code = _Code.OK
     details = ""
     trailers: tuple[tuple[str, str | bytes], ...] = ()
-    aborted = False
-    committed = True  # for all we know
+    sent = False  # an aio server sends the first abort, and nothing after it
+    committed = True  # unless the handler says otherwise
     response: Any = None
     error: BaseException | None = None
 
@@ -53,6 +53,11 @@ class Run:
         except BaseException as error:
             self.error = error
         _RUN.reset(token)
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.response
 
     def outcome(self, serialize: Callable[[Any], bytes] | None) -> Outcome:
         if not all(isinstance(key, str) and isinstance(value, str | bytes) for key, value in self.trailers):
@@ -75,7 +80,25 @@ class Run:
         return Outcome(_Code.OK, self.details, self.trailers, data, kind)
 
 
+def code_of(code: Any) -> grpc.StatusCode:
+    """grpcio takes a member of StatusCode or its number, and gives None for one that is not set."""
+    if code is None:
+        return _Code.OK
+    return next((known for known in _Code if code in (known, known.value[0])), _Code.UNKNOWN)
+
+
+def text_of(details: str | bytes | None) -> str:
+    return details.decode(errors="replace") if isinstance(details, bytes) else details or ""
+
+
+def trailers_of(metadata: Any) -> tuple[tuple[str, str | bytes], ...]:
+    """grpcio takes names as bytes too."""
+    return tuple((key.decode() if isinstance(key, bytes) else key, value) for key, value in metadata or ())
+
+
 class _Noting:
+    """A servicer context that passes everything on, and notes the status in a `Run`."""
+
     def __init__(self, context: Any, run: Run) -> None:
         self._context = context
         self._run = run
@@ -84,41 +107,73 @@ class _Noting:
         return getattr(self._context, name)
 
     def set_code(self, code: Any) -> None:
-        self._context.set_code(code)
-        self._run.code = next((known for known in _Code if code in (known, known.value[0])), _Code.UNKNOWN)
+        if not self._run.sent:
+            self._context.set_code(code)
+            self._run.code = code_of(code)
 
     def set_details(self, details: str | bytes) -> None:
-        self._context.set_details(details)
-        self._run.details = details.decode(errors="replace") if isinstance(details, bytes) else details or ""
+        if not self._run.sent:
+            self._context.set_details(details)
+            self._run.details = text_of(details)
 
     def set_trailing_metadata(self, metadata: _wire.Pairs | None) -> None:
-        pairs: Any = metadata or ()  # grpcio takes names as bytes too
-        self._run.trailers = tuple((k.decode() if isinstance(k, bytes) else k, v) for k, v in pairs)
-        self._context.set_trailing_metadata(self._run.trailers)
+        if not self._run.sent:
+            self._run.trailers = trailers_of(metadata)
+            self._context.set_trailing_metadata(self._run.trailers)
 
-    def _abort(self, code: Any, details: str, trailers: _wire.Pairs | None) -> NoReturn:
-        self.set_code(code)
-        if self._run.code is _Code.OK:
-            self.set_code(_Code.UNKNOWN)
+    def _note_aio_abort(self, code: Any, details: str, trailers: _wire.Pairs | None) -> None:
+        if self._run.sent:
+            raise grpc.aio.UsageError("Abort already called!")
+        self.set_code(_Code.UNKNOWN if code_of(code) is _Code.OK else code)
         if details:
             self.set_details(details)
         if trailers:
             self.set_trailing_metadata(trailers)
-        self._run.aborted = True
-        raise grpc.aio.AbortError("Locally aborted.")
+        self._run.sent = True
+
+
+class SyncContext(_Noting):
+    """A sync server sends nothing until the handler has ended, so the last abort counts."""
+
+    def abort(self, code: Any, details: str = "") -> None:
+        self._note_abort(code, details)
+        self._context.abort(code, details)
+
+    def abort_with_status(self, status: Any) -> None:
+        self._note_abort(status.code, status.details)
+        self._run.trailers = trailers_of(status.trailing_metadata)
+        self._context.abort_with_status(status)
+
+    def _note_abort(self, code: Any, details: str) -> None:
+        ok = code_of(code) is _Code.OK
+        self._run.code, self._run.details = (_Code.UNKNOWN, "") if ok else (code_of(code), text_of(details))
 
 
 class PlainContext(_Noting):
-    def abort(self, code: Any, details: str = "", trailing_metadata: _wire.Pairs = ()) -> NoReturn:
-        self._abort(code, details, trailing_metadata)
+    """For a plain `def` handler of an aio server. `send` stores the status that was noted, and aborts."""
 
-    def abort_with_status(self, status: Any) -> NoReturn:
-        self._abort(status.code, status.details, status.trailing_metadata)
+    def __init__(self, context: Any, run: Run, send: Callable[[], None]) -> None:
+        super().__init__(context, run)
+        self._send = send
+
+    def abort(self, code: Any, details: str = "", trailing_metadata: _wire.Pairs = ()) -> None:
+        self._note_aio_abort(code, details, trailing_metadata)
+        self._send()
+
+    def abort_with_status(self, status: Any) -> None:
+        self.abort(status.code, status.details, status.trailing_metadata)
 
 
 class AsyncContext(_Noting):
-    async def abort(self, code: Any, details: str = "", trailing_metadata: _wire.Pairs = ()) -> NoReturn:
-        self._abort(code, details, trailing_metadata)
+    """`send` stores the status that was noted, and aborts."""
 
-    async def abort_with_status(self, status: Any) -> NoReturn:
-        self._abort(status.code, status.details, status.trailing_metadata)
+    def __init__(self, context: Any, run: Run, send: Callable[[], Awaitable[None]]) -> None:
+        super().__init__(context, run)
+        self._send = send
+
+    async def abort(self, code: Any, details: str = "", trailing_metadata: _wire.Pairs = ()) -> None:
+        self._note_aio_abort(code, details, trailing_metadata)
+        await self._send()
+
+    async def abort_with_status(self, status: Any) -> None:
+        await self.abort(status.code, status.details, status.trailing_metadata)

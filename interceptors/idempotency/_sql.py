@@ -22,7 +22,7 @@ class SqlStore(Store):
         try:
             from ._table import Rows
         except ImportError as error:
-            raise ImportError("SqlStore needs the sql extra: install grpc-guards[sql]") from error
+            raise ImportError("SqlStore needs the sql extra: pip install sqlalchemy") from error
         self._rows = Rows(database, table, metadata)
 
     @property
@@ -35,6 +35,9 @@ class SqlStore(Store):
 
     def _claim(self, claim: Claim) -> Record | None:
         return self._rows.claim(claim)
+
+    def _owner(self, key: str) -> str | None:
+        return self._rows.owner(key)
 
     def _renew(self, claim: Claim) -> bool:
         return self._rows.renew(claim)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 VERSION = 1
-"""Of a record, its key, its fingerprint and its outcome. tests/idempotency/format_v1 freezes them."""
+"""The format of a record: its key, fingerprint and outcome. tests/idempotency/format_v1 freezes it."""
 
 # Neither a bad URL nor a parser's complaint is shown: in a malformed one, any part may be the password.
 URL_HINT = ", with any @, / or # in its password percent-encoded"
@@ -15,7 +15,7 @@ URL_HINT = ", with any @, / or # in its password percent-encoded"
 class Claim(NamedTuple):
     key: str
     fingerprint: str  # of the request
-    owner: str  # unique to one attempt
+    owner: str  # unique to one attempt; see `_format.new_owner`
     lease: float
     ttl: float
 
@@ -31,7 +31,7 @@ class StoreFull(Exception):
 
 
 class Store(ABC):
-    _blocks = True
+    _blocks = True  # its operations do I/O, so they are kept off the event loop
 
     @abstractmethod
     def _claim(self, claim: Claim) -> Record | None:
@@ -40,6 +40,10 @@ class Store(ABC):
         A key is free if it has no record or an expired one. It is taken over if its record is of this
         version and fingerprint, has no outcome, and its lease has ended.
         """
+
+    @abstractmethod
+    def _owner(self, key: str) -> str | None:
+        """The owner of the key's record, if it has one."""
 
     @abstractmethod
     def _renew(self, claim: Claim) -> bool:

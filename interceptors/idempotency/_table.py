@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,6 +24,7 @@ _NOW = {
 }
 _PURGE_EVERY = 100  # claims; each purge removes up to twice as many rows, so it keeps up
 _CREATION_LOCK = 0x6964656D
+_READ_ONLY = "25006"  # PostgreSQL's SQLSTATE
 
 
 def _checked(engine: object) -> sa.Engine:
@@ -51,6 +55,7 @@ class Rows:
             self._engine = self._engine.execution_options(isolation_level="READ COMMITTED")
         self._now = sa.literal_column(_NOW[self._engine.dialect.name], sa.Double)
         self._claims = itertools.count()
+        self._pid = os.getpid()
         self.table = sa.Table(
             name,
             checks.optional("SqlStore.metadata", metadata, sa.MetaData) or sa.MetaData(),
@@ -64,17 +69,33 @@ class Rows:
             keep_existing=True,
         )
 
-    def create(self) -> None:
+    @contextmanager
+    def _transaction(self) -> Iterator[sa.Connection]:
+        if self._pid != os.getpid():  # after a fork, the pool's connections are the parent's
+            self._engine.dispose(close=False)
+            self._pid = os.getpid()
         with self._engine.begin() as connection:
-            if self._postgres:  # IF NOT EXISTS alone does not stand a race
+            try:
+                yield connection
+            except sa.exc.DBAPIError as error:
+                if _READ_ONLY in (getattr(error.orig, "sqlstate", None), getattr(error.orig, "pgcode", None)):
+                    connection.invalidate()  # it leads to a standby, and the pool would keep it for good
+                raise
+
+    def create(self) -> None:
+        with self._transaction() as connection:
+            if self._postgres:  # two CREATE TABLE IF NOT EXISTS at once can fail
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATION_LOCK)))
+            # Even with IF NOT EXISTS, DDL needs an owner's rights, and waits for a lock on the table.
+            if sa.inspect(connection).has_table(self.table.name, connection.schema_for_object(self.table)):
+                return
             connection.execute(CreateTable(self.table, if_not_exists=True))
             for index in self.table.indexes:
                 connection.execute(CreateIndex(index, if_not_exists=True))
 
     def _write(self, statement: Any) -> bool:
         """Once a handler has run, its record must be written even if the request has no time left."""
-        with deadline.detached(), self._engine.begin() as connection:
+        with deadline.detached(), self._transaction() as connection:
             return connection.execute(statement.execution_options(preserve_rowcount=True)).rowcount > 0
 
     def claim(self, claim: Claim) -> Record | None:
@@ -82,14 +103,21 @@ class Rows:
         abandoned = (row.version == VERSION) & (row.fingerprint == claim.fingerprint) & row.outcome.is_(None)
         free = (row.expires_at <= now) | (abandoned & (row.lease_until <= now))
         read = sa.select(row.version, row.fingerprint, row.outcome).where(row.key == claim.key, ~free)
-        while True:  # a turn is lost only to another claim, whose record the next turn reads
-            with self._engine.connect() as connection:
+        while True:  # `_take` fails only if another claim came first, and the next read finds its record
+            with self._transaction() as connection:
                 if (held := connection.execute(read).first()) is not None:
                     return Record(*held)
             if next(self._claims) % _PURGE_EVERY == 0:
                 self._purge()
             if self._take(claim, free):
                 return None
+
+    def owner(self, key: str) -> str | None:
+        with self._transaction() as connection:
+            owner: str | None = connection.scalar(
+                sa.select(self.table.c.owner).where(self.table.c.key == key)
+            )
+        return owner
 
     def _take(self, claim: Claim, free: sa.ColumnElement[bool]) -> bool:
         values = {

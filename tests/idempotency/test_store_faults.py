@@ -226,4 +226,4 @@ def test_a_missing_extra_is_named(use, extra):
         f"from interceptors.idempotency import *; MemoryStore(); {use}"
     )
     run = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
-    assert run.stderr.endswith(f"install grpc-guards[{extra}]\n")
+    assert f"needs the {extra} extra: " in run.stderr.splitlines()[-1]
