@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from .. import _checks as checks
+from .._policies import hedge
 from .._policies import retry as retries
 from . import protos
 from .durations import spell
 from .spelling import Place
-from .table import EVERYTHING, Table
+from .table import EVERYTHING, Resolved, Table
 
 # The fields involved, and what is wrong with them.
 _Doubts: TypeAlias = Iterator[tuple[tuple[str, ...], str]]
@@ -22,10 +23,12 @@ def conflicts(side: str, table: Table) -> Iterator[tuple[Place, str]]:
     """Each is reported once, at the key whose own field brings it about."""
     for key in table.policies:
         resolved = table.resolve(key)
-        for rule in (_retry, _breaker, _limits):
+        for rule in (_retry, _hedge, _breaker, _limits):
             for fields, text in rule(resolved.values):
                 if own := [field for field in fields if resolved.keys.get(field) == key]:
                     yield (side, key, own[0]), text
+        if resolved.values.get("hedge") and (why := _never_hedged(key, resolved)):
+            yield (side, key, "hedge"), f"no hedge will be sent: {why}"
 
 
 def unknown_keys(side: str, table: Table) -> Iterator[tuple[Place, str]]:
@@ -69,6 +72,48 @@ def _retry(values: dict[str, Any]) -> _Doubts:
                 f"with their backoffs, only {attempts} of {retry.max_attempts} attempts fit in {limit}",
             )
         break
+
+
+def _hedge(values: dict[str, Any]) -> _Doubts:
+    policy, retry, bulkhead = values.get("hedge"), values.get("retry"), values["bulkhead"]
+    if policy is None:
+        return
+    cuts = {"timeout": values["timeout"], "retry": retry and retry.attempt_timeout}
+    for field, cut in cuts.items():
+        if policy.delay is not None and cut is not None and policy.delay >= cut:
+            name = "the timeout" if field == "timeout" else "attempt_timeout"
+            text = f"its delay ({spell(policy.delay)}) is not under {name} ({spell(cut)})"
+            yield ("hedge", field), f"no hedge will be sent: {text}"
+    if bulkhead is not None and bulkhead.max_concurrent == 1:
+        yield ("hedge", "bulkhead"), "no hedge will be sent: it needs a second slot of the bulkhead"
+
+
+def _never_hedged(key: str, resolved: Resolved) -> str | None:
+    """What a proto declares counts only once it is imported."""
+    if resolved.keys.get("hedge") != key:
+        return None
+    if "/" not in key:
+        names = protos.imported_names() if protos.find_service(key) else []
+        methods = [name for name in names if name.startswith(f"{key}/")]
+        if methods and not any(protos.has_no_side_effects(name) and _is_unary(name) for name in methods):
+            return "a service's key hedges only unary methods that are NO_SIDE_EFFECTS, and it has none"
+        return None
+    if not _is_unary(key):
+        return "streams are not hedged"
+    declared = {
+        "no_side_effects": protos.has_no_side_effects(key),
+        "idempotent": protos.declared_idempotent(key),
+    }
+    if hedge.may_overlap(resolved.values["retry"], own_key=True, **declared):
+        return None
+    unless = "" if protos.find_method(key) else ", unless its proto says so (check with --import)"
+    needs = "a retry with UNAVAILABLE in its codes, and max_attempts of 2 or more"
+    return f"nothing says that it is safe to run twice at once{unless}. If it is, give it {needs}"
+
+
+def _is_unary(name: str) -> bool:
+    method = protos.find_method(name)
+    return method is None or not (method.client_streaming or method.server_streaming)
 
 
 def _breaker(values: dict[str, Any]) -> _Doubts:

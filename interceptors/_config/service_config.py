@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from .. import _checks as checks
 from .._checks import PolicyError
+from .._policies.hedge import Hedge
 from .._policies.retry import Retry
 from . import limits, protos, source, spelling, values
 from .document import Difference, Document
@@ -32,7 +33,7 @@ _RETRY = {
     "retryableStatusCodes": "codes",
 }
 _NOT_IMPORTED = {
-    "hedgingPolicy": "is not imported, and grpcio ignores it too",
+    "hedgingPolicy": "is not imported, and grpcio ignores it too. To hedge, pass hedging=True or --hedging",
     "perAttemptRecvTimeout": "is not imported, as grpcio ignores it. To cut attempts, set attempt_timeout",
     "retryThrottling": "is not imported: each method's retry budget limits retries instead",
     "waitForReady": "is not imported: keep it in the channel's config, or pass wait_for_ready to each call",
@@ -40,6 +41,10 @@ _NOT_IMPORTED = {
 _RETRIES_DIFFER = Difference(
     "unlike grpcio, the guard also retries a call that fails after the server sent headers, unless the "
     "caller has read them. It never retries a request stream, and its retry budget and breaker apply"
+)
+_HEDGES_DIFFER = Difference(
+    "the guard sends at most one hedge for a unary call, for at most 5% of the calls. An entry for many "
+    "methods hedges only those that are declared NO_SIDE_EFFECTS"
 )
 _STREAMS_DIFFER = Difference(
     "unlike in grpcio, the timeout of an entry for many methods does not end streams. "
@@ -53,8 +58,8 @@ class _Entry(NamedTuple):
     exact: bool  # whether the name is spelled so that grpcio would match it
 
 
-def load(config: Mapping[str, Any] | source.Path) -> Document:
-    """Takes parsed JSON, JSON text, or the path of a file."""
+def load(config: Mapping[str, Any] | source.Path, *, hedging: bool = False) -> Document:
+    """Takes parsed JSON, JSON text, or the path of a file. `hedging` imports `hedgingPolicy` too."""
     name = "service config"
     if isinstance(config, Mapping):
         limits.check_data(name, config)
@@ -67,7 +72,7 @@ def load(config: Mapping[str, Any] | source.Path) -> Document:
         data = _parse(name, text)
     document = Document(Source(name))
     try:
-        document.tables["client"] = _Importer(document).table(data)
+        document.tables["client"] = _Importer(document, hedging).table(data)
     except Mistake as mistake:
         raise PolicyError(document.source.message(mistake.place, mistake.text)) from None
     return document
@@ -98,7 +103,8 @@ def _parse(name: str, text: str) -> object:
 
 
 class _Importer:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, hedging: bool) -> None:
+        self._fields = ("name", "timeout", "retryPolicy", *(["hedgingPolicy"] if hedging else []))
         self._document = document
         self._notes: dict[tuple[object, str], list[Place]] = {}
         self._found: dict[str, _Entry] = {}
@@ -125,7 +131,7 @@ class _Importer:
         self._notes.setdefault((field, text), []).append(place)
 
     def _entry(self, place: Place, data: object) -> None:
-        entry = self._object(place, data, ("name", "timeout", "retryPolicy"))
+        entry = self._object(place, data, self._fields)
         fields: dict[str, Any] = {}
         # To grpcio a timeout of zero is none. So, in effect, is one of years.
         seconds = values.duration((*place, "timeout"), entry.get("timeout", 0))
@@ -135,12 +141,16 @@ class _Importer:
             fields["timeout"] = _checked(place, ClientPolicy, {"timeout": seconds}, entry, {}).timeout
         if "retryPolicy" in entry:
             fields["retry"] = self._retry((*place, "retryPolicy"), entry["retryPolicy"])
+        of_a_method = fields
+        if "hedgingPolicy" in entry:
+            fields["hedge"], retry = self._hedge((*place, "hedgingPolicy"), entry["hedgingPolicy"])
+            of_a_method = {"retry": retry, **fields}
         if not entry.get("name"):
             self._note(place, 'has no name, so covers nothing. "name": [{}] covers every method')
         for at, name in _items((*place, "name"), entry.get("name", [])):
             key, exact = self._key(at, name)
             if key is not None:
-                self._add(at, key, _Entry(place, fields, exact))
+                self._add(at, key, _Entry(place, of_a_method if "/" in key else fields, exact))
 
     def _add(self, place: Place, key: str, entry: _Entry) -> None:
         earlier = self._found.get(key)
@@ -204,6 +214,21 @@ class _Importer:
             text = "is read without the spaces, dots or slashes at its ends. In grpcio it matches nothing"
             self._note(place, text)
         return key, (service, method) == written and service != EVERYTHING
+
+    def _hedge(self, place: Place, data: object) -> tuple[Hedge | None, Retry]:
+        """Also returns the `Retry` by which a method that is named says that it is safe to repeat."""
+        names = {"delay": "hedgingDelay", "max_attempts": "maxAttempts", "codes": "nonFatalStatusCodes"}
+        written = self._object(place, data, tuple(names.values()))
+        texts = {ours: written[theirs] for ours, theirs in names.items() if theirs in written}
+        delay = values.duration((*place, "hedgingDelay"), texts.get("delay", 0))
+        attempts, codes = _number(texts.get("max_attempts", 2)), texts.get("codes", [])
+        if isinstance(codes, list):
+            codes = ["UNAVAILABLE", *(_code(code) for code in codes if not _is_ok(code))]
+        attempts = min(attempts, _MOST_ATTEMPTS) if type(attempts) is int else attempts
+        retry = _checked(place, Retry, {"max_attempts": attempts, "codes": codes}, texts, names)
+        hedge = _checked(place, Hedge, {"delay": delay}, texts, names)
+        self._note(place, _HEDGES_DIFFER)
+        return hedge if attempts > 1 else None, retry
 
     def _retry(self, place: Place, data: object) -> Retry:
         written = self._object(place, data, tuple(_RETRY))
@@ -274,5 +299,5 @@ def _code(code: object) -> object:
 def _alone(key: str, found: dict[str, dict[str, Any]]) -> ClientPolicy:
     """gRPC uses the most specific entry alone, so what it leaves out must not come from a wider one."""
     wider = found.get(EVERYTHING, {}) | found.get(key.partition("/")[0], {})
-    unset: dict[str, Any] = {"timeout": None, "retry": Retry()}
+    unset: dict[str, Any] = {"timeout": None, "retry": Retry(), "hedge": None}
     return ClientPolicy(**{name: unset[name] for name in wider} | found[key])
