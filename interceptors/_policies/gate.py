@@ -307,9 +307,10 @@ class Gate:
 
     def _refuse_surplus(self, lane: Lane | None, now: float) -> list[Ticket]:
         refused: list[Ticket] = []
-        if lane is not None and self._sheds and self.bulkhead is None:
+        if lane is not None and self._shedder is not None and self._sheds and self.bulkhead is None:
+            alone = lane.running >= 0.75 * self._shedder.running
             # A few for each arrival clear a long queue soon, and never hold up the serving thread.
-            while len(refused) < 8 and (surplus := lane.surplus(now)) is not None:
+            while len(refused) < 8 and (surplus := lane.surplus(now, alone=alone)) is not None:
                 self._withdraw(surplus, now)
                 refused.append(surplus)
         return refused

@@ -62,13 +62,16 @@ class Lane:
         quickest = min(self.history.baseline, self.history.quickest())
         return max(0.0, ticket.timeout - quickest - min(ANSWER_TIME, ticket.timeout / 20))
 
-    def surplus(self, now: float) -> Ticket | None:
-        """Judges whether the queue stands, and returns a waiting call that is to be refused."""
+    def surplus(self, now: float, *, alone: bool) -> Ticket | None:
+        """Judges whether the queue stands, and returns a waiting call that is to be refused.
+
+        Its throughput foretells that only if it runs nearly `alone`: another method's burst may hold it up.
+        """
         line = self.line
         for priority in reversed(line.priorities()):
             oldest, size = line.oldest(priority), line.count(priority)
             if not line.stands(priority, now):
-                if not self._stands(oldest, now):
+                if not self._stands(oldest, now, alone=alone):
                     continue
                 line.stand(priority)
                 self._stood[priority] = now, size
@@ -85,12 +88,12 @@ class Lane:
         standing = self.line.stands(priority, now) and priority not in self._stood
         return standing and self.line.count(priority) >= _STANDING_QUEUE + self.slots
 
-    def _stands(self, oldest: Ticket, now: float) -> bool:
+    def _stands(self, oldest: Ticket, now: float, *, alone: bool) -> bool:
         waited = now - oldest.arrived
         if oldest.timeout > _LONGEST_DEADLINE:
             return waited > _PATIENCE / 4 and self._backlog.keeps_growing()
         deadline, calls = max(oldest.timeout, self.deadline), self.running + self.line.size
-        if self.limit is not None and self.line.size > _STANDING_QUEUE:
+        if alone and self.limit is not None and self.line.size > _STANDING_QUEUE:
             # Slots that were only just filled have yet to show in the answers.
             throughput = max(self.history.throughput(now), self.slots / max(self.history.latency, 1e-6))
             if calls > 2 * deadline * throughput:

@@ -41,6 +41,7 @@ class Shedder:
         self.interpreter_full = False
         self.limited: dict[Lane, None] = {}
         self._lanes: dict[str, Lane] = {}
+        self.running = 0  # the calls of all methods that count
         self._pooled = 0  # running unary calls of methods that have no limit
         self._burnt, self._burning_since = 0.0, -math.inf
 
@@ -87,6 +88,7 @@ class Shedder:
         lane = ticket.lane
         ticket.counted = step > 0
         lane.running += step
+        self.running += step
         if lane.limit is None and not lane.streams:
             self._pooled += step
 
