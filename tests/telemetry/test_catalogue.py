@@ -78,7 +78,7 @@ def test_the_tracing_page_lists_the_attributes_and_events():
     listed |= {
         name for event, facts, _ in table("tracing.md", "event") for name in event + facts if "." in name
     }
-    only_metrics = {"guard.side", "guard.source"}
+    only_metrics = {"guard.side", "guard.source", "guard.outcome"}
     assert listed == names_in("_telemetry/reports.py", "_client/stages/breaker.py") - only_metrics | {
         "guard.name"
     }
