@@ -7,18 +7,24 @@ transaction's snapshot early and rule out SET TRANSACTION.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import math
 import re
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from . import _checks as checks
-from . import deadline
+from . import _threads, deadline
+from ._log import harmless
 
 try:
     from sqlalchemy import Connection, Engine, QueuePool, event
     from sqlalchemy.engine import ExceptionContext
+    from sqlalchemy.util import greenlet_spawn
     from sqlalchemy.util.queue import Empty
 except ImportError as error:
     raise ImportError("interceptors.sqlalchemy needs the sql extra: install grpc-guards[sql]") from error
@@ -32,6 +38,9 @@ _MARGIN = 0.005  # for the handler to answer in
 _SHORTEST, _LONGEST = 10, 2**31 - 1  # ms; a shorter cap could cancel the COMMIT or SET that comes next
 _UNITS = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
 _QUERY_CANCELED = "57014"
+_CANCELLED = "the database cancelled the statement at the deadline"
+_CANCEL_AGAIN = 0.05  # PostgreSQL drops a cancellation that comes between two statements
+_SCRIPT = re.compile(r";\s*[^\s;]")
 _ENDS_WORK = re.compile(r"\s*(ROLLBACK|RELEASE|COMMIT)\b", re.IGNORECASE)
 _BEGINS_WORK = re.compile(r"\s*(BEGIN|START\s+TRANSACTION|SAVEPOINT)\b[^;]*(;\s*)?\Z", re.IGNORECASE)
 _SETS_TIMEOUT = re.compile(
@@ -71,6 +80,9 @@ def obey_deadline(engine: Engine | AsyncEngine) -> None:
         event.listen(target, "begin_twophase", _forget)
         event.listen(target, "after_cursor_execute", _take_back)
         event.listen(target, "checkin", _checked_in)
+        event.listen(target, "do_executemany", _execute_many)
+        event.listen(target, "do_execute", _execute)
+        event.listen(target, "do_execute_no_params", _execute_bare)
 
 
 def _time_left() -> float | None:
@@ -97,10 +109,27 @@ def _cap_pool(engine: Engine) -> None:
     queue.get = capped_get
 
 
-def _run(connection: Connection, statement: str) -> Any:
+def _own_timeout(connection: Connection) -> int:
+    """This goes through SQLAlchemy's cursor, which is what begins the transaction on asyncpg."""
     with contextlib.closing(connection.connection.cursor()) as cursor:
-        cursor.execute(statement)
-        return cursor.fetchone() if cursor.description else None
+        cursor.execute("SHOW statement_timeout")
+        shown: str = cursor.fetchall()[0][0]
+    unit = shown.lstrip("0123456789")
+    return int(shown.removesuffix(unit)) * _UNITS[unit]
+
+
+def _set(connection: Connection, statement: str) -> None:
+    """Each timeout makes a new text, which must not take the place of a user's prepared statement."""
+    dialect, adapted = connection.dialect, connection.connection.dbapi_connection
+    options: dict[str, Any] = {"prepare": False} if dialect.driver == "psycopg" else {}
+    if dialect.is_async and adapted is not None:
+        try:
+            adapted.run_async(lambda driver: driver.execute(statement, **options))
+        except Exception as error:  # the driver's own, which SQLAlchemy has not translated
+            raise OSError(statement) from error
+    else:
+        with contextlib.closing(connection.connection.cursor()) as cursor:
+            cursor.execute(statement, **options)
 
 
 def _forget(connection: Connection, *_: object) -> None:
@@ -130,25 +159,103 @@ def _before(connection: Connection, cursor: object, statement: str, *_: object) 
 def _cap(connection: Connection, left: float | None) -> None:
     state: _State | None = connection.info.get(_STATE)
     if state is None:
-        (shown,) = _run(connection, "SHOW statement_timeout")
-        unit = shown.lstrip("0123456789")
-        state = connection.info[_STATE] = _State(int(shown.removesuffix(unit)) * _UNITS[unit])
+        state = connection.info[_STATE] = _State(_own_timeout(connection))
     cap = math.inf if left is None else min(max(math.ceil(left * 1000), _SHORTEST), _LONGEST)
     state.capped = cap < (state.own or math.inf)
     if getattr(connection.connection.dbapi_connection, "autocommit", False):
         if state.capped:
             connection.info[_LEFT_BEHIND] = state.own
-            _run(connection, f"SET statement_timeout = {cap}")
+            _set(connection, f"SET statement_timeout = {cap}")
     elif state.capped or state.changed:  # for each statement, as a savepoint may bring an old cap back
         state.changed = True
-        _run(connection, f"SET LOCAL statement_timeout = {cap if state.capped else state.own}")
+        _set(connection, f"SET LOCAL statement_timeout = {cap if state.capped else state.own}")
 
 
 def _take_back(connection: Connection, *_: object) -> None:
     if (own := connection.info.get(_LEFT_BEHIND)) is not None:
         with contextlib.suppress(connection.dialect.loaded_dbapi.Error, OSError):  # see _checked_in
-            _run(connection, f"SET statement_timeout = {own}")
+            _set(connection, f"SET statement_timeout = {own}")
             del connection.info[_LEFT_BEHIND]
+
+
+def _execute_many(cursor: Any, statement: str, parameters: Any, context: Any) -> bool:
+    return _as_a_whole(context, context.dialect.do_executemany, cursor, statement, parameters)
+
+
+def _execute(cursor: Any, statement: str, parameters: Any, context: Any) -> bool:
+    is_script = _SCRIPT.search(statement) is not None
+    return is_script and _as_a_whole(context, context.dialect.do_execute, cursor, statement, parameters)
+
+
+def _execute_bare(cursor: Any, statement: str, context: Any) -> bool:
+    is_script = _SCRIPT.search(statement) is not None
+    return is_script and _as_a_whole(context, context.dialect.do_execute_no_params, cursor, statement)
+
+
+def _as_a_whole(context: Any, execute: Callable[..., None], *arguments: Any) -> bool:
+    """PostgreSQL times each row of a batch and each statement of a script apart, so we cancel the whole.
+
+    Splitting a batch instead would change its row count, and in autocommit mode commit a part of it.
+    False leaves it to SQLAlchemy.
+    """
+    if (left := _time_left()) is None or context is None:
+        return False
+    connection, left = context.root_connection, max(left, _SHORTEST / 1000)
+    run = functools.partial(execute, *arguments, context)
+    try:
+        if connection.dialect.is_async:
+            connection.connection.dbapi_connection.run_async(lambda _: _within(left, run))
+        else:
+            with _Canceller(connection.connection.driver_connection, left):
+                run()
+    except deadline.Exceeded:
+        _take_back(connection)
+        raise
+    return True
+
+
+async def _within(seconds: float, run: Callable[[], None]) -> None:
+    """Both async drivers cancel the statement of a task that is cancelled."""
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            await greenlet_spawn(run)
+    except TimeoutError:
+        if limit.expired():
+            raise deadline.Exceeded(_CANCELLED) from None
+        raise
+
+
+class _Canceller:
+    def __init__(self, driver: Any, seconds: float) -> None:
+        self._cancel = getattr(driver, "cancel_safe", None) or getattr(driver, "cancel", None)
+        self._lock = threading.Lock()
+        self._sent = False
+        self._set_timer(seconds)
+
+    def _set_timer(self, seconds: float) -> None:
+        self._timer = _threads.later(seconds, lambda: _threads.BACKGROUND.run(self._send))
+
+    @harmless
+    def _send(self) -> None:
+        with self._lock:
+            if self._cancel is not None:
+                self._sent = True
+                self._set_timer(_CANCEL_AGAIN)
+                self._cancel()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._lock:  # a cancellation that is on its way must not meet the next statement
+            self._cancel = None
+            self._timer.cancel()
+        if self._sent and error is not None and _is_cancellation(error):
+            raise deadline.Exceeded(_CANCELLED) from error
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    return _QUERY_CANCELED in (getattr(error, "sqlstate", None), getattr(error, "pgcode", None))
 
 
 def _checked_in(_: object, record: Any) -> None:
@@ -167,7 +274,12 @@ def _failed(context: ExceptionContext) -> BaseException | None:
         return None
     _take_back(connection)
     state, left = connection.info.get(_STATE), _time_left()
-    cancelled = _QUERY_CANCELED in (getattr(cause, "sqlstate", None), getattr(cause, "pgcode", None))
-    if cancelled and state is not None and state.capped and left is not None and left <= _MARGIN:
-        return deadline.Exceeded("the database cancelled the statement at the deadline")
+    if (
+        _is_cancellation(cause)
+        and state is not None
+        and state.capped
+        and left is not None
+        and left <= _MARGIN
+    ):
+        return deadline.Exceeded(_CANCELLED)
     return None

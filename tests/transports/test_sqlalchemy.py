@@ -222,3 +222,57 @@ def test_a_rollback_by_hand_in_autocommit_mode_brings_no_cap_back(on_engine, scr
             assert timeout(connection) == 0
 
     on_engine(steps, isolation_level="AUTOCOMMIT")
+
+
+SLOW_INSERT = sa.text("INSERT INTO batch SELECT 1 FROM pg_sleep(CAST(:seconds AS float))")
+
+
+@MODES
+def test_a_batch_is_timed_as_a_whole(on_engine, mode):
+    def steps(engine):
+        with engine.connect() as connection:
+            connection.exec_driver_sql("CREATE TEMPORARY TABLE batch (n int)")
+            connection.commit()
+            with deadline.after(0.3), pytest.raises(deadline.Exceeded):
+                connection.execute(SLOW_INSERT, [{"seconds": 0.2}] * 3000)  # longer than a test may take
+            connection.rollback()
+            assert (value(connection, "SELECT count(*) FROM batch"), timeout(connection)) == (0, 0)
+            with deadline.after(100):
+                counted = connection.execute(SLOW_INSERT, [{"seconds": 0.0}] * 15).rowcount
+            assert counted == connection.execute(SLOW_INSERT, [{"seconds": 0.0}] * 15).rowcount
+            assert value(connection, "SELECT count(*) FROM batch") == 30
+            with deadline.after(100), pytest.raises(sa.exc.DBAPIError, match="division by zero"):
+                connection.execute(sa.text("INSERT INTO batch VALUES (1 / :n)"), [{"n": 1}, {"n": 0}])
+
+    on_engine(steps, isolation_level=mode)
+
+
+def test_a_script_is_timed_as_a_whole(on_engine):
+    def steps(engine):
+        with engine.connect() as connection:
+            script = (
+                "SELECT pg_sleep(0.2);" * 3000 if engine.driver == "psycopg" else "SELECT pg_sleep(600), ';x'"
+            )
+            with deadline.after(0.3), pytest.raises(deadline.Exceeded):
+                connection.exec_driver_sql(script)
+            connection.rollback()
+            assert timeout(connection) == 0
+
+    on_engine(steps)
+
+
+@MODES
+def test_timeouts_take_no_place_among_the_prepared_statements(on_engine, mode):
+    def steps(engine):
+        with engine.connect() as connection:
+            for _ in range(8):
+                value(connection, "SELECT 'mine'")
+            for number in range(110):
+                with deadline.after(100 + number):
+                    value(connection, "SELECT 1")
+            prepared = (
+                connection.exec_driver_sql("SELECT statement FROM pg_prepared_statements").scalars().all()
+            )
+            assert "SELECT 'mine'" in prepared and not [each for each in prepared if each.startswith("SET")]
+
+    on_engine(steps, isolation_level=mode)
