@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
 from . import _checks as checks
-from . import _headers, deadline
-from ._refusals import Failure
+from . import deadline
+from ._http.serving import Answer, Settings, answer_to
 from ._scope import CURRENT, EMPTY, entered
 
-__all__ = ["DeadlineMiddleware"]
+__all__ = ["DeadlineMiddleware", "handle_error"]
 
 
 class _Request:
@@ -26,7 +27,8 @@ class DeadlineMiddleware:
     """A request gets the earlier of `timeout` and, with `inherit`, the deadline in its headers.
 
     The answer is 504 if that has passed on arrival, or if a timeout leaves the app before its response
-    begins. The app is not interrupted: the deadline applies to guarded calls and to `deadline.check`.
+    begins, and 503 if a gRPC outage or refusal does so on an idempotent HTTP method. The app is not
+    interrupted: the deadline applies to guarded calls and to `deadline.check`.
     """
 
     def __init__(
@@ -39,10 +41,7 @@ class DeadlineMiddleware:
         trust_priority: bool = False,
     ) -> None:
         self.app = app
-        self._timeout = checks.optional_seconds("DeadlineMiddleware.timeout", timeout)
-        self._inherit = checks.flag("DeadlineMiddleware.inherit", inherit)
-        self._skew = checks.seconds("DeadlineMiddleware.max_clock_skew", max_clock_skew, zero=True)
-        self._trust_priority = checks.flag("DeadlineMiddleware.trust_priority", trust_priority)
+        self._settings = Settings(timeout, inherit, max_clock_skew, trust_priority)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
@@ -63,24 +62,24 @@ class DeadlineMiddleware:
             request.answered = request.answered or message["type"] == "http.response.start"
             await send(message)
 
-        headers = scope["headers"] if self._inherit else None
-        inherited = _headers.inherit(headers, max_clock_skew=self._skew, trust_priority=self._trust_priority)
-        own = contextlib.nullcontext() if self._timeout is None else deadline.after(self._timeout)
         try:
-            with entered(inherited), own:
+            with entered(self._settings.scope(scope["headers"])):
                 deadline.check()
                 await self.app(scope, receive, noting_send)
         except Exception as error:
-            if request.answered or not _is_timeout(error):
+            if request.answered or (answer := answer_to(error, scope.get("method"))) is None:
                 raise
-            body = b"The deadline of this request has passed.\n"
-            fields = [(b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body))]
-            await noting_send({"type": "http.response.start", "status": 504, "headers": fields})
-            await send({"type": "http.response.body", "body": body})
+            await _respond(answer, scope, receive, noting_send)
 
 
-def _is_timeout(error: Exception) -> bool:
-    if isinstance(error, ExceptionGroup):
-        return all(map(_is_timeout, error.exceptions))
-    failure = Failure.of(error, None)
-    return failure.code == "DEADLINE_EXCEEDED" if failure else isinstance(error, deadline.Exceeded)
+async def handle_error(request: Any, error: Exception) -> Any:
+    """An exception handler for Starlette and FastAPI. It answers as the middleware does, or raises."""
+    if (answer := answer_to(error, request.scope.get("method"))) is None or request.scope["type"] != "http":
+        raise error
+    return functools.partial(_respond, answer)
+
+
+async def _respond(answer: Answer, scope: Any, receive: Any, send: Any) -> None:
+    headers = [(name.encode(), value.encode()) for name, value in answer.headers]
+    await send({"type": "http.response.start", "status": answer.status.value, "headers": headers})
+    await send({"type": "http.response.body", "body": answer.body})

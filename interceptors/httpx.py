@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from . import _checks as checks
 from . import deadline
-from ._scope import CURRENT
+from ._http import calling
 
 try:
     import httpx
 except ImportError as error:
     raise ImportError("interceptors.httpx needs the http extra: install grpc-guards[http]") from error
 
-__all__ = ["AsyncDeadlineTransport", "DeadlineTransport"]
-
-_HOST = re.compile(r"(\*\.)?([\w-]+(?:\.[\w-]+)*|\[[0-9a-fA-F:.]+\])\.?(?::([0-9]{1,5}))?")
-_SHORTEST = 0.001  # a timeout of 0 would make the socket non-blocking
-_TIMER_SLACK = 0.002
+__all__ = ["AsyncDeadlineTransport", "DeadlineTransport", "obey_deadline"]
 
 
 # A timeout that the deadline caused is still httpx's, and leaves a guarded handler as DEADLINE_EXCEEDED.
@@ -52,8 +47,7 @@ class _Timeouts(dict[str, float | None]):
         super().__init__({phase: self.get(phase) for phase in ("pool", "connect", "write", "read")})
 
     def get(self, phase: str, default: Any = None, /) -> Any:
-        left, own = max(_SHORTEST, self._at - monotonic()), self._own.get(phase)
-        return left if own is None else min(own, left)
+        return calling.capped(self._own.get(phase), self._at)
 
 
 @contextmanager
@@ -61,7 +55,7 @@ def _blaming(at: float) -> Iterator[None]:
     try:
         yield
     except httpx.TimeoutException as error:
-        if monotonic() < at - _TIMER_SLACK or isinstance(error, deadline.Exceeded):
+        if not calling.has_come(at) or isinstance(error, deadline.Exceeded):
             raise
         raise _EXCEEDED.get(type(error), _ReadExceeded)("the deadline passed") from error
 
@@ -93,55 +87,26 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
         await self._stream.aclose()
 
 
-class _Rules:
-    def __init__(self, hosts: Iterable[str], margin: checks.Duration) -> None:
-        name = type(self).__name__
-        if isinstance(hosts, str | bytes) or not isinstance(hosts, Iterable):
-            raise checks.wrong(f"{name}.hosts", hosts, 'a list such as ["stock.internal"]')
-        self._hosts = [_parse_host(f"each of {name}.hosts", host) for host in hosts]
-        self._margin = checks.seconds(f"{name}.margin", margin, zero=True)
-
-    def _named(self, url: httpx.URL) -> bool:
-        host, port = url.host.lower().removesuffix("."), url.port or (443 if url.scheme == "https" else 80)
-        return any(
-            (host.endswith(f".{name}") if below else host == name) and only in (None, port)
-            for below, name, only in self._hosts
-        )
-
-    def _prepare(self, request: httpx.Request) -> tuple[httpx.Request, float | None]:
-        """Works on a copy: a redirect is built from the original, and may lead to any host."""
-        at, named = CURRENT.get().at, self._named(request.url)
-        if at is None and not named:
-            return request, None
-        copy = httpx.Request(
-            request.method,
-            request.url,
-            headers=request.headers,
-            stream=request.stream,
-            extensions=dict(request.extensions),
-        )
-        if isinstance(copy.stream, httpx.ByteStream):  # as httpx does, so that `content` is there
-            copy.read()
-        if at is None:
-            deadline.inject(copy.headers)  # the priority
-            return copy, None
-        at -= self._margin
-        if (left := at - monotonic()) <= 0:
-            raise _ConnectExceeded(f"not sent, as the deadline passed {-left * 1000:.0f} ms ago")
+def _prepare(rules: calling.Rules, request: httpx.Request) -> tuple[httpx.Request, float | None]:
+    """Works on a copy: a redirect is built from the original, and may lead to any host."""
+    url = request.url
+    at, named = rules.ends_at(_ConnectExceeded), rules.names(url.scheme, url.host, url.port)
+    if at is None and not named:
+        return request, None
+    extensions = dict(request.extensions)
+    copy = httpx.Request(
+        request.method, url, headers=request.headers, stream=request.stream, extensions=extensions
+    )
+    if isinstance(copy.stream, httpx.ByteStream):  # as httpx does, so that `content` is there
+        copy.read()
+    if at is not None:
         copy.extensions["timeout"] = _Timeouts(request.extensions.get("timeout", {}), at)
-        if named:
-            with deadline.after(min(left, checks.LONGEST)):
-                deadline.inject(copy.headers)
-        return copy, at
+    if named:
+        calling.tell(copy.headers, at)
+    return copy, at
 
 
-def _parse_host(setting: str, host: object) -> tuple[bool, str, int | None]:
-    if not isinstance(host, str) or not (match := _HOST.fullmatch(host.strip())):
-        raise checks.wrong(setting, host, '"host", "host:port" or "*.domain"')
-    return bool(match[1]), match[2].strip("[]").lower(), int(match[3]) if match[3] else None
-
-
-class DeadlineTransport(_Rules, httpx.BaseTransport):
+class DeadlineTransport(httpx.BaseTransport):
     """Caps every request's timeouts by the time left less `margin`. Only `hosts` are sent the headers."""
 
     def __init__(
@@ -151,12 +116,12 @@ class DeadlineTransport(_Rules, httpx.BaseTransport):
         hosts: Iterable[str] = (),
         margin: checks.Duration = 0.005,
     ) -> None:
-        super().__init__(hosts, margin)
+        self._rules = calling.Rules(type(self).__name__, hosts, margin)
         given = checks.optional("DeadlineTransport.transport", transport, httpx.BaseTransport)
         self._transport = given or httpx.HTTPTransport()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        request, at = self._prepare(request)
+        request, at = _prepare(self._rules, request)
         if at is None:
             return self._transport.handle_request(request)
         with _blaming(at):
@@ -168,7 +133,7 @@ class DeadlineTransport(_Rules, httpx.BaseTransport):
         self._transport.close()
 
 
-class AsyncDeadlineTransport(_Rules, httpx.AsyncBaseTransport):
+class AsyncDeadlineTransport(httpx.AsyncBaseTransport):
     """`DeadlineTransport` for an `httpx.AsyncClient`."""
 
     def __init__(
@@ -178,12 +143,12 @@ class AsyncDeadlineTransport(_Rules, httpx.AsyncBaseTransport):
         hosts: Iterable[str] = (),
         margin: checks.Duration = 0.005,
     ) -> None:
-        super().__init__(hosts, margin)
+        self._rules = calling.Rules(type(self).__name__, hosts, margin)
         given = checks.optional("AsyncDeadlineTransport.transport", transport, httpx.AsyncBaseTransport)
         self._transport = given or httpx.AsyncHTTPTransport()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        request, at = self._prepare(request)
+        request, at = _prepare(self._rules, request)
         if at is None:
             return await self._transport.handle_async_request(request)
         with _blaming(at):
@@ -193,3 +158,24 @@ class AsyncDeadlineTransport(_Rules, httpx.AsyncBaseTransport):
 
     async def aclose(self) -> None:
         await self._transport.aclose()
+
+
+_Client = TypeVar("_Client", httpx.Client, httpx.AsyncClient)
+
+
+def obey_deadline(client: _Client, *, hosts: Iterable[str] = (), margin: checks.Duration = 0.005) -> _Client:
+    """Wraps every transport of `client`, a proxy's and a mounted one too, and returns the client."""
+    if not isinstance(client, httpx.Client | httpx.AsyncClient):
+        raise checks.wrong("obey_deadline: client", client, "an httpx.Client or an httpx.AsyncClient")
+    kind: Any = DeadlineTransport if isinstance(client, httpx.Client) else AsyncDeadlineTransport
+    rules = calling.Rules("obey_deadline", hosts, margin)
+
+    def wrapped(transport: Any) -> Any:
+        ours = kind(transport._transport if isinstance(transport, kind) else transport)
+        ours._rules = rules
+        return ours
+
+    # httpx has no public way to list a client's transports.
+    client._transport = wrapped(client._transport)
+    client._mounts = {pattern: each and wrapped(each) for pattern, each in client._mounts.items()}
+    return client
