@@ -13,7 +13,8 @@ from .._server.admission import Admission
 from .._server.call import ServerCall
 from ..deadline import Exceeded
 from . import serving
-from .contexts import AsyncContext, WritingContext
+from .contexts import AsyncContext, WatchedContext, WritingContext
+from .stream import AioStream, AsyncRequests
 from .waiting import Signal
 
 _REDIS = _threads.Workers("guard-redis", most=16, daemon=True)
@@ -24,18 +25,23 @@ _CLOSING: set[asyncio.Future[None]] = set()  # a loop holds its tasks weakly
 class AsyncHandler:
     _responses: AsyncGenerator[Any, None] | None = None  # whoever takes it from here closes it
 
-    def __init__(self, call: ServerCall) -> None:
+    def __init__(self, call: ServerCall, handler: Any) -> None:
         self.call = call
+        self._handler = handler
 
     async def unary(self, request: Any, native: Any, kind: type[AsyncContext] = AsyncContext) -> Any:
         call = self.call
-        context, scope = kind(native, call), call.read_deadline(native.time_remaining())
+        scope = call.read_deadline(native.time_remaining())
+        context = self._open_stream(native, kind) if call.streams else kind(native, call)
+        call.intake.calls.add(call)
         try:
             if call.admission is not None and call.refused is None:
                 await self._admit(call.admission, native)
             if call.start() is not None:
                 await serving.refuse(call, context)
             call.enter_scope(scope)
+            if call.streams:
+                request = self._watch_stream(request)
             try:
                 if call.source == "server_policy" or call.admission is not None:
                     response = await self._watched(call.behavior(request, context))
@@ -56,7 +62,9 @@ class AsyncHandler:
 
     async def generator(self, request: Any, native: Any) -> AsyncIterator[Any]:
         call = self.call
-        context, scope = AsyncContext(native, call), call.read_deadline(native.time_remaining())
+        scope = call.read_deadline(native.time_remaining())
+        context = self._open_stream(native, AsyncContext)
+        call.intake.calls.add(call)
         if (task := asyncio.current_task()) is not None:
             task.add_done_callback(self._task_done)
         if call.admission is not None and call.refused is None:
@@ -65,13 +73,20 @@ class AsyncHandler:
             await serving.refuse(call, context)
         call.enter_scope(scope)
         try:
-            self._responses = responses = call.behavior(request, context)
+            self._responses = responses = call.behavior(self._watch_stream(request), context)
+            stream = None if call.plan.idle_timeout is None else call.stream
             watched = call.capped or call.plan.reviews is not None
             try:
                 async for response in self._each_watched(responses) if watched else responses:
                     if not call.has_answered:
                         call.answered()
-                    yield response
+                    if stream is None:
+                        yield response
+                    else:
+                        stream.writing = True
+                        yield response
+                        stream.moved = monotonic()
+                        stream.writing = False
             finally:
                 if self._responses is not None:
                     self._responses = None
@@ -81,6 +96,20 @@ class AsyncHandler:
                 await context.abort(*status)
             raise
         serving.returned(call, context)
+
+    def _open_stream(self, native: Any, kind: type[AsyncContext]) -> AsyncContext:
+        call, task = self.call, asyncio.current_task()
+        assert task is not None
+        context = (kind if call.plan.idle_timeout is None else WatchedContext)(native, call)
+        call.stream = self._stream = AioStream(call, context, task)
+        return context
+
+    def _watch_stream(self, request: Any) -> Any:
+        """Starts the idle timeout, if there is one. Returns the request that the handler is to get."""
+        if self.call.plan.idle_timeout is None:
+            return request
+        self._stream.watch()
+        return AsyncRequests(self._stream, request) if self._handler.request_streaming else request
 
     def _task_done(self, _: object) -> None:
         """Cancelled at a yield, a generator is left open. Its slot is held until it has cleaned up."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from time import monotonic
 from typing import Any
 
 import grpc
@@ -19,35 +20,35 @@ class _Context:
     aborted = False
 
     def __init__(self, context: Any, call: ServerCall) -> None:
-        self._context = context
+        self.native = context
         self._call = call
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
+        return getattr(self.native, name)
 
     def set_code(self, code: Any) -> None:
-        self._context.set_code(code)
+        self.native.set_code(code)
         self.status = _name(code)
 
     def set_trailing_metadata(self, metadata: Pairs) -> None:
-        self._context.set_trailing_metadata(metadata)
+        self.native.set_trailing_metadata(metadata)
         self.trailers = tuple(metadata)
 
     def seal(self, *, failed: bool) -> tuple[Any, ...]:
         """Puts in the trailers that the caller will get."""
         own = self.trailers
-        if own is None and hasattr(self._context, "trailing_metadata"):
-            own = self._context.trailing_metadata()  # an outer interceptor may have set some
+        if own is None and hasattr(self.native, "trailing_metadata"):
+            own = self.native.trailing_metadata()  # an outer interceptor may have set some
         trailers = answers.trailers(self._call, own, failed=failed)
         if trailers or own:
-            self._context.set_trailing_metadata(trailers)
+            self.native.set_trailing_metadata(trailers)
         return trailers
 
     def _abort(self, code: Any, details: str, trailing_metadata: Pairs) -> Any:
         if trailing_metadata:
             self.trailers = tuple(trailing_metadata)
         self.status, self.aborted = _name(code), True
-        return self._context.abort(code, details, self.seal(failed=True))
+        return self.native.abort(code, details, self.seal(failed=True))
 
 
 class AsyncContext(_Context):
@@ -62,7 +63,33 @@ class WritingContext(AsyncContext):
     async def write(self, message: Any) -> None:
         if not self._call.has_answered:
             self._call.answered()
-        await self._context.write(message)
+        await self.native.write(message)
+
+
+class WatchedContext(AsyncContext):
+    """Tells a stream's idle timer of the messages that do not pass through an iterator."""
+
+    async def read(self) -> Any:
+        stream = self._call.stream
+        assert stream is not None
+        stream.reading = True
+        try:
+            return await self.native.read()
+        finally:
+            stream.moved = monotonic()
+            stream.reading = False
+
+    async def write(self, message: Any) -> None:
+        stream = self._call.stream
+        assert stream is not None
+        if not self._call.has_answered:
+            self._call.answered()
+        stream.writing = True
+        try:
+            await self.native.write(message)
+        finally:
+            stream.moved = monotonic()
+            stream.writing = False
 
 
 class PlainContext(_Context):

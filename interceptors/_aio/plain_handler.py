@@ -17,8 +17,10 @@ import grpc
 
 from .. import _grpcio, _threads
 from .._server.call import ServerCall
+from .._server.stream import Requests
 from . import serving
 from .contexts import AsyncContext, PlainContext
+from .stream import AioStream
 
 _CLOSERS = _threads.Workers("guard-closers", most=1000)  # they run the `finally` blocks of handlers
 _END = object()
@@ -28,8 +30,10 @@ _LOOP_PATIENCE = 60.0  # a loop that has been stopped must not keep a thread for
 class PlainHandler:
     """grpcio runs the handler on a thread and cannot cancel it, so it may outlive the call's task."""
 
-    def __init__(self, call: ServerCall) -> None:
+    def __init__(self, call: ServerCall, handler: Any) -> None:
         self.call = call
+        self._takes_a_stream = handler.request_streaming
+        call.intake.calls.add(call)
         self._loop = asyncio.get_running_loop()
         self._variables = contextvars.copy_context()  # the threads are shared, and keep what is set on them
         self._owner = threading.Lock()  # taken by whoever is to end the call: its thread, or its task
@@ -85,7 +89,7 @@ class PlainHandler:
             if not self._variables.run(self._begin, context):
                 return context.abort(*self._refusal())
             try:
-                response = self._variables.run(self.call.behavior, request, context)
+                response = self._variables.run(self.call.behavior, self._open(request, context), context)
                 self.call.check_cap()
             except Exception as error:
                 if status := serving.raised(self.call, context, error):
@@ -106,7 +110,9 @@ class PlainHandler:
             if not run(self._begin, context):
                 status = self._refusal()
                 return
-            responses = run(lambda: iter(self.call.behavior(request, context)))
+            responses = run(lambda: iter(self.call.behavior(self._open(request, context), context)))
+            if self.call.stream is not None and self.call.plan.idle_timeout is not None:
+                responses = self.call.stream.responses(responses)
             while not self.call.caller_gone and (response := run(next, responses, _END)) is not _END:
                 self.call.check_cap()
                 if not self.call.has_answered:
@@ -132,6 +138,17 @@ class PlainHandler:
                 context.seal(failed=True)
             if not abandoned:
                 self._leave()
+
+    def _open(self, request: Any, context: PlainContext) -> Any:
+        """Lets a stream be cut, and starts its idle timeout. Returns the request for the handler."""
+        call, task = self.call, self._task
+        if not call.streams or task is None:
+            return request
+        call.stream = stream = AioStream(call, context, task)
+        if call.plan.idle_timeout is None:
+            return request
+        self._loop.call_soon_threadsafe(stream.watch)
+        return Requests(stream, request) if self._takes_a_stream else request
 
     def _peer(self, context: Any) -> str:
         """grpcio frees the call once its task has ended, and `peer` then crashes the process."""

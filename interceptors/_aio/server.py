@@ -42,7 +42,7 @@ def _refusing(refused: Refused, method: str, metadata: Any) -> Any:
 class ServerInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, plans: Plans[ServerPlan]) -> None:
         self._plans = plans
-        self._intake = Intake()
+        self._intake = Intake(plans)
 
     async def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
         handler = await continuation(handler_call_details)
@@ -51,21 +51,22 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         method, behavior = handler_call_details.method, behavior_of(handler)
         metadata = handler_call_details.invocation_metadata or ()
         plan = self._plans[method]
-        if plan.limited and _grpcio.is_outermost() and (refused := turnaway.refusal(plan, metadata)):
+        may_turn_away = plan.limited and not self._intake.draining
+        if may_turn_away and _grpcio.is_outermost() and (refused := turnaway.refusal(plan, metadata)):
             self._intake.arrived += 1
             return _refusing(refused, method, metadata)
         streams = bool(handler.request_streaming or handler.response_streaming)
         call = ServerCall(plan, method, metadata, self._intake, behavior, streams)
         if inspect.iscoroutinefunction(behavior):
-            guarded = AsyncHandler(call)
+            guarded = AsyncHandler(call, handler)
             return with_behavior(handler, guarded.writer if handler.response_streaming else guarded.unary)
         if inspect.isasyncgenfunction(behavior):
-            return with_behavior(handler, AsyncHandler(call).generator)
+            return with_behavior(handler, AsyncHandler(call, handler).generator)
         return await self._plain(handler, call)
 
     async def _plain(self, handler: Any, call: ServerCall) -> Any:
         """Waits here, on the loop, so that a waiting call holds no thread."""
-        plain, admission, plan = PlainHandler(call), call.admission, call.plan
+        plain, admission, plan = PlainHandler(call, handler), call.admission, call.plan
         if admission is not None:
             at = call.likely_deadline()
             if at is None or at > monotonic():  # an expired call uses no token

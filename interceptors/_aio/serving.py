@@ -34,7 +34,8 @@ async def refuse(call: ServerCall, context: AsyncContext) -> None:
 
 def returned(call: ServerCall, context: AsyncContext | PlainContext) -> None:
     good = context.status is None or context.status == "OK"
-    if not context.aborted and (context.trailers or call.server_time is not None or not good):
+    has_news = call.server_time is not None or call.intake.draining
+    if not context.aborted and (context.trailers or has_news or not good):
         context.seal(failed=not good)
     if good and not call.has_answered:
         call.answered()

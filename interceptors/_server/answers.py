@@ -11,8 +11,16 @@ from .. import _wire
 from .._refusals import Failure
 from ..deadline import Exceeded
 from .call import ServerCall
+from .intake import MARK
 
-_OURS = (_wire.REFUSED, _wire.REFUSED_RETRY, _wire.REFUSED_DOWNSTREAM, _wire.SERVER_TIME)
+_OURS = (
+    _wire.REFUSED,
+    _wire.REFUSED_RETRY,
+    _wire.REFUSED_DOWNSTREAM,
+    _wire.SERVER_TIME,
+    _wire.DRAINING,
+    _wire.IDLE,
+)
 
 
 def status_for(call: ServerCall, error: BaseException) -> tuple[grpc.StatusCode, str] | None:
@@ -37,8 +45,9 @@ def trailers(
     call: ServerCall, own: _wire.Pairs | None, *, failed: bool
 ) -> tuple[tuple[str, str | bytes], ...]:
     """The handler's trailers, less any that only a guard may set, plus ours."""
+    mark = (MARK,) if call.intake.draining else ()
     if not call.plan.enforce:
-        return tuple(own or ())
+        return (*(own or ()), *mark)
     pairs = [pair for pair in own if pair[0] not in _OURS] if own else []
     if call.started is None and call.refused is not None:
         pairs += call.refused.trailers(call.method, call.metadata)
@@ -49,4 +58,4 @@ def trailers(
             pairs.append((_wire.PUSHBACK, "-1"))
     if call.server_time is not None:
         pairs.append((_wire.SERVER_TIME, _wire.format_time(call.server_time)))
-    return tuple(pairs)
+    return (*pairs, *mark)

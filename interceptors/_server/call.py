@@ -24,6 +24,7 @@ from ..deadline import Exceeded
 from .admission import Admission
 from .deadlines import callers_time_left
 from .intake import Intake
+from .stream import Stream
 
 
 class ServerCall:
@@ -46,6 +47,7 @@ class ServerCall:
     caller_gone = False
     finished = False
     report: ServerReport | None = None
+    stream: Stream | None = None  # once a streaming call has a context
 
     def __init__(
         self,
@@ -212,6 +214,10 @@ class ServerCall:
         if self.finished:
             return
         self.finished = True
+        self.intake.calls.discard(self)
+        stream = self.stream
+        if stream is not None:
+            stream.close()
         if self.started is not None:
             if not self.plan.enforce and self.refused is None:
                 self._count_in_hindsight()
@@ -225,6 +231,8 @@ class ServerCall:
             if self.caller_gone and self.started is not None:
                 status = "DEADLINE_EXCEEDED" if self._ran_out(now) else "CANCELLED"
                 abandoned = 0.0 if self.was_heard else now - self.started
+            if stream is not None and stream.cut_with is not None:
+                status = stream.cut_with.name
             self.report.end(status, now - self.arrived, None if self.at is None else self.at - now, abandoned)
 
     def _count_in_hindsight(self) -> None:

@@ -16,6 +16,8 @@ from .._grpcio import UNKNOWN, status_set
 from .._server import answers
 from .._server.admission import Admission
 from .._server.call import ServerCall
+from .._server.stream import Requests
+from .stream import SyncStream
 
 _OK = grpc.StatusCode.OK
 
@@ -24,12 +26,14 @@ class Handler:
     """The function that grpcio calls in place of the user's."""
 
     context: Any = None
+    takes_a_stream = False
     responds_once = True
     experimental_thread_pool: Any = None  # a `Route`, which returns the slot if the call came through it
     __name__ = "guarded_handler"
 
     def __init__(self, call: ServerCall) -> None:
         self.call = call
+        call.intake.calls.add(call)
 
     def __call__(self, request: Any, context: Any, *send: Callable[[Any], None]) -> Any:
         call, self.context = self.call, context
@@ -45,11 +49,17 @@ class Handler:
             context.abort(refused.code, refused.details(call.method))
         call.enter_scope(scope)
         try:
-            if send:
-                return self._push(request, context, *send)
+            if call.streams:
+                call.stream = stream = SyncStream(call, context)
+                watched = call.plan.idle_timeout is not None
+                if watched and self.takes_a_stream:
+                    request = Requests(stream, request)
+                if send:
+                    return self._push(stream, request, context, *send)
+                if not self.responds_once:
+                    responses = call.behavior(request, context)
+                    return self._stream(stream.responses(responses) if watched else responses)
             response = call.behavior(request, context)
-            if not self.responds_once:
-                return self._stream(response)
             if call.source == "server_policy":
                 call.check_cap()
         except BaseException as error:
@@ -108,16 +118,19 @@ class Handler:
             raise
         self._return()
 
-    def _push(self, request: Any, context: Any, send: Callable[[Any], None]) -> None:
+    def _push(self, stream: SyncStream, request: Any, context: Any, send: Callable[[Any], None]) -> None:
         """A handler marked `experimental_non_blocking`, such as health's Watch, goes on after it returns."""
-        self.call.has_answered = self.call.was_heard = True
+        call = self.call
+        call.has_answered = call.was_heard = True
+        call.stream = None
+        stream.outlive(call)
 
         def guarded_send(response: Any) -> None:
             if response is None:
                 self._seal(context, status_set(context)[1], failed=False)
-            send(response)
+            stream.push(send, response)
 
-        self.call.behavior(request, context, guarded_send)
+        call.behavior(request, context, guarded_send)
         self._return()
 
     def _seal(self, context: Any, own: Any, *, failed: bool) -> None:
@@ -128,7 +141,7 @@ class Handler:
         call, context = self.call, self.context
         code, own = status_set(context)
         good = code is None or code is _OK
-        if own or call.server_time is not None or not good:
+        if own or call.server_time is not None or not good or call.intake.draining:
             self._seal(context, own, failed=not good)
         if good and not call.has_answered:
             call.answered()

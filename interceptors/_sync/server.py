@@ -25,7 +25,7 @@ _HEALTH = _threads.Workers("guard-health", most=2, if_stuck=1000)
 class ServerInterceptor(grpc.ServerInterceptor):
     def __init__(self, plans: Plans[ServerPlan]) -> None:
         self._plans = plans
-        self._intake = Intake()
+        self._intake = Intake(plans)
 
     def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
         handler, local = continuation(handler_call_details), _threads.local()
@@ -34,7 +34,7 @@ class ServerInterceptor(grpc.ServerInterceptor):
             return None
         method, intake = handler_call_details.method, self._intake
         plan, metadata = self._plans[method], handler_call_details.invocation_metadata or ()
-        if plan.limited and (refused := turnaway.refusal(plan, metadata)):
+        if plan.limited and not intake.draining and (refused := turnaway.refusal(plan, metadata)):
             intake.arrived += 1
             local.route = refuser = Refuser(refused, method, metadata)
             return with_behavior(handler, refuser)
@@ -42,8 +42,9 @@ class ServerInterceptor(grpc.ServerInterceptor):
         streams = bool(handler.request_streaming or handler.response_streaming)
         call = ServerCall(plan, method, metadata, intake, behavior, streams)
         guarded = Handler(call)
-        if handler.response_streaming:
-            guarded.responds_once = False
+        if streams:
+            guarded.takes_a_stream = bool(handler.request_streaming)
+            guarded.responds_once = not handler.response_streaming
         local.route = route = _route(call, local) if plan.limited or method == HEALTH_CHECK else None
         if route is None or (plan.gate is None and method != HEALTH_CHECK):
             intake.pooled = call.pooled = intake.pooled + 1
