@@ -12,7 +12,7 @@ def main(arguments: list[str] | None = None) -> int:
 
         return run(arguments)
     except ModuleNotFoundError as error:
-        print(f"demo-chain needs {error.name}: pip install 'grpc-guards[demo]'", file=sys.stderr)
+        print(f"demo-chain needs {error.name}: in a clone, pip install '.[demo]'", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -86,7 +86,7 @@ def test_without_the_extra_the_command_says_what_to_install(missing, tmp_path):
         text=True,
     )
     assert run.returncode == 1
-    assert "pip install 'grpc-guards[demo]'" in run.stderr
+    assert "pip install '.[demo]'" in run.stderr
     assert "Traceback" not in run.stderr
 
 
