@@ -7,7 +7,7 @@ import logging
 import grpc
 
 from .. import _log as log
-from .. import _wire
+from .. import _sdks, _wire
 from .._refusals import Failure
 from ..deadline import Exceeded
 from .call import ServerCall
@@ -28,6 +28,7 @@ def status_for(call: ServerCall, error: BaseException) -> tuple[grpc.StatusCode,
     plan = call.plan
     if isinstance(error, Exceeded):
         return grpc.StatusCode.DEADLINE_EXCEEDED, f"{call.method} ran out of time"
+    error = _sdks.unwrapped(error)
     failure = Failure.of(error, None) if plan.enforce else None
     if failure is None or not failure.outage:
         return None

@@ -168,6 +168,8 @@ class ServerCall:
                     self.server_time = time() - (now - self.arrived)
                 return self.refused
         self.started = now
+        if plan.traffic is not None and not self.finished:
+            plan.traffic.started()
         return None
 
     def _too_late(self, now: float, at: float) -> Refused | None:
@@ -226,14 +228,19 @@ class ServerCall:
                 cut = self._ran_out(monotonic())
                 if cut or not self.caller_gone:
                     self.admission.answered(late=cut, cut=cut)
-        if self.report is not None:
+        if self.report is not None or self.plan.traffic is not None:
             now, abandoned = monotonic(), 0.0
             if self.caller_gone and self.started is not None:
                 status = "DEADLINE_EXCEEDED" if self._ran_out(now) else "CANCELLED"
                 abandoned = 0.0 if self.was_heard else now - self.started
             if stream is not None and stream.cut_with is not None:
                 status = stream.cut_with.name
-            self.report.end(status, now - self.arrived, None if self.at is None else self.at - now, abandoned)
+            took, at, ran = now - self.arrived, self.at, self.started is not None
+            if (traffic := self.plan.traffic) is not None:
+                had = None if at is None else at - self.arrived
+                traffic.ended(status, took if ran else None, had, streams=self.streams, ran=ran)
+            if self.report is not None:
+                self.report.end(status, took, None if at is None else at - now, abandoned)
 
     def _count_in_hindsight(self) -> None:
         """An observed call that lost its place in the queue, or ran past a deadline of ours."""

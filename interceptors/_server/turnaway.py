@@ -35,4 +35,6 @@ def refusal(plan: ServerPlan, metadata: _wire.Pairs) -> Refused | None:
     if refused is None or plan.reports(refused):
         return None
     plan.count(refused, None)
+    if plan.traffic is not None:
+        plan.traffic.turned_away(_wire.STATUS_OF[refused.reason])
     return refused

@@ -19,6 +19,7 @@ from .._server.intake import Intake
 from .handler import Handler
 from .routes import Refuser, Route
 
+_OWN_THREADS = frozenset({HEALTH_CHECK, "/grpc_guards.v1.Status/Get"})  # these must answer under overload
 _HEALTH = _threads.Workers("guard-health", most=2, if_stuck=1000)
 
 
@@ -45,8 +46,8 @@ class ServerInterceptor(grpc.ServerInterceptor):
         if streams:
             guarded.takes_a_stream = bool(handler.request_streaming)
             guarded.responds_once = not handler.response_streaming
-        local.route = route = _route(call, local) if plan.limited or method == HEALTH_CHECK else None
-        if route is None or (plan.gate is None and method != HEALTH_CHECK):
+        local.route = route = _route(call, local) if plan.limited or method in _OWN_THREADS else None
+        if route is None or (plan.gate is None and method not in _OWN_THREADS):
             intake.pooled = call.pooled = intake.pooled + 1
         if route is not None or getattr(behavior, "__dict__", None):
             _grpcio.direct(guarded, behavior, route)
@@ -71,7 +72,7 @@ def _route(call: ServerCall, local: Any) -> Route | None:
     if not plan.enforce:
         admission.enter(at, call.release)
         return None
-    if call.method == HEALTH_CHECK or admission.refused is not None:
+    if call.method in _OWN_THREADS or admission.refused is not None:
         return Route(call, _HEALTH)
     # Only `submit` can tell the peer.
     return Route(call, pool) if pool and plan.buckets and plan.buckets.policy.per == "peer" else None
