@@ -1,0 +1,159 @@
+"""The idle timeout of an aio channel's stream."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Generator
+from time import monotonic
+from typing import Any, Self
+
+import grpc
+from grpc import aio
+
+from .._client.attempt import REQUEST_STREAM
+from .._client.call import ClientCall
+from .._client.idle import Watch
+from .._policies.idle import SERVER
+from .._refusals import Metadatum
+from .outcomes import Ended
+
+
+def send_watched(
+    call: ClientCall, loop: asyncio.AbstractEventLoop, send: Callable[..., Any], request: Any, **options: Any
+) -> Any:
+    """Like `send`, it returns a call, or an interceptor's coroutine."""
+    watch = _Watch(call)
+    if call.shape == REQUEST_STREAM:
+        watch.producing = True
+        if request is not None:
+            request = (watch.async_requests if isinstance(request, AsyncIterable) else watch.requests)(
+                request
+            )
+    sent = send(request, **options)
+    return watch.follow_later(sent, loop) if inspect.iscoroutine(sent) else watch.follow(sent, loop)
+
+
+class _Watch(Watch):
+    reader: asyncio.Task[Any] | None = None  # that read last
+    writer: asyncio.Task[Any] | None = None  # that waits in `write`
+
+    def follow(self, rpc: Any, loop: asyncio.AbstractEventLoop) -> Any:
+        assert self._plan.idle_timeout is not None
+        self.rpc, self.responds_once = rpc, isinstance(rpc, aio.StreamUnaryCall)
+        self.start_timer(self._plan.idle_timeout, monotonic, loop.call_later)
+        with contextlib.suppress(NotImplementedError):  # an interceptor beneath us has answered by itself
+            rpc.add_done_callback(lambda _: self.stop_timer())
+        return _Watched(self)
+
+    async def follow_later(self, sent: Awaitable[Any], loop: asyncio.AbstractEventLoop) -> Any:
+        return self.follow(await sent, loop)
+
+    def awaited(self) -> str | None:
+        """A write that waits counts too, unless another task reads, whose slowness may be the cause."""
+        stuck = self.writer is not None and self.reader in (None, self.writer)
+        return super().awaited() or (SERVER if stuck else None)
+
+    def _cut(self, details: str, trailers: tuple[Metadatum, ...]) -> None:
+        code = grpc.StatusCode.DEADLINE_EXCEEDED
+        self.failure = Ended(aio.AioRpcError(code, aio.Metadata(), aio.Metadata(*trailers), details, details))
+        self.rpc.cancel()
+
+    def raise_if_cut(self) -> None:
+        """grpcio tells of our cancelling as it would of the task's own, which must stand."""
+        if self.failure is not None and not ((task := asyncio.current_task()) and task.cancelling()):
+            raise self.failure.error from None
+
+    async def async_requests(self, requests: AsyncIterable[Any]) -> AsyncIterator[Any]:
+        try:
+            async for request in requests:
+                self.moved, self.producing = monotonic(), False
+                yield request
+                self.moved, self.producing = monotonic(), True
+        finally:
+            self.moved, self.producing = monotonic(), False
+
+    async def read(self, read: Callable[[], Awaitable[Any]]) -> Any:
+        self.moved, self.reading, self.reader = monotonic(), True, asyncio.current_task()
+        try:
+            return await read()
+        except (Exception, asyncio.CancelledError):
+            self.raise_if_cut()
+            raise
+        finally:
+            self.reading = False
+
+    async def wait(self, operation: Awaitable[Any]) -> Any:
+        try:
+            return await operation
+        except (Exception, asyncio.CancelledError):
+            self.raise_if_cut()
+            raise
+
+
+class _Watched:
+    """Stands for grpcio's call."""
+
+    _STATUS = ("done", "cancelled", "code", "details", "trailing_metadata", "debug_error_string")
+
+    def __init__(self, watch: _Watch) -> None:
+        self._watch = watch
+
+    def __getattr__(self, name: str) -> Any:
+        watch = self._watch
+        return getattr(
+            watch.rpc if watch.failure is None or name not in self._STATUS else watch.failure, name
+        )
+
+    def __repr__(self) -> str:
+        return repr(self._watch.rpc if self._watch.failure is None else self._watch.failure.error)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._watch.wait(self._watch.rpc).__await__()
+
+    def __aiter__(self) -> _Messages:
+        return _Messages(self._watch)
+
+    def read(self) -> Awaitable[Any]:
+        return self._watch.read(self._watch.rpc.read)
+
+    async def write(self, request: Any) -> None:
+        watch = self._watch
+        watch.moved, watch.producing, watch.writer = monotonic(), False, asyncio.current_task()
+        try:
+            await watch.wait(watch.rpc.write(request))
+        finally:
+            watch.moved, watch.producing, watch.writer = monotonic(), True, None
+
+    async def done_writing(self) -> None:
+        watch = self._watch
+        if watch.producing:
+            watch.moved, watch.producing = monotonic(), False
+        await watch.wait(watch.rpc.done_writing())
+
+    async def initial_metadata(self) -> Any:
+        return await self._listen(self._watch.rpc.initial_metadata())
+
+    async def wait_for_connection(self) -> None:
+        await self._listen(self._watch.rpc.wait_for_connection())
+
+    async def _listen(self, operation: Awaitable[Any]) -> Any:
+        watch = self._watch
+        watch.moved, watch.listening = monotonic(), True
+        try:
+            return await watch.wait(operation)
+        finally:
+            watch.listening = False
+
+
+class _Messages:
+    def __init__(self, watch: _Watch) -> None:
+        self._read = watch.read
+        self._next = aiter(watch.rpc).__anext__
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[Any]:
+        return self._read(self._next)
