@@ -45,6 +45,9 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   outer interceptors then treat as they would a first answer.
 - A server holds its interceptors in a list or a tuple (`interceptors_of_server`). If not, a drain marks the
   answers and cuts the streams of every server that has the guard.
+- A sync server lists its open RPCs, and an aio server runs each in a task of a known name (`has_open_rpcs`).
+  If the first changes, a silent connection holds up a drain. If the second does, a drain gives the last
+  responses only a second to be sent.
 - The server's own pool is a local variable of the function that runs the interceptors (`servers_pool`), and
   tells its size (`pool_size`). If not, `Shed` starts from 32 threads, and a limit for each peer is checked on
   a worker thread.
@@ -202,6 +205,14 @@ def interceptors_of_server(server: object) -> list[object]:
     pipeline = getattr(getattr(server, "_state", None), "interceptor_pipeline", None)
     held = [getattr(pipeline, "interceptors", None), *gc.get_referents(getattr(server, "_server", None))]
     return [each for field in held if isinstance(field, list | tuple) for each in field]
+
+
+def has_open_rpcs(server: object) -> bool:
+    """One is open until its response has been sent. For an aio server, those of its loop's others count."""
+    if not isinstance(server, aio.Server):
+        return bool(getattr(getattr(server, "_state", None), "rpc_states", True))
+    names = (getattr(task.get_coro(), "__name__", None) for task in asyncio.all_tasks())
+    return "_handle_exceptions" in names
 
 
 def status_set(context: Any) -> tuple[Any, Any]:

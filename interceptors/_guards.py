@@ -18,6 +18,7 @@ from opentelemetry.trace import TracerProvider
 from . import _checks as checks
 from ._aio import channel as aio_channel
 from ._aio import client as aio_client
+from ._aio import drain as aio_drain
 from ._aio import server as aio_server
 from ._aio import spread as aio_spread
 from ._client.plan import ClientPlan, skew_of
@@ -33,6 +34,7 @@ from ._plans.plans import Plan, Plans, States
 from ._plans.server import ServerPlan
 from ._policies import Clock
 from ._sync import client as sync_client
+from ._sync import drain as sync_drain
 from ._sync import server as sync_server
 from ._sync import spread as sync_spread
 from ._sync.routes import DispatchingExecutor
@@ -176,6 +178,31 @@ class ServerGuard(Guard[ServerPolicy, ServerPlan]):
         if max_workers is not None:
             checks.whole("executor: max_workers", max_workers, 1)
         return DispatchingExecutor(max_workers)
+
+    def drain(
+        self,
+        server: grpc.Server,
+        notice: checks.Duration = 5.0,
+        grace: checks.Duration = 20.0,
+        health: object = None,
+    ) -> int:
+        """Stops a server without losing calls. Returns how many were cut after all.
+
+        For `notice` seconds it goes on serving, marks its answers so that guarded callers move away, and has
+        `health`, the server's `HealthServicer`, report NOT_SERVING. Then it stops accepting, and waits up to
+        `grace` seconds for running and queued calls. It is safe to call twice, and in a signal handler.
+        """
+        return sync_drain.drain(self._plans, server, notice, grace, health)
+
+    async def aio_drain(
+        self,
+        server: grpc.aio.Server,
+        notice: checks.Duration = 5.0,
+        grace: checks.Duration = 20.0,
+        health: object = None,
+    ) -> int:
+        """Like `drain`, for an aio server."""
+        return await aio_drain.drain(self._plans, server, notice, grace, health)
 
 
 class ClientGuard(Guard[ClientPolicy, ClientPlan]):
