@@ -21,6 +21,7 @@ from .. import _log as log
 from .._client.attempt import REQUEST_STREAM, Attempt
 from .._client.call import ClientCall
 from .._refusals import Refusal, refusal
+from .idle import send_watched
 from .outcomes import Ended, noted
 from .status import error_of, ran_at_once
 from .waiting import Signal
@@ -113,6 +114,8 @@ class Driver:
             metadata = aio.Metadata(*metadata) if not given or isinstance(given, aio.Metadata) else metadata
             metadata = list(metadata) if isinstance(given, list) and given else metadata
         send = attempt.via or self._send
+        if self.call.shape and self.call.plan.idle_timeout is not None:
+            send = partial(send_watched, self.call, self._loop, send)
         if self.options is None:
             return send(self._request, timeout=attempt.timeout, metadata=metadata)
         return send(self._request, timeout=attempt.timeout, metadata=metadata, **self.options)

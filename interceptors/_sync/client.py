@@ -24,6 +24,7 @@ from .._plans.plans import Plans
 from .._telemetry import official
 from .driver import Driver, Send, in_callback, report_failure
 from .handle import Handle
+from .idle import watching
 from .outcomes import Ended
 
 
@@ -62,7 +63,7 @@ class _Method:
 
     def _begin(self, future: bool, request: Any, timeout: float | None, metadata: Any, *options: Any) -> Any:
         call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, options[1])
-        driver = Driver(call, self._sender(future, options), request)
+        driver = Driver(call, watching(call, self._sender(future, options), responds_once=future), request)
         driver.advance(request, first=True)
         return Handle(driver)
 
@@ -140,6 +141,15 @@ class _StreamUnary(_Method, grpc.StreamUnaryMultiCallable):  # type: ignore[type
 
     def future(self, request_iterator: Any, *arguments: Any, **named: Any) -> Any:
         return self._begin(True, request_iterator, *_options(*arguments, **named))
+
+    def _block(self, with_call: bool, request: Any, *options: Any) -> Any:
+        if self._plans[self._path].idle_timeout is None or in_callback():
+            return super()._block(with_call, request, *options)
+        handle = self._begin(True, request, *options)  # only a future can be cancelled
+        try:
+            return (handle.result(), handle) if with_call else handle.result()
+        finally:
+            handle.cancel()
 
 
 class _StreamStream(_Method, grpc.StreamStreamMultiCallable):  # type: ignore[type-arg]
@@ -220,7 +230,9 @@ class ClientInterceptor(
     def __init__(self, plans: Plans[ClientPlan]) -> None:
         self._plans = plans
 
-    def _drive(self, shape: int, continuation: Callable[..., Any], details: Any, request: Any) -> Driver:
+    def _drive(
+        self, shape: int, continuation: Callable[..., Any], details: Any, request: Any, once: bool = False
+    ) -> Driver:
         method = details.method
         timeout, metadata, *options = [getattr(details, name, None) for name in _Fields._fields[1:]]
         described = Method(method, shape, Ended.refusing, official.wraps_sync_channels())
@@ -229,7 +241,7 @@ class ClientInterceptor(
         def send(sent: Any, attempt: Attempt) -> Any:
             return continuation(_Details(method, attempt.timeout, attempt.metadata, *options), sent)
 
-        driver = Driver(call, send, request)
+        driver = Driver(call, watching(call, send, responds_once=once), request)
         driver.advance(request, first=True)
         return driver
 
@@ -243,7 +255,7 @@ class ClientInterceptor(
     def intercept_stream_unary(
         self, continuation: Any, client_call_details: Any, request_iterator: Any
     ) -> Any:
-        driver = self._drive(REQUEST_STREAM, continuation, client_call_details, request_iterator)
+        driver = self._drive(REQUEST_STREAM, continuation, client_call_details, request_iterator, once=True)
         return driver.outcome or Handle(driver)
 
     def intercept_stream_stream(
