@@ -14,7 +14,7 @@ from ._http import calling
 try:
     import httpx
 except ImportError as error:
-    raise ImportError("interceptors.httpx needs the http extra: install grpc-guards[http]") from error
+    raise ImportError("interceptors.httpx needs the http extra: pip install httpx") from error
 
 __all__ = ["AsyncDeadlineTransport", "DeadlineTransport", "obey_deadline"]
 

@@ -20,7 +20,7 @@ try:
     from requests.adapters import BaseAdapter, HTTPAdapter
     from urllib3.exceptions import MaxRetryError, ResponseError
 except ImportError as error:
-    message = "interceptors.requests needs the requests extra: install grpc-guards[requests]"
+    message = "interceptors.requests needs the requests extra: pip install requests"
     raise ImportError(message) from error
 
 __all__ = ["DeadlineAdapter"]

@@ -27,7 +27,9 @@ try:
     from sqlalchemy.util import greenlet_spawn
     from sqlalchemy.util.queue import Empty
 except ImportError as error:
-    raise ImportError("interceptors.sqlalchemy needs the sql extra: install grpc-guards[sql]") from error
+    raise ImportError(
+        "interceptors.sqlalchemy needs the sql extra: pip install 'sqlalchemy[asyncio]'"
+    ) from error
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
