@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from ._checks import PolicyError
-from ._cli import policy_files
+from ._cli import policy_files, run, status
 
 __all__: list[str] = []
 
@@ -15,7 +15,7 @@ __all__: list[str] = []
 def _main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m interceptors", description="Tools for gRPC guards.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (policy_files,):
+    for module in (run, status, policy_files):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
     try:

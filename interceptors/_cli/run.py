@@ -1,0 +1,56 @@
+"""The command that runs a program under guards. It becomes the program, so signals reach it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+
+from .._checks import PolicyError
+from ..launcher._install import prepare
+
+
+def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    command = commands.add_parser(
+        "run",
+        help="run a program with guards on all its gRPC servers and channels",
+        usage="%(prog)s --policies FILE [OPTION ...] -- COMMAND [ARGUMENT ...]",
+    )
+    add = command.add_argument
+    add("--policies", required=True, metavar="FILE", help="a policy file; edits apply while running")
+    add("--observe", action="store_true", help="enforce nothing and only report, whatever the file says")
+    for name, text in (
+        ("--include", "guard only channels to these targets"),
+        ("--exclude", "leave these alone"),
+    ):
+        add(name, action="append", default=[], metavar="PATTERN", help=f"{text}; may be repeated")
+    add(
+        "--status", metavar="HOST:PORT", help="serve status; each process takes the first free port from this"
+    )
+    add("--status-cert", metavar="FILE", help="the listener's certificate, for mutual TLS")
+    add("--status-key", metavar="FILE", help="its private key")
+    add("--status-ca", metavar="FILE", help="the authorities whose clients may read the status")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    command.set_defaults(run=_run)
+
+
+def _run(given: argparse.Namespace) -> int:
+    command = given.command[1:] if given.command[:1] == ["--"] else given.command
+    if not command or not command[0]:
+        raise PolicyError("give the command to run, as in: run --policies policies.toml -- python app.py")
+    tls = given.status_cert, given.status_key, given.status_ca
+    settings, doubts = prepare(
+        given.policies, given.observe, given.include, given.exclude, given.status, *tls
+    )
+    for doubt in doubts:
+        print(f"warning: {doubt}", file=sys.stderr, flush=True)
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the program would inherit that
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, {**os.environ, **settings.environment(os.environ)})
+    except OSError as error:
+        hint = f". Did you mean: python {command[0]}" if command[0].endswith(".py") else ""
+        print(f"error: {command[0]} cannot be run: {error.strerror}{hint}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does

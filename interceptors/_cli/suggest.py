@@ -1,0 +1,124 @@
+"""A policy file from the traffic that a process has seen. Every value leaves that same traffic alone."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from .._checks import LONGEST, PolicyError
+from .._config import durations, spelling
+from .._config.table import _EXEMPT_SERVICES, checked_key
+from .text import duration, printable
+
+_Methods: TypeAlias = dict[str, list[dict[str, Any]]]  # by name, as each guard that has it reports it
+
+ENOUGH = 200  # calls
+_CUT_SHORT = 0.01  # the share of calls that may have been refused or late, in traffic to learn from
+_NO_ANSWER = ("DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "CANCELLED")
+# A pause of the interpreter or a new connection takes this long, whatever the method usually does.
+_LEAST_TIMEOUT = {"server": 1.0, "client": 0.25}
+
+
+def policy_file(report: dict[str, Any]) -> str:
+    sides: dict[str, _Methods] = {"server": {}, "client": {}}
+    for guard in report["guards"]:
+        for name, method in guard["methods"].items():
+            if _can_be_key(name):
+                sides[guard["side"]].setdefault(name, []).append(method["traffic"])
+    totals = [each["total"] for methods in sides.values() for seen in methods.values() for each in seen]
+    span = duration(max((total["seconds"] for total in totals), default=0))
+    head = (
+        f"Suggested from {span} of traffic in process {report['pid']}, so only as good as that was typical."
+    )
+    if not totals:
+        head = f"Too little seen: process {report['pid']} has had no calls."
+    blocks = [_comment(f"{head} Try it with `run --observe` before you enforce it.")]
+    blocks += ["\n".join(block) for block in (*_server(sides["server"]), *_client(sides["client"]))]
+    return "\n\n".join(blocks)
+
+
+def _can_be_key(name: str) -> bool:
+    try:
+        return checked_key(name) == name and "_OTHER" not in name and not name.startswith(_EXEMPT_SERVICES)
+    except PolicyError:
+        return False
+
+
+def _comment(text: str) -> str:
+    return textwrap.fill(printable(text), 100, initial_indent="# ", subsequent_indent="# ")
+
+
+def _header(side: str, key: str) -> str:
+    return f"[{side}.{spelling.value(key)}]"
+
+
+def _server(methods: _Methods) -> Iterator[list[str]]:
+    why = "Needs no number, and limits a method only on evidence of overload."
+    yield [_header("server", "*"), _comment(why), "shed = true"] if methods else ["[server]"]
+    for service in sorted({name.partition("/")[0] for name in methods}):
+        own = {name: seen for name, seen in sorted(methods.items()) if name.partition("/")[0] == service}
+        yield [_header("server", service), *_bulkhead([each for seen in own.values() for each in seen])]
+        for name, seen in own.items():
+            if endless := sum(each["total"]["no_deadline"] for each in seen):
+                need = _comment(f"{endless} of its {_calls(seen)} calls came with no deadline.")
+                yield [_header("server", name), need, *_timeout("server", seen)]
+
+
+def _client(methods: _Methods) -> Iterator[list[str]]:
+    if not methods:
+        yield ["[client]"]
+    for name, seen in sorted(methods.items()):
+        block = [_header("client", name), *_timeout("client", seen)]
+        if down := _calls(seen, "UNAVAILABLE"):
+            why = f"{down} calls ended UNAVAILABLE. Only if this method is safe to run twice, add:"
+            block += [_comment(why), '# retry = { codes = ["UNAVAILABLE"] }']
+        yield block
+
+
+def _calls(seen: list[dict[str, Any]], *statuses: str) -> int:
+    counts = [pair for each in seen for pair in each["total"]["statuses"].items()]
+    return sum(count for status, count in counts if not statuses or status in statuses)
+
+
+def _doubt(seen: list[dict[str, Any]], setting: str) -> str | None:
+    calls, cut = _calls(seen), _calls(seen, *_NO_ANSWER)
+    if any(each["streams"] for each in seen):
+        return f"No {setting}: a stream may rightly stay open for any time."
+    if calls < ENOUGH:
+        return f"Too little seen for a {setting}: {calls} of the {ENOUGH} calls that it takes."
+    if cut > _CUT_SHORT * calls or not any(each["total"]["latency"] for each in seen):
+        why = f"{cut} of {calls} calls were late, refused, cancelled or unavailable"
+        return f"Too little healthy traffic seen for a {setting}: {why}."
+    return None
+
+
+def _timeout(side: str, seen: list[dict[str, Any]]) -> list[str]:
+    if doubt := _doubt(seen, "timeout"):
+        return [_comment(doubt)]
+    slowest = max((each["total"]["latency"] for each in seen if each["total"]["latency"]), key=_slow_end)
+    least, slow = _LEAST_TIMEOUT[side], _slow_end(slowest)
+    wanted = min(max(2 * slow, least), LONGEST / 2)
+    step = 10 ** (math.floor(math.log10(wanted)) - 1)  # rounded up to two digits
+    why = f"Of {_calls(seen)} calls, half took up to {duration(slowest['p50'])}"
+    why += f" and 99.9% up to {duration(slow)}."
+    value = spelling.value(durations.spell(math.ceil(round(wanted / step, 6)) * step))
+    return [_comment(f"{why} This is twice that, and at least {duration(least)}."), f"timeout = {value}"]
+
+
+def _slow_end(latency: dict[str, float]) -> float:
+    return latency["p999"]
+
+
+def _bulkhead(seen: list[dict[str, Any]]) -> list[str]:
+    if doubt := _doubt(seen, "bulkhead"):
+        return [_comment(doubt)]
+    running, burst = (sum(each[name] for each in seen) for name in ("most_running", "most_in_a_second"))
+    slots = max(4, 2 * running)
+    why = (
+        f"Of {_calls(seen)} calls, at most {running} ran at once, and the busiest second had {burst}. "
+        "The slots are twice the former, and at least 4: lower them to your scarcest resource, such as "
+        "database connections. The queue holds that second."
+    )
+    return [_comment(why), f"bulkhead = {{ max_concurrent = {slots}, max_queue = {max(4 * slots, burst)} }}"]

@@ -1,0 +1,33 @@
+"""Numbers and other people's text, as they are shown in a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+_LONGEST = 300
+
+
+def printable(text: object) -> str:
+    """A method's name comes from whoever calls it, and could otherwise control the terminal."""
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+    return shown if len(shown) <= _LONGEST else f"{shown[:_LONGEST]}..."
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.001:
+        return f"{seconds * 1000:.1f}ms"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g}ms"
+    return f"{seconds:.3g}s" if seconds < 999 else f"{seconds:.0f}s"
+
+
+def table(rows: list[dict[str, str]], left: tuple[str, ...]) -> Iterator[str]:
+    """Leaves out the columns that no row fills. Those not named in `left` hold numbers."""
+    names = [name for name in rows[0] if any(row[name] for row in rows)]
+    lines = [names, *([printable(row[name]) or "-" for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = zip(names, line, widths, strict=True)
+        yield "  ".join(
+            f"{text:{'<' if name in left else '>'}{width}}" for name, text, width in cells
+        ).rstrip()

@@ -1,0 +1,89 @@
+"""The channel that a launched program gets in place of grpcio's. It only makes stubs, at no cost to calls."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import grpc
+from grpc import aio
+
+_TELEMETRY = "/opentelemetry.proto.collector."  # each traced export would make another span to export
+_DEEPEST = 16  # wrappers around a channel
+
+
+class _Launched:
+    def __init__(self, plain: Any, guarded: Any) -> None:
+        self._launch_plain = plain
+        self._launch_guarded = guarded
+
+    def __getattr__(self, name: str) -> Any:
+        """SDKs reach into the private parts of the channel that they have made."""
+        return getattr(object.__getattribute__(self, "_launch_plain"), name)
+
+    def _for(self, method: str) -> Any:
+        return self._launch_plain if str(method).startswith(_TELEMETRY) else self._launch_guarded
+
+    def unary_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
+        return self._for(method).unary_unary(method, *arguments, **named)
+
+    def unary_stream(self, method: str, *arguments: Any, **named: Any) -> Any:
+        return self._for(method).unary_stream(method, *arguments, **named)
+
+    def stream_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
+        return self._for(method).stream_unary(method, *arguments, **named)
+
+    def stream_stream(self, method: str, *arguments: Any, **named: Any) -> Any:
+        return self._for(method).stream_stream(method, *arguments, **named)
+
+
+class Channel(_Launched, grpc.Channel):
+    def subscribe(self, callback: Any, try_to_connect: Any = None) -> None:
+        self._launch_plain.subscribe(callback, try_to_connect)
+
+    def unsubscribe(self, callback: Any) -> None:
+        self._launch_plain.unsubscribe(callback)
+
+    def close(self) -> None:
+        self._launch_guarded.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AioChannel(_Launched, aio.Channel):
+    def get_state(self, try_to_connect: bool = False) -> Any:
+        return self._launch_plain.get_state(try_to_connect)
+
+    async def wait_for_state_change(self, last_observed_state: grpc.ChannelConnectivity) -> None:
+        await self._launch_plain.wait_for_state_change(last_observed_state)
+
+    async def channel_ready(self) -> None:
+        await self._launch_plain.channel_ready()
+
+    async def close(self, grace: float | None = None) -> None:
+        await self._launch_guarded.close(grace)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+
+def without_our_guard(channel: Any) -> Any:
+    """For a channel that the program is about to guard itself.
+
+    If ours lies beneath other wrappers, which cannot be made anew, it stops guarding for all who share it.
+    """
+    if isinstance(channel, _Launched):
+        return channel._launch_plain
+    layer = [channel]
+    for _ in range(_DEEPEST):
+        held = [each for wrapper in layer for each in getattr(wrapper, "__dict__", {}).values()]
+        for ours in [each for each in held if isinstance(each, _Launched)]:
+            ours._launch_guarded = ours._launch_plain
+        layer = [each for each in held if isinstance(each, grpc.Channel | aio.Channel)]
+    return channel

@@ -1,0 +1,92 @@
+"""A process's own server for its status."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import re
+import socket
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from .. import _checks as checks
+from ..status import _service, _tls
+from ._settings import Settings
+
+MOST_WORKERS = 256
+_ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", re.ASCII)
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    return host == "localhost"
+
+
+class Listener:
+    def __init__(self, settings: Settings) -> None:
+        """Checks the settings, and opens nothing."""
+        address = settings.status
+        found = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
+        if found is None or int(found[2]) > 65535:
+            raise checks.wrong("the status address", address, "HOST:PORT, such as 127.0.0.1:9000")
+        self._host, self._first_port = found[1].lower(), int(found[2])
+        self._credentials: grpc.ServerCredentials | None = None
+        self._server: grpc.Server | None = None
+        self._port: int | None = None
+        certificate, key, roots = settings.status_cert, settings.status_key, settings.status_ca
+        tls = "mutual TLS, which takes --status-cert, --status-key and --status-ca together"
+        if certificate and key and roots:
+            identity = _tls.identity("--status-", certificate, key)
+            roots_pem = _tls.authorities("--status-ca", roots)
+            self._credentials = grpc.ssl_server_credentials([identity], roots_pem, require_client_auth=True)
+        elif certificate or key or roots:
+            raise checks.PolicyError(f"the status listener's only kind of TLS is {tls}")
+        elif not _is_loopback(self._host):
+            raise checks.wrong("the status address", address, f"on loopback (127.0.0.1:9000), or have {tls}")
+
+    def _free_ports(self) -> Iterator[int]:
+        """gRPC logs an error for each port that it cannot bind, so a plain socket tries first."""
+        family = socket.AF_INET6 if self._host.startswith("[") else socket.AF_INET
+        ports = range(self._first_port, min(self._first_port + MOST_WORKERS, 65536))
+        for port in [*([self._port] if self._port else []), *(ports if self._first_port else [0])]:
+            try:
+                socket.create_server((self._host.strip("[]"), port), family=family).close()
+            except OSError:
+                continue
+            yield port
+
+    def open(self) -> None:
+        """Takes the first free port. Raises OSError if there is none."""
+        if self._server is not None:
+            return
+        server = grpc.server(ThreadPoolExecutor(1), options=[("grpc.so_reuseport", 0)])
+        _service.add_to_server(server)
+        # With the name, gRPC would settle for ::1 on a port whose 127.0.0.1 another worker has just taken.
+        host = "127.0.0.1" if self._host == "localhost" else self._host
+        for port in self._free_ports():
+            with contextlib.suppress(RuntimeError):  # another worker was quicker
+                if self._credentials is None:
+                    port = server.add_insecure_port(f"{host}:{port}")
+                else:
+                    port = server.add_secure_port(f"{host}:{port}", self._credentials)
+                break
+        else:
+            raise OSError(f"no port from {self._first_port} on can be bound at {self._host}")
+        server.start()
+        self._server, before, self._port = server, self._port, port
+        if port != before:
+            sys.stderr.write(f"grpc-guards: the status of process {os.getpid()} is at {host}:{port}\n")
+            sys.stderr.flush()
+
+    def close(self) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            server.stop(0).wait(5)
+
+    def after_fork(self) -> None:
+        self._port = None

@@ -1,0 +1,76 @@
+"""The status service. It takes an Empty, and answers with a StringValue that holds JSON."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+from google.protobuf.wrappers_pb2 import StringValue
+
+from .. import _checks as checks
+from .. import _grpcio
+from .._guards import _GUARDS, ClientGuard, Guard, ServerGuard
+from .._policies.traffic import Traffic
+
+SERVICE = "grpc_guards.v1.Status"
+METHOD = f"{SERVICE}/Get"
+
+
+def add_to_server(
+    server: grpc.Server | grpc.aio.Server, guards: Iterable[ServerGuard | ClientGuard] | None = None
+) -> None:
+    """Serves the status of `guards`, or of every guard in the process. Call it before the server starts.
+
+    The server's interceptors apply, so whoever they let in may read it. From now on guards count their calls.
+    """
+    if not isinstance(server, grpc.Server | grpc.aio.Server):
+        raise checks.wrong("add_to_server: server", server, "a grpc.Server or a grpc.aio.Server")
+    chosen = list(guards) if isinstance(guards, Iterable) else guards
+    if chosen is not None and not (isinstance(chosen, list) and all(isinstance(g, Guard) for g in chosen)):
+        raise checks.wrong("add_to_server: guards", guards, "a list of guards, or None for all")
+    count_calls()
+    pool = ThreadPoolExecutor(2, "guard-status")  # the server's own may be full
+
+    def get(request: object = None, context: object = None) -> StringValue:
+        return StringValue(value=json.dumps(report(chosen)))
+
+    async def aio_get(request: object, context: object) -> StringValue:
+        return await asyncio.get_running_loop().run_in_executor(pool, get)
+
+    _grpcio.direct(get, None, pool)
+    handler: Any = grpc.unary_unary_rpc_method_handler(
+        aio_get if isinstance(server, grpc.aio.Server) else get,
+        response_serializer=StringValue.SerializeToString,
+    )
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, {"Get": handler})])
+
+
+def count_calls() -> None:
+    if not Traffic.wanted:
+        Traffic.wanted = True
+        for guard in _every_guard():
+            guard._plans.plan_again()
+
+
+def _every_guard() -> list[Guard[Any, Any]]:
+    return list(_GUARDS.copy())
+
+
+def report(guards: Iterable[Guard[Any, Any]] | None) -> dict[str, Any]:
+    states = [_state(guard) for guard in (_every_guard() if guards is None else guards)]
+    states.sort(key=lambda state: (state["side"] != "server", state["name"] or ""))
+    return {"pid": os.getpid(), "guards": states}
+
+
+def _state(guard: Guard[Any, Any]) -> dict[str, Any]:
+    state, parts = guard.snapshot(), guard._plans.states
+    state["methods"].pop(METHOD, None)
+    traffic = parts.each("traffic")
+    for name, method in state["methods"].items():
+        method["traffic"] = (traffic.get(name) or Traffic(parts.clock)).snapshot()
+    return {"side": guard._side, "name": parts.telemetry.labels.get("guard.name"), **state}
