@@ -218,10 +218,14 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
         config: Mapping[str, Any] | str | os.PathLike[str],
         *,
         base: Mapping[str, ClientPolicy] | None = None,
+        hedging: bool = False,
         **options: Unpack[_Options],
     ) -> Self:
-        """Imports the timeouts and retry policies of a gRPC service config: a dict, JSON text or a path."""
-        return cls._from(service_config.load(config), base, options)
+        """Imports the timeouts and retry policies of a gRPC service config: a dict, JSON text or a path.
+
+        grpcio ignores `hedgingPolicy`, so that is imported only with `hedging`.
+        """
+        return cls._from(service_config.load(config, hedging=checks.flag("hedging", hedging)), base, options)
 
     @overload
     def intercept(self, channel: grpc.Channel) -> grpc.Channel: ...
