@@ -14,6 +14,11 @@ from .._telemetry.reports import ClientReport
 UNARY, RESPONSE_STREAM, REQUEST_STREAM = range(3)  # the last is either shape with a stream of requests
 
 
+class CallPlan(Protocol):
+    name: str
+    retries_outages: bool
+
+
 class Call(Protocol):
     """What a stage may use of the call that an attempt belongs to."""
 
@@ -36,12 +41,7 @@ class Call(Protocol):
     """Its next attempt only corrects a deadline for the last replica's clock."""
 
     @property
-    def name(self) -> str:
-        """Of its plan: pkg.Service/Method."""
-
-    @property
-    def safe_to_retry(self) -> bool:
-        """After UNAVAILABLE."""
+    def plan(self) -> CallPlan: ...
 
     def others_answer(self, attempt: Attempt) -> bool:
         """Whether a replica other than this attempt's is known to serve the method."""

@@ -30,7 +30,6 @@ from . import outgoing
 from .attempt import REQUEST_STREAM, RESPONSE_STREAM, Attempt
 from .degrade import Degrader
 from .plan import ClientPlan
-from .replicas.route import Route
 from .retrying import Retries
 
 _CALLER_LEFT = Refused(_wire.CANCELLED, "not sent, as the inbound call that it serves was cancelled")
@@ -118,14 +117,6 @@ class ClientCall:
             self.metadata = with_trace_headers(self.metadata, report.context)
             self.attempt_context = report.context if spans_below else None
 
-    @property
-    def name(self) -> str:
-        return self.plan.name
-
-    @property
-    def safe_to_retry(self) -> bool:
-        return "UNAVAILABLE" in self.plan.safe_codes and self.shape != REQUEST_STREAM and self.plan.enforce
-
     def others_answer(self, attempt: Attempt) -> bool:
         return (route := self.method.route) is not None and route.others_answer(attempt)
 
@@ -178,10 +169,9 @@ class ClientCall:
             self.wants_more = False
             if self._running:
                 attempt.is_hedge = True
-        if (route := self.method.route) is not None and (
-            step := self._route(route, attempt, now)
-        ) is not None:
-            return step
+        route = self.method.route
+        if route is not None and (unrouted := route.admit(attempt, now)) is not None:
+            return self._no_replica(unrouted)
         verdict: Refused | float | None = None
         if at is not None and not at > now:
             verdict = self._expired(now - at)
@@ -209,10 +199,8 @@ class ClientCall:
             self.tried += (attempt.replica,)
         return attempt
 
-    def _route(self, route: Route, attempt: Attempt, now: float) -> float | BaseException | None:
-        """None once the attempt has its replica. Even an observed call must wait for one."""
-        if (verdict := route.admit(attempt, now)) is None:
-            return None
+    def _no_replica(self, verdict: Refused | float) -> float | BaseException:
+        """Even an observed call must wait for one."""
         if self._running:
             self._drop_unsent()
             return math.inf

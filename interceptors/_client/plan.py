@@ -41,6 +41,8 @@ class ClientPlan(Plan):
                     "budget", name, budget, lambda: retry.RefundableBudget(budget, clock)
                 )
 
+        self.retries_outages = self.enforce and "UNAVAILABLE" in self.safe_codes
+
         fallback: Fallback | None = values["fallback"]
         self.fallback = fallback if self.enforce else None
         self.last_good: LastGood | None = None

@@ -15,7 +15,7 @@ from interceptors._client.call import ClientCall
 from interceptors._client.outgoing import Method
 from interceptors._client.replicas.route import Route
 from interceptors._policies.replicas.chooser import Chooser
-from interceptors._policies.replicas.replica import Link, Replica
+from interceptors._policies.replicas.replica import READY, Replica
 from interceptors._refusals import Refused
 from tests.client.test_machine import Status, refusing
 
@@ -84,9 +84,7 @@ class Guarded:
         self.guard = ClientGuard({"*": policy}, clock=world.clock)
         self.changes = Counter()
         self.chooser = Chooser(world.rng.random, lambda _, change: self.changes.update([change]))
-        self.chooser.replace(
-            [Replica(str(n), lambda: Link.READY, each) for n, each in enumerate(world.servers)]
-        )
+        self.chooser.replace([Replica(str(n), lambda: READY, each) for n, each in enumerate(world.servers)])
         pool = SimpleNamespace(chooser=self.chooser, started=True, closed=False, problem=None)
         self._route = Route(pool, lambda server: server)
 

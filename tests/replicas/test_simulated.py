@@ -32,9 +32,9 @@ def test_one_replica_that_fails_or_refuses_costs_no_call(seed, size, sick, metho
 
 
 @pytest.mark.parametrize("size", [2, 3, 10])
-def test_one_that_hangs_is_shunned_within_two_seconds(seed, size):
+def test_one_that_hangs_gets_next_to_no_calls_within_two_seconds(seed, size):
     world = World(seed, fleet(size, slower(math.inf)))
-    assert sum(at > ONSET + 2 for at in world.servers[0].arrivals) <= 5  # the probes
+    assert world.shares(ONSET + 2)[0] < 0.05 and world.clients[0].changes == {"failing": 1}
     assert world.success() >= 0.99
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import queue
 import subprocess
 import threading
@@ -13,7 +14,7 @@ import pytest
 
 from interceptors import ClientGuard, PolicyError, refusal
 from interceptors._client.replicas import pool, targets
-from interceptors._policies.replicas.replica import Link
+from interceptors._policies.replicas.replica import READY
 from tests.replicas.test_spread_calls import until
 from tests.support.components import eventually, free_port, program
 from tests.support.rig import SHAPES, WAIT, Code, aio_interceptors
@@ -109,7 +110,7 @@ def test_a_new_replica_warms_up_and_a_removed_one_finishes_its_calls(fleet, bris
 
     def is_closed():
         try:
-            return replica.ask_link() is not Link.READY
+            return replica.ask_link() != READY
         except ValueError:
             return True
 
@@ -233,7 +234,7 @@ def test_a_sync_channel_tells_its_subscribers_and_takes_interceptors(rig):
         server.stop()
         seen = list(iter(lambda: states.get(timeout=WAIT), State.TRANSIENT_FAILURE))
     assert server.visits[0].metadata["tag"] == "1"
-    assert all(one is not other for one, other in zip(seen, seen[1:], strict=False))
+    assert all(one is not other for one, other in itertools.pairwise(seen))
 
 
 def test_an_aio_channel_has_states_interceptors_and_grace(rig):

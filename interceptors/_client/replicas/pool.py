@@ -22,7 +22,7 @@ import grpc
 from ... import _log as log
 from ... import _threads
 from ..._policies.replicas.chooser import Chooser
-from ..._policies.replicas.replica import Link, Replica
+from ..._policies.replicas.replica import CONNECTING, FAILED, READY, Link, Replica
 from .targets import Target, dialled
 
 MOST_REPLICAS = 100
@@ -30,13 +30,7 @@ LOOK_UP_EVERY, LOOK_UP_GAP = 5.0, 1.0  # seconds: as a rule, and at the least
 CHORES_EVERY = 1.0
 
 _State = grpc.ChannelConnectivity
-_LINKS = {
-    _State.READY: Link.READY,
-    _State.IDLE: Link.CONNECTING,
-    _State.CONNECTING: Link.CONNECTING,
-    _State.TRANSIENT_FAILURE: Link.FAILED,
-    _State.SHUTDOWN: Link.FAILED,
-}
+_READY = _State.READY
 _NEWS = {
     "failing": (logging.WARNING, "is shunned, as it fails more than its peers"),
     "slow": (logging.WARNING, "is shunned, as it is slower than its peers"),
@@ -126,9 +120,9 @@ class Pool:
                 self.start()
             return _State.IDLE
         links = self.chooser.links(monotonic())
-        if Link.READY in links:
+        if READY in links:
             return _State.READY
-        connecting = Link.CONNECTING in links or not (links or self.problem)
+        connecting = CONNECTING in links or not (links or self.problem)
         return _State.CONNECTING if connecting else _State.TRANSIENT_FAILURE
 
     # Finding the addresses
@@ -160,9 +154,9 @@ class Pool:
         """Each pool has its own lasting order, so that clients spread out and a change moves few of them."""
         failed_at = self._failed_at
         for replica in self.chooser.replicas:
-            if replica.link is Link.FAILED:
+            if replica.link == FAILED:
                 failed_at[replica.address] = self._looked_at
-            elif replica.link is Link.READY:
+            elif replica.link == READY:
                 failed_at.pop(replica.address, None)
         self._failed_at = {address: failed_at[address] for address in addresses if address in failed_at}
         if len(addresses) <= MOST_REPLICAS:
@@ -185,13 +179,19 @@ class Pool:
 
     def _open(self, address: str) -> Replica:
         channel, state = self._transport.open(dialled(address))
-        return Replica(address, lambda: _LINKS[state()], channel)
+
+        def ask_link() -> Link:
+            if (now := state()) is _READY:
+                return READY
+            return CONNECTING if now in (_State.IDLE, _State.CONNECTING) else FAILED
+
+        return Replica(address, ask_link, channel)
 
     # Chores
 
     def _chores(self) -> None:
         now = monotonic()
-        if Link.READY not in self.chooser.links(now):
+        if READY not in self.chooser.links(now):
             self.look_soon()
         self.chooser.fade(now)
         with self._pools.lock:

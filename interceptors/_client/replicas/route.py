@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ... import _grpcio, _wire
 from ..._policies.replicas.replica import Replica
 from ..._refusals import Failure, Refused
-from ..attempt import Attempt, Stage
+from ..attempt import REQUEST_STREAM, Attempt, Stage
 from .pool import Pool
 
 _OVERLOAD = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH)
@@ -28,7 +27,7 @@ class Route(Stage):
         self._pool = pool
         self._chooser = pool.chooser
         self._make = make
-        self._made: weakref.WeakKeyDictionary[Replica, Any] = weakref.WeakKeyDictionary()
+        self._made: dict[Replica, Any] = {}
 
     def admit(self, attempt: Attempt, now: float) -> Refused | float | None:
         """Once the channel is closed, an attempt goes on with no replica, to meet grpcio's own error."""
@@ -36,7 +35,8 @@ class Route(Stage):
         if not pool.started:
             pool.start()
         stream = call.shape > 0
-        replica = self._chooser.pick(now, call.tried, stream, call.safe_to_retry, call.same_replica)
+        safe = call.plan.retries_outages and call.shape != REQUEST_STREAM
+        replica = self._chooser.pick(now, call.tried, stream, safe, call.same_replica)
         if replica is None and not call.wait_for_ready:
             if pool.problem and not self._chooser.replicas:
                 return Refused(
@@ -53,17 +53,24 @@ class Route(Stage):
 
     def _first_use(self, replica: Replica) -> Any:
         try:
-            return self._made.setdefault(replica, self._make(replica.channel))
+            made = self._make(replica.channel)
         except ValueError:
             if self._pool.closed:  # just now
                 return None
             raise
+        self._made = {each: kept for each, kept in self._made.items() if not each.removed} | {replica: made}
+        return made
 
     def answered(self, attempt: Attempt, permit: Replica) -> None:
-        self._chooser.answered(permit, attempt.call.name, attempt.sent_at, None)
+        self._chooser.answered(permit, attempt.call.plan.name, attempt.sent_at)
 
     def settle(self, attempt: Attempt, permit: Replica) -> None:
         chooser, call = self._chooser, attempt.call
+        if attempt.draining or (permit.draining_since is not None and attempt.code == "OK"):
+            chooser.marked(permit, attempt.sent_at, call.clock(), draining=attempt.draining)
+        if attempt.latency is not None and not call.shape:
+            chooser.succeeded(permit, call.plan.name, attempt.sent_at, attempt.latency, attempt.depth)
+            return
         chooser.release(permit, call.shape > 0, sent=attempt.number > 0)
         if attempt.code is None:
             if not attempt.number:
@@ -71,14 +78,8 @@ class Route(Stage):
             elif not call.shape:
                 beaten = call.status == "OK" and attempt.number < call.attempts
                 chooser.abandoned(
-                    permit, call.name, attempt.sent_at, call.clock(), attempt.depth, beaten=beaten
+                    permit, call.plan.name, attempt.sent_at, call.clock(), attempt.depth, beaten=beaten
                 )
-            return
-        if attempt.draining or (permit.draining_since is not None and attempt.code == "OK"):
-            chooser.marked(permit, attempt.sent_at, call.clock(), draining=attempt.draining)
-        if attempt.code == "OK":
-            if not call.shape:
-                chooser.answered(permit, call.name, attempt.sent_at, attempt.latency, attempt.depth)
         elif attempt.failure is not None and not attempt.draining:
             self._failed(attempt, permit, attempt.failure)
 
@@ -92,13 +93,15 @@ class Route(Stage):
             return
         if failure.code in _FAULTS:
             further_down = not failure.refused and bool(failure.downstream or failure.pushback == _wire.NEVER)
-            self._chooser.failed(replica, call.name, call.clock(), blamed=not further_down)
+            self._chooser.failed(replica, call.plan.name, call.clock(), blamed=not further_down)
         elif attempt.latency is None:
-            self._chooser.answered(replica, call.name, attempt.sent_at, None)
+            self._chooser.answered(replica, call.plan.name, attempt.sent_at)
 
     def goes_elsewhere(self, attempt: Attempt, failure: Failure) -> bool:
         """Whether one replica refused it for overload, and the call has yet to try another."""
         return failure.refused in _OVERLOAD and self._chooser.has_other(attempt.call.tried)
 
     def others_answer(self, attempt: Attempt) -> bool:
-        return attempt.replica is not None and self._chooser.others_answer(attempt.call.name, attempt.replica)
+        return attempt.replica is not None and self._chooser.others_answer(
+            attempt.call.plan.name, attempt.replica
+        )

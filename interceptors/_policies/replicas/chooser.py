@@ -13,13 +13,16 @@ from typing import Any
 
 from .. import Random
 from .evidence import CONVINCING, Evidence
-from .replica import WARM_UP, Link, Replica
+from .replica import CONNECTING, FAILED, READY, WARM_UP, Link, Replica
 
 _FIRST_PROBE, _RAREST_PROBE = 1.0, 10.0  # seconds; the wait doubles from one to the other
 _WRITES_WAIT = 5.0  # seconds, at most, for which a probe that is due waits for a call that is safe to retry
 _FORGIVEN = 30.0  # seconds in service after which probing starts afresh
 _ON_PROBATION = CONVINCING / 2
 _ASK_CONNECTING, _ASK_FAILED = 0.002, 0.05  # seconds between looks at replicas that are not in service
+# In a large fleet each call would find its connection gone from the CPU's caches. So there, replicas take
+# turns at a run of calls, for as long as the one whose turn it is has none in flight.
+_LARGE, _RUN = 16, 8
 _COLDEST = 0.1
 _HELD_BACK = 1e9  # the load of a warming replica, in the draws that it sits out
 _STRAINED = 0.2  # the failure rate of replicas in service from which shunned ones may be needed
@@ -44,6 +47,7 @@ class Chooser:
         self._trouble = 0.0  # the failure rate of the replicas in service
         self._slow_needed_until = -math.inf
         self._faded_at = 0.0
+        self._turn = int(random() * 1e6)
 
     # Members and their connections
 
@@ -67,23 +71,23 @@ class Chooser:
     def _ask(self, replicas: list[Replica], now: float) -> None:
         if sum(self._changed(replica, now) for replica in replicas):
             self._sort()
-        connecting = any(replica.link is Link.CONNECTING for replica in self._watched)
+        connecting = any(replica.link == CONNECTING for replica in self._watched)
         wait = _ASK_CONNECTING if connecting else _ASK_FAILED if self._watched else math.inf
         self._ask_at = now + wait
 
     def _changed(self, replica: Replica, now: float) -> bool:
         before, link = replica.link, replica.ask_link()
-        if link is before:
+        if link == before:
             return False
         replica.link = link
-        if link is Link.READY:
+        if link == READY:
             replica.connected_at = now
             if replica.cold:  # most likely a new process, whose record is clean
                 replica.cold, replica.warm_at = False, now + WARM_UP
                 replica.shunned, replica.suspicion = None, 0.0
                 self._forget(replica)
         else:
-            replica.cold |= link is Link.FAILED or replica.draining_since is not None
+            replica.cold |= link == FAILED or replica.draining_since is not None
             replica.connected_at, replica.draining_since = math.inf, None
             self._on_change(replica, "lost")
         return True
@@ -91,7 +95,7 @@ class Chooser:
     def _sort(self) -> None:
         self._serving, self._shunned, self._watched = [], [], []
         for replica in self.replicas:
-            if replica.link is not Link.READY or replica.draining_since is not None:
+            if replica.link != READY or replica.draining_since is not None:
                 self._watched.append(replica)
             else:
                 (self._shunned if replica.shunned else self._serving).append(replica)
@@ -106,7 +110,7 @@ class Chooser:
     def pick(
         self, now: float, tried: Sequence[Replica], stream: bool, safe: bool, again: bool = False
     ) -> Replica | None:
-        """None if no replica is connected. `release` must follow.
+        """None if no replica is connected. `release` or `succeeded` must follow.
 
         `tried` are the call's earlier replicas, which it avoids; with `again` it returns to the last of them.
         A call that is `safe` to retry is preferred as a probe.
@@ -121,25 +125,21 @@ class Chooser:
                 replica = replica or self._better_of_two(now, tried, stream)
                 if replica is None:
                     return None
-                if replica.ask_link() is Link.READY:
+                if replica.ask_link() == READY:
                     break
                 self._lose(replica, now)
                 replica = None
-            self._take(replica, stream)
+            if stream:
+                replica.streams += 1
+            else:
+                replica.calls += 1
+            replica.attempts += 1
             return replica
 
     def _lose(self, replica: Replica, now: float) -> None:
         self._changed(replica, now)
         self._sort()
         self._ask_at = now
-
-    def _take(self, replica: Replica, stream: bool) -> None:
-        if stream:
-            replica.streams += 1
-        else:
-            replica.calls += 1
-        replica.attempts += 1
-        replica.recent += 1
 
     def _better_of_two(self, now: float, tried: Sequence[Replica], stream: bool) -> Replica | None:
         among = self._serving or self._last_resorts()
@@ -148,6 +148,11 @@ class Chooser:
         count = len(among)
         if count < 2:
             return among[0] if among else None
+        if count >= _LARGE and not stream:
+            self._turn += 1
+            one = among[self._turn // _RUN % count]
+            if not (one.calls or one.penalty or now < one.warm_at):
+                return one
         first = int(self._random() * count)
         one, other = among[first], among[first - 1 - int(self._random() * (count - 1))]
         lead: float = one.calls - other.calls
@@ -165,7 +170,7 @@ class Chooser:
 
     def _last_resorts(self) -> list[Replica]:
         slow = [replica for replica in self._shunned if replica.shunned == "slow"]
-        return slow or [replica for replica in self._watched if replica.link is Link.READY] or self._shunned
+        return slow or [replica for replica in self._watched if replica.link == READY] or self._shunned
 
     def _probe(self, now: float, safe: bool) -> Replica | None:
         for replica in self._shunned:
@@ -183,10 +188,12 @@ class Chooser:
     def pick_failed(self, stream: bool) -> Replica | None:
         """Any replica if none is even connecting, so that the caller gets gRPC's own account of it."""
         with self._lock:
-            if not self.replicas or any(replica.link is not Link.FAILED for replica in self.replicas):
+            if not self.replicas or any(replica.link != FAILED for replica in self.replicas):
                 return None
             replica = self.replicas[int(self._random() * len(self.replicas))]
-            self._take(replica, stream)
+            replica.streams += stream
+            replica.calls += not stream
+            replica.attempts += 1
             return replica
 
     def has_other(self, tried: Sequence[Replica]) -> bool:
@@ -208,30 +215,39 @@ class Chooser:
                 replica.calls -= 1
             if not sent:
                 replica.attempts -= 1
-                replica.recent = max(0.0, replica.recent - 1)
 
     def _evidence(self, method: str) -> Evidence:
         return self._methods.get(method) or self._methods.setdefault(method, Evidence())
 
-    def answered(
-        self, replica: Replica, method: str, sent_at: float, latency: float | None, depth: int = 1
-    ) -> None:
-        """`latency` is None for an answer whose time says nothing, such as a stream's first message."""
+    def answered(self, replica: Replica, method: str, sent_at: float) -> None:
+        """An answer whose time says nothing, such as NOT_FOUND or a stream's first message."""
         with self._lock:
             if replica.removed:
                 return
+            self._note(replica, failed=False)
+            if not replica.shunned:
+                self._evidence(method).good(replica)
+            elif sent_at > replica.shunned_at:
+                self._restore(replica, sent_at)
+
+    def succeeded(self, replica: Replica, method: str, sent_at: float, latency: float, depth: int) -> None:
+        """A unary attempt's good end, which releases it too. This is the common case."""
+        with self._lock:
+            replica.calls -= 1
+            if replica.removed:
+                return
+            usual = replica.latency
+            replica.latency = latency if usual is None else usual + _LATENCY_STEP * (latency - usual)
             evidence = self._methods.get(method) or self._evidence(method)
+            evidence.fresh.append((latency, depth))
+            if len(evidence.fresh) >= evidence.batch:
+                evidence.refresh()
+                self._restore_if_needed(sent_at + latency)
             if self._trouble:
                 self._note(replica, failed=False)
-            if latency is not None:
-                usual = latency if replica.latency is None else replica.latency
-                replica.latency = usual + _LATENCY_STEP * (latency - usual)
-                evidence.timed(latency, depth)
-                if self._shunned:
-                    self._restore_if_needed(sent_at + latency)
-                slow = latency > evidence.slow and evidence.is_slow(latency, depth)
-                if slow and self._slow(replica, method, sent_at + latency):
-                    return
+            slow = latency > evidence.slow and evidence.is_slow(latency, depth)
+            if slow and self._slow(replica, method, sent_at + latency):
+                return
             if not replica.shunned:
                 evidence.good(replica)
             elif sent_at > replica.shunned_at:
@@ -334,17 +350,18 @@ class Chooser:
         with self._lock:
             kept, self._faded_at = math.exp(min(0.0, self._faded_at - now) / _SHARE_FADES), now
             for replica in self.replicas:
-                replica.recent *= kept
+                replica.faded += (1 - kept) * (replica.attempts - replica.faded)
 
     def snapshot(self, now: float) -> list[dict[str, Any]]:
         replicas = self.replicas
-        total = sum(replica.recent for replica in replicas)
+        recent = {replica: max(0.0, replica.attempts - replica.faded) for replica in replicas}
+        total = sum(recent.values())
         return [
             {
                 "address": replica.address,
                 "slot": replica.slot,
                 "state": replica.state(now),
-                "share": min(1.0, replica.recent / total) if total else 0.0,
+                "share": recent[replica] / total if total else 0.0,
                 "latency": replica.latency,
                 "in_flight": replica.calls + replica.streams,
                 "attempts": replica.attempts,

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from operator import itemgetter
 
 from .replica import Replica
 
@@ -18,8 +19,8 @@ _MOST = 3 * CONVINCING
 _RAREST = 0.02  # peers count as bad at least this often, which caps what one outcome can prove
 
 _SLOW_TIMES, _SLOW_MARGIN = 3.0, 0.005  # slow is this many times the lower quartile, plus these seconds
-_SAMPLES, _FIRST_SAMPLES, _REFRESH = 64, 6, 16
-_MEMORY = 256  # outcomes at which all counts are halved
+_SAMPLES, _FIRST_SAMPLES, _REFRESH = 48, 6, 24
+_MEMORY = 256  # outcomes from which counts are scaled down to half of this, when a bad one is weighed
 
 
 class _Record:
@@ -37,27 +38,30 @@ class Evidence:
         self.slow = math.inf  # seconds from which an answer is slow
         self._usual_depth = 1.0  # of the quicker half of the answers
         self._latencies: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
-        self._refresh_in = _FIRST_SAMPLES
+        # Each answer's latency, and how many calls the replica had from us once it was sent that one.
+        self.fresh: list[tuple[float, int]] = []
+        self.batch = _FIRST_SAMPLES
         self._records: dict[Replica, _Record] = {}
         self._outcomes = self._bad = 0.0
 
-    def timed(self, latency: float, depth: int) -> None:
-        """`depth` is how many of this client's calls the replica had once it was sent this one."""
-        self._latencies.append((latency, depth))
-        self._refresh_in -= 1
-        if not self._refresh_in:
-            ordered = sorted(self._latencies)
-            self.slow = _SLOW_TIMES * ordered[len(ordered) // 4][0] + _SLOW_MARGIN
-            quick = [depth for _, depth in ordered[: len(ordered) // 2]]
-            self._usual_depth = sum(quick) / len(quick)
-            self._refresh_in = min(len(ordered), _REFRESH)
+    def refresh(self) -> None:
+        """To be called once `fresh` holds a `batch`. Adding to it is all that most calls pay."""
+        self._latencies += self.fresh
+        self.fresh.clear()
+        ordered = sorted(self._latencies, key=itemgetter(0))
+        self.slow = _SLOW_TIMES * ordered[len(ordered) // 4][0] + _SLOW_MARGIN
+        quick = ordered[: len(ordered) // 2]
+        self._usual_depth = sum(map(itemgetter(1), quick)) / len(quick)
+        self.batch = min(len(ordered), _REFRESH)
 
     def is_slow(self, latency: float, depth: int) -> bool:
         """More so than a wait behind our own calls would explain."""
         return latency > self.slow * max(1.0, depth / self._usual_depth)
 
     def good(self, replica: Replica) -> None:
-        record = self._count(replica)
+        record = self._records.get(replica) or self._new_record(replica)
+        record.outcomes += 1
+        self._outcomes += 1
         record.failing = False
         if record.suspicion or replica.suspicion:
             record.suspicion = max(0.0, record.suspicion - _GOOD)
@@ -65,7 +69,11 @@ class Evidence:
 
     def bad(self, replica: Replica, *, failed: bool) -> float:
         """Returns what this outcome weighs."""
-        record = self._count(replica)
+        if self._outcomes >= _MEMORY:
+            self._fade()
+        record = self._records.get(replica) or self._new_record(replica)
+        record.outcomes += 1
+        self._outcomes += 1
         record.failing = failed
         record.bad += 1
         self._bad += 1
@@ -75,16 +83,14 @@ class Evidence:
         replica.suspicion = min(_MOST, replica.suspicion + weight)
         return weight
 
-    def _count(self, replica: Replica) -> _Record:
-        if self._outcomes >= _MEMORY:
-            self._outcomes, self._bad = self._outcomes / 2, self._bad / 2
-            for each in self._records.values():
-                each.outcomes, each.bad = each.outcomes / 2, each.bad / 2
-        if (record := self._records.get(replica)) is None:
-            record = self._records[replica] = _Record()
-        record.outcomes += 1
-        self._outcomes += 1
-        return record
+    def _new_record(self, replica: Replica) -> _Record:
+        return self._records.setdefault(replica, _Record())
+
+    def _fade(self) -> None:
+        kept = _MEMORY / 2 / self._outcomes
+        self._outcomes, self._bad = self._outcomes * kept, self._bad * kept
+        for each in self._records.values():
+            each.outcomes, each.bad = each.outcomes * kept, each.bad * kept
 
     def suspicion(self, replica: Replica) -> float:
         """On this method or on all together, so that neither a rare method nor many methods hide a fault."""

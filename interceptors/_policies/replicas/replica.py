@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from ..skew import Skew
 
@@ -16,12 +15,11 @@ _PENALTY_FADES = 0.5  # seconds in which a failure's weight falls to 1/e
 _NEGLIGIBLE = 0.2
 
 
-class Link(Enum):
-    """The state of a replica's connection."""
-
-    READY = auto()
-    CONNECTING = auto()
-    FAILED = auto()
+# The states of a replica's connection. Plain text, as each call reads one and an Enum's members are slower.
+Link: TypeAlias = Literal["ready", "connecting", "failed"]
+READY: Link = "ready"
+CONNECTING: Link = "connecting"
+FAILED: Link = "failed"
 
 
 class Replica:
@@ -34,7 +32,7 @@ class Replica:
         self.slot = 0  # its number in the metrics
         self.skew: Skew | None = None  # None until it has told its time
 
-        self.link = Link.CONNECTING
+        self.link = CONNECTING
         self.connected_at = math.inf
         self.cold = False  # it will need warming up once it is connected
         self.warm_at = -math.inf
@@ -53,7 +51,7 @@ class Replica:
         self.probe_at = self.probe_every = 0.0
 
         self.attempts = self.failures = 0
-        self.recent = 0.0  # attempts, fading
+        self.faded = 0.0  # attempts that no longer count as recent
         self.latency: float | None = None
 
     def penalize(self, now: float) -> None:
@@ -67,7 +65,7 @@ class Replica:
         return left
 
     def state(self, now: float) -> str:
-        if self.link is not Link.READY:
+        if self.link != READY:
             return "down"
         if self.draining_since is not None:
             return "draining"

@@ -1,0 +1,1 @@
+"""Replicas in processes of their own, and the clients that spread calls over them."""

@@ -1,0 +1,50 @@
+"""HAProxy in front of the replicas, sending each call to the one with the fewest."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from ..clients import address
+
+PROGRAM = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
+
+_CONFIG = """
+global
+    nbthread 1
+    maxconn 1000
+defaults
+    mode http
+    timeout connect 1s
+    timeout client 60s
+    timeout server 60s
+    retries 2
+    option redispatch 1
+listen fleet
+    bind fd@{listener} proto h2
+    balance leastconn
+    http-reuse always
+    default-server proto h2 check inter 500ms fall 1
+"""
+
+
+@asynccontextmanager
+async def running(ports: Sequence[int]) -> AsyncIterator[int]:
+    """Gives its port."""
+    assert PROGRAM is not None
+    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.NamedTemporaryFile("w") as config:
+        config.write(_CONFIG.format(listener=listener.fileno()))
+        config.writelines(f"    server r{port} {address(port)}\n" for port in ports)
+        config.flush()
+        process = await asyncio.create_subprocess_exec(
+            PROGRAM, "-q", "-db", "-f", config.name, pass_fds=[listener.fileno()]
+        )
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            process.kill()
+            await process.wait()
