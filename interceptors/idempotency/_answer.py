@@ -7,6 +7,8 @@ been sent, and a repeat's answer is put in where they can no longer change it.
 from __future__ import annotations
 
 import asyncio
+import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,6 +24,7 @@ from ._run import code_of, text_of, trailers_of
 
 _Code = grpc.StatusCode
 _FIRST_LOOK, _LONGEST_PAUSE = 0.001, 0.05
+_SUSPENDS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _AFTER_LEAVING = 0.05  # seconds for outer interceptors to turn an error into a status that nobody waits for
 
 
@@ -36,6 +39,7 @@ class Answer:
 
     context: Any = None
     interrupted = False  # the call's task was cancelled
+    wrapped = True  # another party's interceptor may be waiting for the handler's response
     _aborted_with: Outcome | None = None
     _serialized: tuple[bytes, str | None] | None = None
     _replay: Outcome | None = None
@@ -50,6 +54,16 @@ class Answer:
         self.context = self._readable = context
         if self._task is not None and not hasattr(context, "done"):
             self._readable = _async_context_under(context)
+
+    def look_outward(self) -> None:
+        """Finds out from the stack whether gRPC called the handler directly, or only through a guard."""
+        frame: Any = sys._getframe()
+        while frame is not None and frame.f_globals.get("__name__", "").startswith("interceptors."):
+            frame = frame.f_back
+        if self._task is None:
+            self.wrapped = frame is None or not frame.f_globals.get("__name__", "").startswith("grpc.")
+        elif asyncio._get_running_loop() is not None and asyncio.current_task() is self._task:
+            self.wrapped = frame is not None and bool(frame.f_code.co_flags & _SUSPENDS)
 
     def serialize(self, response: Any) -> Any:
         """gRPC calls this last, with whatever the outermost interceptor returned."""
@@ -94,7 +108,7 @@ class Answer:
         self._aborted_with = self._status()
 
     def when_known(self, outcome: Outcome, keep: Callable[[Outcome], object], patience: float) -> None:
-        """Calls `keep` once, with what became of the handler's `outcome`, or else with that itself.
+        """Calls `keep`, which must not block, with what became of `outcome`, or else with that itself.
 
         It polls, since grpcio has no callback for this that works for every kind of handler.
         """
@@ -113,7 +127,7 @@ class Answer:
                     known = status if _Code.OK not in (outcome.code, status.code) else outcome
             except Exception:  # an outer interceptor has put in a context that cannot tell
                 known = outcome
-            _threads.BACKGROUND.run(partial(keep, known))  # a large response would hold up other timers
+            keep(known)
 
         _threads.later(_FIRST_LOOK, lambda: look(_FIRST_LOOK, 0.0))
 

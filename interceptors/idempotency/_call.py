@@ -34,6 +34,8 @@ _ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _FINAL_WAIT = 1.0  # for the answer that gRPC sent to replace the handler's, unless that process has died
 _LEAST_WRITE_WAIT = 0.05
+# In place of a success, these tell the caller to ask again, so the success is what a repeat must get.
+_ANSWER_LOST = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)
 # These describe one attempt or one server, and a guard sets them afresh.
 _NOT_REPLAYED = (_wire.SERVER_TIME, _wire.REFUSED, _wire.REFUSED_RETRY, _wire.DRAINING)
 # With these codes, "do not retry" would tell a guarded caller of an outage further down.
@@ -204,7 +206,7 @@ class KeyedCall:
                 return self._writer.write(None)
             (nothing := Future[None]()).set_result(None)  # the key is held until the handler has ended
             return nothing
-        if outcome.code is _Code.OK and self._is_late():
+        if outcome.code is _Code.OK and (not self.answer.wrapped or self._is_late()):
             self._kept = None
             return self._writer.write(outcome)
         self._kept = outcome
@@ -225,8 +227,8 @@ class KeyedCall:
             return
 
         def keep(known: Outcome) -> None:
-            cut_off = known.code is _Code.DEADLINE_EXCEEDED and monotonic() >= self.at
-            writer.write(outcome if cut_off and outcome.code is _Code.OK else known)
+            lost = outcome.code is _Code.OK and known.code in _ANSWER_LOST
+            writer.write(outcome if lost else known, apart=True)
 
         self.answer.when_known(outcome, keep, self.claim.lease)
 

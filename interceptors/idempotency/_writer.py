@@ -26,10 +26,11 @@ class Writer:
         self._wanted: Outcome | None = None
         self._written: list[Outcome | None] = []
 
-    def write(self, outcome: Outcome | None) -> Future[None]:
+    def write(self, outcome: Outcome | None, *, apart: bool = False) -> Future[None]:
         """Stores `outcome`, or with None frees the key. Never blocks.
 
         The future ends with the first try. If that failed, further tries follow in the background.
+        With `apart`, even a MemoryStore is written on another thread, as a large outcome is slow to encode.
         """
         self._wanted = outcome
         tried: Future[None] = Future()
@@ -39,7 +40,7 @@ class Writer:
             self._try(0.0)
             tried.set_result(None)
 
-        if self._store._blocks:
+        if self._store._blocks or apart:
             _WRITERS.run(partial(contextvars.copy_context().run, first_try))
         else:
             first_try()

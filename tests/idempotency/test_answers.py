@@ -11,7 +11,7 @@ import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 from grpc import StatusCode
 
-from interceptors import ClientGuard, ClientPolicy, RateLimit, ServerGuard, ServerPolicy
+from interceptors import ClientGuard, ClientPolicy, RateLimit, ServerGuard, ServerPolicy, Shed
 from interceptors._server.handlers import behavior_of, with_behavior
 from interceptors.idempotency import Deduplicator, MemoryStore, RedisStore, _call
 from interceptors.idempotency._format import Outcome
@@ -302,5 +302,34 @@ def test_if_the_process_dies_after_answering_the_handlers_outcome_is_replayed(ba
             return bool(Outcome.decode(outcome).final) or super()._save(claim, outcome)
 
     monkeypatch.setattr(_call, "_FINAL_WAIT", 0.05)
-    server = bank(receipt, once(Dies()))
+    server = bank(receipt, interceptor("sync", passes), once(Dies()))
     assert (server.pay(), server.runs) == (server.pay(), 1)
+
+
+@pytest.mark.parametrize("kind", ["sync", "aio"])
+@pytest.mark.parametrize("order", ["keys", "guard keys", "keys guard", "keys other", "other guard keys"])
+def test_a_success_is_written_twice_only_under_another_interceptor(bank, kind, order):
+    written = []
+
+    class Counting(MemoryStore):
+        def _save(self, claim, outcome):
+            written.append(Outcome.decode(outcome).final)
+            return super()._save(claim, outcome)
+
+    guard = ServerGuard({"*": ServerPolicy(shed=Shed())})
+    layers = {"other": interceptor(kind, passes), "keys": once(Counting()), "guard": guard}
+    server = bank(receipt, *(layers[name] for name in order.split()))
+    assert server.pay() == server.pay()
+    assert written == ([False, True] if order.startswith("other") else [None])
+
+
+@pytest.mark.parametrize("code", [StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.CANCELLED])
+def test_a_success_that_an_outer_interceptor_reports_as_lost_is_kept(bank, kind, code):
+    loses = iter([True, False])
+
+    async def lossy(inner, request, context):
+        response = await inner()
+        return await done(context.abort(code, "lost")) if next(loses) else response
+
+    server = bank(receipt, interceptor(kind, lossy), once())
+    assert [server.start().code(), server.start().code(), server.runs] == [code, StatusCode.OK, 1]
