@@ -37,6 +37,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     convert.add_argument("file", metavar="FILE", help="a service config, in JSON")
     check.set_defaults(run=_check)
     explain.set_defaults(run=_explain)
+    convert.add_argument("--hedging", action="store_true", help="convert hedgingPolicy, which grpcio ignores")
     convert.set_defaults(run=_convert)
 
 
@@ -119,7 +120,7 @@ def _explained(side: str, table: Table, method: str) -> Iterator[str]:
 
 
 def _convert(arguments: argparse.Namespace) -> int:
-    loaded = service_config.load(arguments.file)
+    loaded = service_config.load(arguments.file, hedging=arguments.hedging)
     _warn(loaded, loaded.notes)
     table, blocks = loaded.table("client"), []
     fields = fields_of(table.kind)
