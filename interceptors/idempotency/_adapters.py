@@ -99,7 +99,7 @@ def on_loop(call: KeyedCall) -> Callable[[Any, Any], Any]:
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([handling])
             # Outer interceptors still get the handler's error, since its status is what a repeat needs.
-            if run.error is None or run.code is not grpc.StatusCode.OK:
+            if run.error is None or run.code is not grpc.StatusCode.OK or not call.answer.wrapped:
                 raise
         finally:
             call.returning(run)
