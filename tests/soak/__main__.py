@@ -1,4 +1,4 @@
-"""Runs a three-process chain with every policy on, under load and faults, and checks what it leaves."""
+"""Runs four servers and Redis with every policy on, under load and faults, and checks what it leaves."""
 
 import argparse
 import asyncio

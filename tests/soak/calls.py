@@ -18,7 +18,8 @@ AIO_METHODS = (
     "write_unary_stream",
     "write_stream_stream",
 )
-METHODS = {"a": AIO_METHODS, "b": SHAPES, "c": AIO_METHODS}
+METHODS = {"a": AIO_METHODS, "b": SHAPES, "c": AIO_METHODS, "d": AIO_METHODS}
+REPLICAS = {"a": "a", "b": "b", "c": "cd"}  # the nodes that serve each backend
 
 
 def nap(seconds):
@@ -41,14 +42,15 @@ class Call:
         self.leaves_after = rng.choice([0, 0.002, 0.01, 0.05])
         self.reads_first = rng.random() < 0.5
         self.style = rng.randrange(6)
+        self.spread = rng.random() < 0.4
 
     def _start(self, start):
         request = iter(self.requests) if self.shape.startswith("stream") else self.requests[0]
         return start(request, timeout=self.timeout, metadata=self.metadata)
 
     def sync(self, channels):
-        """Returns the responses, or None if it left. `channels` are the two kinds of sync channel."""
-        method = getattr(channels[self.style % 2], self.shape)(self.method)
+        """Returns the responses, or None if it left. `channels` are the three kinds that `connect` makes."""
+        method = getattr(channels[2 if self.spread else self.style % 2], self.shape)(self.method)
         streams = self.shape.endswith("stream")
         if not streams and not self.leaves and self.style < 4:
             return [self._start(method)]
@@ -63,9 +65,9 @@ class Call:
         return None
 
     async def aio(self, channels):
-        """`channels` are the wrapper, which most calls take, and one with interceptors."""
-        wrapped = self.style < 4
-        call = self._start(getattr(channels[not wrapped], self.shape)(self.method))
+        """`channels` are the three kinds that `connect` makes."""
+        wrapped = self.spread or self.style < 4
+        call = self._start(getattr(channels[2 if self.spread else not wrapped], self.shape)(self.method))
 
         async def responses():
             return [response async for response in call] if self.shape.endswith("stream") else [await call]
@@ -91,11 +93,19 @@ class Call:
         return None
 
 
-def connect(guard, port):
-    """A backend's sync channels and its aio ones."""
-    target = f"127.0.0.1:{port}"
+def connect(guard, backend, ports):
+    """A backend's sync channels and its aio ones: the wrapper, interceptors, and one over its replicas."""
+    targets = [f"127.0.0.1:{ports[node]}" for node in REPLICAS[backend]]
     options = [(f"grpc.{name}_reconnect_backoff_ms", 200) for name in ("initial", "max")]
-    plain = grpc.insecure_channel(target, options)
-    sync = guard.intercept(plain), grpc.intercept_channel(plain, guard.interceptor())
-    intercepted = grpc.aio.insecure_channel(target, options, interceptors=guard.aio_interceptors())
-    return sync, (guard.intercept(grpc.aio.insecure_channel(target, options)), intercepted)
+    plain = grpc.insecure_channel(targets[0], options)
+    sync = (
+        guard.intercept(plain),
+        grpc.intercept_channel(plain, guard.interceptor()),
+        guard.channel(targets, options=options),
+    )
+    aio = (
+        guard.intercept(grpc.aio.insecure_channel(targets[0], options)),
+        grpc.aio.insecure_channel(targets[0], options, interceptors=guard.aio_interceptors()),
+        guard.aio_channel(targets, options=options),
+    )
+    return sync, aio

@@ -1,4 +1,4 @@
-"""The three processes, and the things that can be done to them."""
+"""The four servers, and the things that can be done to them."""
 
 import asyncio
 import glob
@@ -19,8 +19,8 @@ def libfaketime():
 
 
 class Process:
-    def __init__(self, name, ports, seed, folder):
-        self.name, self._arguments = name, json.dumps([name, ports, f"{seed} {name}"])
+    def __init__(self, name, ports, redis_url, seed, folder):
+        self.name, self._arguments = name, json.dumps([name, ports, redis_url, f"{seed} {name}"])
         self._clock = Path(folder, name)
         self._process = None
         self.step_clock(0)
@@ -63,7 +63,7 @@ class Process:
         self._process.send_signal(signal.SIGCONT)
 
     async def stop(self):
-        """Returns the exit status of a graceful stop."""
+        """Returns the exit status of a drain."""
         self._process.stdin.close()
         try:
             return await asyncio.wait_for(self._process.wait(), PATIENCE)
@@ -79,7 +79,7 @@ class Process:
                 Path(f"/dev/shm/{name}_{self._process.pid}").unlink(missing_ok=True)
 
 
-def chain(seed, folder):
-    """a (aio) calls b (sync) and c (aio); b calls c."""
-    ports = {name: free_port() for name in "abc"}
-    return ports, {name: Process(name, ports, seed, folder) for name in ports}
+def chain(redis_url, seed, folder):
+    """a (aio) calls b (sync) and c (aio); b calls c. d is a second replica of c."""
+    ports = {name: free_port() for name in "abcd"}
+    return ports, {name: Process(name, ports, redis_url, seed, folder) for name in ports}

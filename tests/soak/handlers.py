@@ -1,4 +1,4 @@
-"""A node's handlers, of every shape and kind. They count themselves, which is the check on the cap."""
+"""A node's handlers, of every shape and kind. They count themselves, to check the cap and the keys."""
 
 import asyncio
 import contextlib
@@ -6,10 +6,12 @@ import json
 import random
 import threading
 import time
+from collections import deque
 
 import grpc
 
 from interceptors import deadline
+from interceptors.idempotency import current_key
 
 from .calls import METHODS, Call, nap
 from .policies import SERVICE
@@ -44,6 +46,8 @@ class Handlers:
         self._backends = backends
         self._lock = threading.RLock()  # the collector may close a generator at any moment
         self.inside = self.most_inside = self.served = self.over_cap = self.cap = 0
+        self.keyed = self.ran_twice = 0
+        self._keys = deque(maxlen=200)
 
     @contextlib.contextmanager
     def _counted(self):
@@ -52,6 +56,10 @@ class Handlers:
             self.served += 1
             self.most_inside = max(self.most_inside, self.inside)
             self.over_cap += self.inside > self.cap
+            if (key := current_key()) is not None:
+                self.keyed += 1
+                self.ran_twice += key in self._keys
+                self._keys.append(key)
         try:
             yield
         finally:

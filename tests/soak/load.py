@@ -25,7 +25,7 @@ class Load:
     def __init__(self, seed, ports, vitals):
         self._rng = rng = random.Random(f"{seed} load")
         self._guards = {name: vitals.guard(ClientGuard, policies.client(rng), name) for name in "ab"}
-        self._channels = {name: connect(guard, ports[name]) for name, guard in self._guards.items()}
+        self._channels = {name: connect(guard, name, ports) for name, guard in self._guards.items()}
         self._pool = ThreadPoolExecutor(_THREADS)
         self._in_flight = set()
         self.rate, self.outcomes, self.hung = CALM, Counter(), []
@@ -101,6 +101,7 @@ class Load:
     async def close(self):
         for sync, aio in self._channels.values():
             sync[0].close()
+            sync[2].close()
             for channel in aio:
                 await channel.close()
         self._pool.shutdown(wait=False)

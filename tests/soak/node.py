@@ -1,4 +1,4 @@
-"""One service of the chain. It obeys a line at a time on stdin, and ends when that closes."""
+"""One service of the chain. It obeys a line at a time on stdin, and drains when that closes."""
 
 import asyncio
 import json
@@ -8,32 +8,39 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import redis
 
 from interceptors import ClientGuard, ServerGuard
+from interceptors.idempotency import Deduplicator, RedisStore
 
 from . import policies
-from .calls import connect, nap
+from .calls import REPLICAS, connect, nap
 from .handlers import Handlers
 from .vitals import Vitals
 
 
 class Node:
-    def __init__(self, name, ports, seed):
+    def __init__(self, name, ports, redis_url, seed):
+        self._redis = None, redis_url, redis.Redis.from_url(redis_url)
         self._rng = rng = random.Random(seed)
         self._vitals = vitals = Vitals()
         self._clients = {
-            other: vitals.guard(ClientGuard, policies.client(rng), other) for other in ports if other > name
+            other: vitals.guard(ClientGuard, policies.client(rng), other)
+            for other in REPLICAS
+            if other > name
         }
         self.handlers = Handlers(
-            {other: connect(guard, ports[other]) for other, guard in self._clients.items()}
+            {other: connect(guard, other, ports) for other, guard in self._clients.items()}
         )
         self._cap = self.handlers.cap = 4
-        self.guard = vitals.guard(ServerGuard, policies.server(rng, self._cap), name)
+        self.guard = vitals.guard(ServerGuard, policies.server(rng, self._cap, self._redis), name)
+        methods = [f"{policies.SERVICE}/{method}" for method in policies.UNARY]
+        self.keys = Deduplicator(methods, RedisStore(redis_url), scope=lambda context: "all", ttl=60)
 
     def update(self):
         self._cap = self._rng.randint(2, 8)
         self.handlers.cap = max(self.handlers.cap, self._cap)
-        self.guard.update(policies.server(self._rng, self._cap))
+        self.guard.update(policies.server(self._rng, self._cap, self._redis))
         for guard in self._clients.values():
             guard.update(policies.client(self._rng))
         return {}
@@ -48,30 +55,32 @@ class Node:
                     self.handlers.cap = self._cap
 
     def held(self):
-        counts = {
-            name: getattr(self.handlers, name) for name in ("inside", "most_inside", "served", "over_cap")
-        }
+        names = "inside", "most_inside", "served", "over_cap", "keyed", "ran_twice"
+        counts = {name: getattr(self.handlers, name) for name in names}
         return {**self._vitals.held(), **counts, "wall": time.time()}
 
     def size(self):
         return self._vitals.size()
 
 
-async def main(name, ports, seed):
+async def main(name, ports, redis_url, seed):
     time.sleep = nap
-    node = Node(name, ports, seed)
+    node = Node(name, ports, redis_url, seed)
     pool, services = ThreadPoolExecutor(10), [node.handlers.service(name)]
     if name == "b":
-        server = grpc.server(pool, services, [node.guard.interceptor()])
+        server = grpc.server(pool, services, [node.guard.interceptor(), node.keys.interceptor()])
     else:
-        server = grpc.aio.server(pool, services, [node.guard.aio_interceptor()])
+        server = grpc.aio.server(pool, services, [node.guard.aio_interceptor(), node.keys.aio_interceptor()])
     server.add_insecure_port(f"127.0.0.1:{ports[name]}")
     server.start() if name == "b" else await server.start()
     tightening = asyncio.create_task(node.tighten())
     while command := (await asyncio.to_thread(sys.stdin.readline)).strip():
         print(json.dumps(getattr(node, command)()), flush=True)
     tightening.cancel()
-    server.stop(5).wait() if name == "b" else await server.stop(5)
+    if name == "b":
+        await asyncio.to_thread(node.guard.drain, server, notice=0.3, grace=2)
+    else:
+        await node.guard.aio_drain(server, notice=0.3, grace=2)
 
 
 if __name__ == "__main__":

@@ -2,15 +2,20 @@
 
 import asyncio
 import random
+import signal
 import tempfile
 import time
 from collections import Counter
+
+import redis
+
+from tests.support.components import Redis
 
 from .chain import PATIENCE, chain
 from .load import CALM, OVERLOAD, Load
 from .vitals import Vitals
 
-FAULTS = ("overload", "pause", "kill", "clock step")
+FAULTS = ("overload", "pause", "kill", "clock step", "drain", "Redis outage")
 ROUNDS = 4
 _HELD = ("slots", "waiting", "spans", "inside")
 # How far the last rest may exceed the highest of the first half. Pools still grow toward their caps.
@@ -26,8 +31,8 @@ class Soak:
         self.done, self.problems, self.sizes, self.ended = Counter(), [], {}, []
 
     async def run(self):
-        with tempfile.TemporaryDirectory() as folder:
-            ports, self._nodes = chain(self._seed, folder)
+        with tempfile.TemporaryDirectory() as folder, Redis() as self._redis:
+            ports, self._nodes = chain(self._redis.url, self._seed, folder)
             self.load = Load(self._seed, ports, self._vitals)
             try:
                 await asyncio.gather(*(node.start() for node in self._nodes.values()))
@@ -48,7 +53,7 @@ class Soak:
             self._deck = self._deck or self._rng.sample(FAULTS, len(FAULTS))
             await self._inflict(self._deck.pop())
             await self._update_for(self._rng.uniform(0.5, 1))
-            if time.monotonic() >= until:
+            if time.monotonic() >= until and len(self._deck) % 2 == 0:  # so a short run meets every fault
                 break
         offering.cancel()
 
@@ -66,11 +71,22 @@ class Soak:
             await self._update_for(1.5)
             self.load.rate = CALM
         elif fault == "pause":
-            await nodes[rng.choice("bc")].pause(rng.uniform(0.3, 1.5))
-        elif fault == "kill":  # always the last: the others must live long enough to show growth
+            await nodes[rng.choice("bcd")].pause(rng.uniform(0.3, 1.5))
+        elif fault == "kill":  # always c: a and b must live long enough to show growth
             self.ended.append(("c", await nodes["c"].ask("held")))
             await nodes["c"].kill()
             await nodes["c"].start()
+        elif fault == "drain":
+            self.ended.append(("d", await nodes["d"].ask("held")))
+            if status := await nodes["d"].stop():
+                self.problems.append(f"d drained with status {status}")
+            await nodes["d"].start()
+        elif fault == "Redis outage":  # it keeps its records, so no key may run twice
+            self._redis.process.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(rng.uniform(0.3, 2.5))
+            self._redis.process.send_signal(signal.SIGCONT)
+            with redis.Redis.from_url(self._redis.url) as admin:
+                admin.client_kill_filter(_type="normal", skipme=True)
         else:
             node, offset = nodes[rng.choice("abc")], rng.choice([-3600, -5, -0.5, 0.5, 5, 3600])
             await self._step(node, offset)
@@ -101,7 +117,11 @@ class Soak:
             await asyncio.sleep(0.1)
         self.problems += [f"still held at rest by {each}" for each in held]
         self.problems += [f"hung: {call}" for call in self.load.hung]
-        for name, size in (await self._ask_all("size")).items():
+        sizes = await self._ask_all("size")
+        if any(size["calls"] > 5 for size in sizes.values()):  # timers and a store's writes end soon
+            await asyncio.sleep(3)
+            sizes = await self._ask_all("size")
+        for name, size in sizes.items():
             self.sizes.setdefault(name, []).append(size)
 
     async def _conclude(self):
@@ -112,6 +132,8 @@ class Soak:
         for name, last in self.ended:
             if last.get("over_cap"):
                 self.problems.append(f"{last['over_cap']} handlers of {name} began over its cap")
+            if last.get("ran_twice"):
+                self.problems.append(f"{last['ran_twice']} handlers of {name} ran twice under one key")
             self.problems += [
                 f"{name} logged {count} times:\n{text}" for text, count in last["faults"].items()
             ]
@@ -130,15 +152,19 @@ class Soak:
             return ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items()))
 
         refusals = sum((Counter(last["refusals"]) for _, last in self.ended), Counter())
-        served, over = (sum(last.get(key, 0) for _, last in self.ended) for key in ("served", "over_cap"))
+        served, over, keyed, twice, hedges = (
+            sum(last.get(key, 0) for _, last in self.ended)
+            for key in ("served", "over_cap", "keyed", "ran_twice", "hedges")
+        )
         outcomes = self.load.outcomes
         yield f"calls: {outcomes.total():,} ({listed(outcomes)}); hung {len(self.load.hung)}"
         yield f"faults: {listed(self.done)}"
         yield f"refusals along the chain: {listed(refusals)}"
-        yield f"handlers run: {served:,}; over the cap: {over}"
+        yield f"handlers run: {served:,}; over the cap: {over}; with a key: {keyed:,}; twice: {twice}"
+        yield f"hedges: {hedges:,}"
         living = dict(self.ended).values()
         yield "held at the end: " + listed({key: sum(last.get(key, 0) for last in living) for key in _HELD})
-        yield "at each rest (c is the one that is killed):"
+        yield "at each rest (c is killed, and d drained):"
         for name, sizes in self.sizes.items():
             columns = (f"{key} {' '.join(str(size[key]) for size in sizes)}" for key in _GROWTH)
             yield f"  {name:4}  {' | '.join(columns)}"

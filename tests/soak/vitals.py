@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import re
 import sys
 import threading
 import traceback
@@ -19,6 +20,7 @@ from interceptors._client.call import ClientCall
 from interceptors._server.call import ServerCall
 
 _LIBRARY = str(Path(interceptors.__file__).parent)
+_REDIS_DOWN = re.compile("TimeoutError|ConnectionError")
 _BUGS = (AssertionError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError)
 
 
@@ -55,7 +57,10 @@ class Vitals(SpanProcessor, logging.Handler):
         error = record.exc_info[1] if record.exc_info else None
         frames = traceback.extract_tb(error.__traceback__) if error else []
         ours = isinstance(error, _BUGS) and any(frame.filename.startswith(_LIBRARY) for frame in frames)
-        if ours or record.name.startswith("interceptors"):
+        outage = record.getMessage().startswith("The idempotency store") and _REDIS_DOWN.search(
+            record.getMessage()
+        )
+        if ours or (record.name.startswith("interceptors") and not outage):
             self._note(error or RuntimeError(record.getMessage()))
 
     def _note(self, error):
@@ -64,15 +69,17 @@ class Vitals(SpanProcessor, logging.Handler):
     def held(self):
         snapshots = [guard.snapshot() for guard in self.guards]
         compartments = [slots for snapshot in snapshots for slots in snapshot["compartments"].values()]
-        refusals = Counter()
+        refusals, hedges = Counter(), Counter()
         for snapshot in snapshots:
             for method in snapshot["methods"].values():
                 refusals.update(method["refusals"])
+                hedges.update(method.get("hedges"))
         return {
             "slots": sum(slots["in_use"] for slots in compartments),
             "waiting": sum(slots["waiting"] for slots in compartments),
             "spans": len(self._open_spans),
             "refusals": refusals,
+            "hedges": hedges.total(),
             "faults": dict(self._faults),
         }
 
