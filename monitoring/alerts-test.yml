@@ -58,6 +58,13 @@ tests:
         values: 7+0x30
       - series: guard_slots_limit{job="good", guard_side="server", guard_compartment="shop.Stock"}
         values: 8+0x30
+      # Under Shed: a busy process with no limit beside a limited one, and a limit that comes for one minute in four.
+      - series: guard_slots_in_use{job="good", instance="2", guard_side="server", guard_compartment="shop.Stock"}
+        values: 500+0x30
+      - series: guard_slots_in_use{job="good", guard_side="server", guard_compartment="shop.Orders"}
+        values: 8+0x30
+      - series: guard_slots_limit{job="good", guard_side="server", guard_compartment="shop.Orders"}
+        values: 8 stale _ _ 8 stale _ _ 8 stale _ _ 8 stale _ _ 8 stale _ _ 8 stale
     alert_rule_test:
       - {eval_time: 1m, alertname: GuardCompartmentFull}
       - eval_time: 20m

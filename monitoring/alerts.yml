@@ -22,10 +22,12 @@ groups:
           summary: "{{ $labels.job }} would refuse {{ $value | humanizePercentage }} of calls to {{ $labels.rpc_method }}"
           description: The policy only observes. Raise its limits before enforcing it, unless this load is unwanted.
 
+      # Under Shed a process has a limit only while it is overloaded. With none, it counts as empty.
       - alert: GuardCompartmentFull
         expr: |
-          sum by (job, guard_side, guard_compartment) (avg_over_time(guard_slots_in_use[5m]))
-            / sum by (job, guard_side, guard_compartment) (avg_over_time(guard_slots_limit[5m])) > 0.9
+          avg by (job, guard_side, guard_compartment) (
+            avg_over_time((guard_slots_in_use / guard_slots_limit or 0 * guard_slots_in_use)[5m:1m])
+          ) > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -38,14 +38,38 @@ def test_every_alert_has_a_case_that_fires():
     assert fired == {rule["alert"] for rule in RULES}
 
 
+def test_rate_panels_draw_when_metrics_come_once_a_minute(tmp_path):
+    """As an SDK sends them. Grafana's window is four times a query's minimum step, 15 s by default."""
+    [step] = [
+        each["current"]["value"] for each in DASHBOARD["templating"]["list"] if "interval" in each["name"]
+    ]
+    targets = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+    cases, names = [], set()
+    for target in (each for each in targets if "$__rate_interval" in each["expr"]):
+        window = 4 * (
+            int(step.removesuffix("m")) * 60 if target.get("interval") == "$export_interval" else 15
+        )
+        for name in re.findall(r"rate\((\w+)", target["expr"]):
+            names.add(name)
+            drawn = {"expr": f"count(rate({name}[{window}s]))", "exp_samples": [{"labels": "{}", "value": 1}]}
+            cases += [drawn | {"eval_time": f"{seconds}s"} for seconds in (600, 615, 645)]
+    series = [{"series": name, "values": "0+10x20"} for name in names]
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": cases}
+    (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))
+    run = subprocess.run(
+        [program("promtool"), "test", "rules", "test.yml"], cwd=tmp_path, capture_output=True
+    )
+    assert cases and run.returncode == 0, run.stdout + run.stderr
+
+
 def start(stack, command, **options):
     process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, **options))
     stack.callback(process.terminate)
 
 
-def start_demo(stack, **settings):
+def start_demo(stack, arguments=("demo_chain", "serve", "--load", "200"), **settings):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
-    command = [sys.executable, "-m", "demo_chain", "serve", "--load", "200"]
+    command = [sys.executable, "-m", *arguments]
     start(stack, command, cwd=ROOT, env={**environment, **settings})
 
 
@@ -90,7 +114,9 @@ def test_every_dashboard_query_draws_and_every_alert_reads_real_series(tmp_path)
         collector = Collector(stack)
         prometheus = Prometheus(stack, tmp_path, collector.scrape)
         endpoint = f"http://{collector.grpc}"
-        start_demo(stack, OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=endpoint, OTEL_METRIC_EXPORT_INTERVAL="1000")
+        export = {"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": endpoint, "OTEL_METRIC_EXPORT_INTERVAL": "1000"}
+        start_demo(stack, **export)
+        start_demo(stack, ["tests.interop.busy_fleet"], **export)
 
         empty = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
         end = time.monotonic() + 200
@@ -102,7 +128,7 @@ def test_every_dashboard_query_draws_and_every_alert_reads_real_series(tmp_path)
             r"label_values\((.+), (\w+)\)", DASHBOARD["templating"]["list"][1]["query"]
         ).groups()
         jobs = prometheus.get(f"label/{label}/values", **{"match[]": selector})
-        assert jobs == ["demo-a", "demo-b", "demo-c", "demo-client"]
+        assert jobs == ["demo-a", "demo-b", "demo-c", "demo-client", "fleet"]
 
         known = {*prometheus.get("labels"), *prometheus.get("label/__name__/values")}
         assert {name for rule in RULES for name in re.findall(r"\b(?:guard|rpc)_\w+", str(rule))} <= known
