@@ -11,7 +11,7 @@ from typing import Any
 
 from . import Clock
 
-_STEPS = 16  # buckets for each doubling, so a quantile is at most 4.4% too high
+_STEPS = 32  # buckets for each doubling, so a quantile is at most 2.2% too high
 _SHORTEST, _LONGEST = 1e-5, 1e6  # seconds
 _PERIOD, _PERIODS = 10, 6  # "recent" is the last minute
 _QUANTILES = {"p1": 0.01, "p50": 0.5, "p99": 0.99, "p999": 0.999}

@@ -93,7 +93,7 @@ def launch(tmp_path):
 
 @pytest.fixture
 def backend():
-    """An unguarded server that answers with the time left to the nearest 100 s, or `null`, and the call's metadata keys."""
+    """An unguarded server. It answers with the time left, to the nearest 100 s, and the metadata's keys."""
 
     def answer(visit):
         left = visit.native_remaining

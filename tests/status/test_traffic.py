@@ -37,10 +37,10 @@ def suggested(side, *guards):
 
 
 @given(TIMES)
-def test_quantiles_are_within_five_percent(latencies):
+def test_quantiles_are_within_three_percent(latencies):
     found, ordered = traffic(latencies)["total"]["latency"], sorted(latencies)
     for name, share in (("p50", 0.5), ("p99", 0.99)):
-        assert 0.995 <= found[name] / ordered[math.ceil(share * len(ordered)) - 1] <= 1.05
+        assert 0.995 <= found[name] / ordered[math.ceil(share * len(ordered)) - 1] <= 1.03
 
 
 def test_recent_calls_are_the_last_minutes_and_memory_stays_bounded():
