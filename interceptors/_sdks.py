@@ -21,9 +21,11 @@ def layers(error: BaseException) -> Iterator[BaseException]:
     """
     for _ in range(_DEEPEST):
         yield error
+        if isinstance(error, grpc.RpcError) or not isinstance(error, BaseException):
+            return  # callers also ask about a future's `exception()`, which may be None
         held = (error.__cause__, *error.args, *vars(error).values())
         inner = next((each for each in held if isinstance(each, BaseException)), None)
-        if inner is None or isinstance(error, grpc.RpcError):
+        if inner is None:
             return
         error = inner
 

@@ -242,9 +242,13 @@ if __name__ == "__main__":
     assert program.wait() == 0 and "skipping fork" not in program.errors
 
 
-def test_gunicorn_workers_with_a_preloaded_channel(launch, backend, status):
+@pytest.mark.parametrize("worker", ["--preload", pytest.param("-kgevent", marks=pytest.mark.slow)])
+def test_gunicorn_workers(launch, backend, status, worker):
     source = """
 import os, grpc
+if "-kgevent" in sys.argv:
+    import grpc.experimental.gevent
+    grpc.experimental.gevent.init_gevent()
 call = grpc.insecure_channel(os.environ["TARGET"]).unary_unary("/rig.Service/UU")
 
 def app(environ, start_response):
@@ -256,7 +260,7 @@ def app(environ, start_response):
         sys.executable,
         "-m",
         "gunicorn",
-        "--preload",
+        worker,
         "--no-control-socket",
         "-b",
         f"127.0.0.1:{port}",
@@ -323,6 +327,7 @@ if not sys.argv[1:]:
     assert (program.wait(), program.errors) == (0, "")
 
 
+@pytest.mark.slow
 def test_from_code(launch, backend):
     source = """
 import subprocess, grpc
@@ -339,6 +344,7 @@ say([ask(grpc.insecure_channel(target)) for target in targets])
     assert program.wait() == 0 and "install() does nothing" in program.errors
 
 
+@pytest.mark.slow
 def test_a_python_without_the_package_says_so_and_runs(launch):
     source = "sys.modules['interceptors'] = None\nimport grpc\nsay('ran')"
     program = launch(source, "[client]")

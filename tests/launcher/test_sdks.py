@@ -164,7 +164,12 @@ def test_a_refusal_is_found_in_what_wraps_it_and_nowhere_else(rig):
         assert refusal(wrapper) == Refusal("expired", local=True, may_have_run=False)
     assert refusal(type("RetryError", (Exception,), {})(ours)).may_have_run
     loop = SdkError()
-    for other in (raised(SdkError(), during=ours), raised(client.call().error, ours), raised(loop, loop)):
+    for other in (
+        raised(SdkError(), during=ours),
+        raised(client.call().error, ours),
+        raised(loop, loop),
+        None,
+    ):
         assert refusal(other) is None
 
 
