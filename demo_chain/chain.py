@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any, Self
 
-from .plan import DemoError, Entry, Plan
+from .plan import DemoError, Entry, Place, Plan
 from .telemetry import Span, Telemetry, start_logging
 
 _EXIT_TIME = 5.0
@@ -31,8 +31,21 @@ class _Process:
         try:
             self._commands.write(pickle.dumps((command, arguments)))
             self._commands.flush()
+        except BrokenPipeError:
+            raise self.lost() from None
+        return await self._reply()
+
+    async def terminate(self) -> tuple[list[Entry], list[Span]]:
+        """Sends SIGTERM, and returns what the process did once its server has stopped."""
+        await self.ask("expect_sigterm")
+        self.popen.terminate()
+        entries, spans = await self._reply()
+        return entries, spans
+
+    async def _reply(self) -> Any:
+        try:
             reply = await asyncio.to_thread(pickle.load, self._replies)
-        except (EOFError, BrokenPipeError):
+        except EOFError:
             raise self.lost() from None
         if isinstance(reply, DemoError):
             raise reply
@@ -54,47 +67,87 @@ class _Process:
 
 
 class Chain:
-    """The three processes, and the telemetry of this one, which is their client."""
+    """The processes, and the telemetry of this one, which is their client."""
 
     def __init__(self, guard_log_level: str) -> None:
         start_logging("client", guard_log_level)
-        self._processes = {hop: _Process(hop, guard_log_level) for hop in "ABC"}
+        self._level = guard_log_level
+        self._a, self._b, first = (_Process(hop, guard_log_level) for hop in "ABC")
+        self._cs = [first]  # the replicas in use, and then spare ones
+        self._replicas: list[Place] = []
+        self._retired: list[_Process] = []
+        self._entries: list[Entry] = []  # of those that have retired
+        self._spans: list[Span] = []
         self._telemetry = Telemetry("client")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes.values():
+        processes = [self._a, self._b, *self._cs, *self._retired]
+        for process in processes:
             process.dismiss()
         self._telemetry.close()
-        for process in self._processes.values():
+        for process in processes:
             process.reap()
 
-    async def start(self, plan: Plan) -> dict[str, str]:
-        """Returns the address of each hop."""
-        c = await self._processes["C"].ask("start", plan, "")
-        b = await self._processes["B"].ask("start", plan, c)
-        a = await self._processes["A"].ask("start", plan, b)
-        return {"A": a, "B": b, "C": c}
+    @property
+    def _serving(self) -> list[_Process]:
+        return [self._a, self._b, *self._cs[: len(self._replicas)]]
+
+    @property
+    def replicas(self) -> list[str]:
+        return [f"127.0.0.1:{place.port}" for place in self._replicas]
+
+    async def start(self, plan: Plan, spares: int = 0) -> dict[str, str]:
+        """Returns the address of each hop, which for C is its first replica's.
+
+        Each `restart` takes one of the `spares`, which are loaded now so that they take no CPU from a run.
+        """
+        self._cs += [_Process("C", self._level) for _ in range(plan.replicas + spares - len(self._cs))]
+        for process in self._cs:
+            await process.ask("ready")
+        self._plan, self._replicas = plan, []
+        for replica, process in enumerate(self._cs[: plan.replicas]):
+            address = await process.ask("start", plan, Place(replica=replica))
+            self._replicas.append(Place(port=int(address.rpartition(":")[2]), replica=replica))
+        b = await self._b.ask("start", plan, Place(tuple(self.replicas)))
+        a = await self._a.ask("start", plan, Place((b,), plan.port))
+        return {"A": a, "B": b, "C": self.replicas[0]}
 
     async def plan_outage(self, down: float, up: float) -> None:
-        await self._processes["C"].ask("plan_outage", down, up)
+        await self._cs[0].ask("plan_outage", down, up)
+
+    async def restart(self, replica: int) -> None:
+        """Ends a replica of C by SIGTERM, and starts another process on its port."""
+        entries, spans = await self._cs[replica].terminate()
+        self._entries += entries
+        self._spans += spans
+        self._retired.append(self._cs[replica])
+        self._cs[replica] = self._cs.pop()
+        await self._cs[replica].ask("start", self._plan, self._replicas[replica])
+
+    async def drain(self) -> None:
+        """Sends SIGTERM to each hop once its caller has stopped."""
+        for processes in ([self._a], [self._b], self._serving[2:]):
+            await asyncio.gather(*(process.terminate() for process in processes))
 
     async def stop(self) -> list[Entry]:
         """Lets each hop finish its work, from A to C, and returns what they did."""
-        return [entry for process in self._processes.values() for entry in await process.ask("stop")]
+        entries, self._entries = self._entries, []
+        return entries + [entry for process in self._serving for entry in await process.ask("stop")]
 
     async def take_traces(self, trace_ids: list[int]) -> list[Span]:
-        spans = self._telemetry.take_traces(trace_ids)
-        for process in self._processes.values():
+        spans, self._spans = [span for span in self._spans if span.trace_id in trace_ids], []
+        spans += self._telemetry.take_traces(trace_ids)
+        for process in (self._a, self._b, *self._cs):
             spans += await process.ask("take_traces", trace_ids)
         return spans
 
     async def watch(self) -> None:
         """Runs until a process ends, and then raises."""
         while True:
-            for process in self._processes.values():
+            for process in self._serving:
                 if process.popen.poll() is not None:
                     raise process.lost()
             await asyncio.sleep(0.2)

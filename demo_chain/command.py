@@ -103,7 +103,7 @@ async def _until_signalled(work: Coroutine[Any, Any, None]) -> int:
     def stop(number: int) -> None:
         nonlocal status
         status = 128 + number
-        task.cancel()
+        task.cancel(number)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         with suppress(NotImplementedError):  # on Windows, where Ctrl-C raises KeyboardInterrupt

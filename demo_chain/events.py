@@ -41,7 +41,7 @@ def recorder(stack: AsyncExitStack, route: Direct | Relayed, folder: Path) -> Ca
         return _CHARGES.insert().values(payment=receipt.payment_id, cents=receipt.cents)
 
     if isinstance(route, Direct):
-        channel = sync_channel(stack, Plain(attempts=route.attempts), route.receiver, "receiver")
+        channel = sync_channel(stack, Plain(attempts=route.attempts), [route.receiver], "receiver")
         audit = stub(rpc.AuditStub, channel)
 
         def commit_then_call(receipt: shop.Receipt) -> None:
@@ -85,7 +85,7 @@ class Audit(rpc.AuditServicer):
 
 def receive_calls(stack: AsyncExitStack, world: World) -> str:
     """Starts the receiver as a gRPC service, and returns its address."""
-    return sync_server(stack, 4, [plain.Server()], Audit(world))
+    return sync_server(stack, 4, [plain.Server()], Audit(world)).address
 
 
 @contextmanager

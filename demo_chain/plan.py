@@ -11,10 +11,13 @@ WORKERS = 4  # at C: its threads, and its database connections
 WORK = 0.08  # seconds for which Inventory holds a connection
 CAPACITY = WORKERS / WORK  # calls a second
 DEADLINE = 0.5
+NOTICE = 0.5  # seconds for which a service that got SIGTERM serves on
 TOPIC = "demo-chain-payments"
 
 # A proxy named in the environment is not for loopback.
 CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0)]
+# The demo's restarts are over sooner than gRPC's usual second between attempts to connect.
+RECONNECT_OPTIONS = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 200)]
 
 
 class DemoError(Exception):
@@ -67,6 +70,16 @@ class Plan:
     c: Hop
     port: int = 0  # of A
     events: Direct | Relayed | None = None
+    replicas: int = 1  # of C
+    live_status: bool = False
+
+
+class Place(NamedTuple):
+    """Where one process stands in the chain."""
+
+    backends: tuple[str, ...] = ()  # the addresses that it calls
+    port: int = 0
+    replica: int = 0
 
 
 class Entry(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -65,14 +66,16 @@ async def _run(chain: Chain, scenario: Scenario, plan: Plan) -> Run:
     world = World()
     async with AsyncExitStack() as stage:
         plan = await scenario.stage(stage, plan, world)
-        addresses = await chain.start(plan)
+        addresses = await chain.start(plan, spares=plan.replicas if scenario.restarts else 0)
         async with AsyncExitStack() as channels:
             client = await Client.connect(channels, plan.client, addresses)
             began = time.time()
             if scenario.outage and scenario.trouble:
                 world.outage = began + scenario.trouble.start, began + scenario.trouble.end
                 await chain.plan_outage(*world.outage)
-            calls = await client.send(scenario.traffic, began)
+            calls, _ = await asyncio.gather(
+                client.send(scenario.traffic, began), scenario.disturb(chain, began)
+            )
         entries = await chain.stop()
         await scenario.settle(plan, entries, world)
     entries = [entry._replace(at=entry.at - began) for entry in (*entries, *world.entries)]

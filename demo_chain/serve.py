@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import signal
 import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from .chain import Chain
 from .generated import shop_pb2 as shop
 from .generated import shop_pb2_grpc as rpc
 from .load import Client, Traffic
-from .plan import CAPACITY, CHANNEL_OPTIONS, WORKERS, Guarded, Plan, Relayed
+from .plan import CAPACITY, CHANNEL_OPTIONS, WORKERS, DemoError, Guarded, Plan, Relayed
 from .wiring import stub
 
 
@@ -60,7 +61,7 @@ _PHASES = [
 
 
 async def serve(chain: Chain, port: int, load: float | None) -> None:
-    plan = replace(_PLAN, port=port)
+    plan = replace(_PLAN, port=port, live_status=True)
     if not load:
         return await _serve(chain, plan, None)
     from .events import mock_broker  # slow to load, and only here so that the outbox's metrics move too
@@ -74,8 +75,15 @@ async def _serve(chain: Chain, plan: Plan, load: float | None) -> None:
     for hop, address in addresses.items():
         print(f"{hop}  {address}  {_SERVICES[hop]}")
     print(f"\nTry:  grpcurl -plaintext -max-time 0.5 {addresses['A']} demo.Gateway/Browse")
-    print("Ctrl-C stops the chain.", flush=True)
-    await asyncio.gather(chain.watch(), *([_send_load(addresses, load)] if load else []))
+    print(f"      python -m interceptors status {addresses['B']}")
+    print("Ctrl-C stops the chain, and SIGTERM drains it.", flush=True)
+    try:
+        await asyncio.gather(chain.watch(), *([_send_load(addresses, load)] if load else []))
+    except asyncio.CancelledError as cancelled:
+        if cancelled.args == (signal.SIGTERM,):
+            with suppress(DemoError):  # a hop that got the signal too may have gone already
+                await chain.drain()
+        raise
 
 
 async def _send_load(addresses: dict[str, str], seconds: float) -> None:

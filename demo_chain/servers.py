@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 import grpc
@@ -13,55 +15,79 @@ from interceptors.idempotency import Deduplicator
 
 from . import plain, services
 from .generated import shop_pb2_grpc as rpc
-from .plan import WORKERS, Hop, Plain, Plan
+from .plan import NOTICE, WORKERS, Hop, Place, Plain, Plan
 from .wiring import GRACE, SERVER_OPTIONS, aio_channel, listen, stub, sync_channel, sync_server
 
 _THREADS_AT_B = 200  # so that B is never the bottleneck
 
 
-def _inbound(hop: Hop) -> list[Any]:
+def _start_sync(
+    stack: AsyncExitStack,
+    plan: Plan,
+    world: services.World,
+    hop: Hop,
+    threads: int,
+    *servicers: object,
+    outer: tuple[grpc.ServerInterceptor, ...] = (),
+    port: int = 0,
+) -> str:
+    guard = None
     if isinstance(hop, Plain):
-        return [plain.Server()]
-    interceptors = [ServerGuard(hop.inbound).interceptor()]
-    if hop.deduplicate:
-        # A real service would give the caller's identity, as its authentication found it.
-        interceptors.append(Deduplicator(hop.deduplicate, scope=lambda context: "demo").interceptor())
-    return interceptors
-
-
-async def start_a(stack: AsyncExitStack, plan: Plan, world: services.World, b: str) -> str:
-    hop = plan.a
-    orders = stub(rpc.OrdersStub, await aio_channel(stack, hop, b, "B"))
-    inbound = plain.AioServer() if isinstance(hop, Plain) else ServerGuard(hop.inbound).aio_interceptor()
-    server = grpc.aio.server(interceptors=[inbound], options=SERVER_OPTIONS)
-    checker = health.aio.HealthServicer()
-    await checker.set("demo.Gateway", health_pb2.HealthCheckResponse.SERVING)
-    address = listen(server, [services.Gateway(orders)], checker, plan.port)
-    await server.start()
-    stack.push_async_callback(server.stop, GRACE)
+        interceptors: list[Any] = [*outer, plain.Server()]
+    else:
+        guard = ServerGuard(hop.inbound)
+        interceptors = [*outer, guard.interceptor()]
+        if hop.deduplicate:
+            # A real service would give the caller's identity, as its authentication found it.
+            interceptors.append(Deduplicator(hop.deduplicate, scope=lambda context: "demo").interceptor())
+    address, server, checker = sync_server(
+        stack, threads, interceptors, *servicers, port=port, live_status=plan.live_status
+    )
+    if guard is None:
+        world.on_sigterm = partial(asyncio.to_thread, server.stop, None)
+    else:
+        world.on_sigterm = partial(asyncio.to_thread, guard.drain, server, NOTICE, GRACE, checker)
     return address
 
 
-async def start_b(stack: AsyncExitStack, plan: Plan, world: services.World, c: str) -> str:
-    channel = sync_channel(stack, plan.b, c, "C")
+async def start_a(stack: AsyncExitStack, plan: Plan, world: services.World, place: Place) -> str:
+    hop = plan.a
+    orders = stub(rpc.OrdersStub, await aio_channel(stack, hop, place.backends[0], "B"))
+    guard = None if isinstance(hop, Plain) else ServerGuard(hop.inbound)
+    inbound = plain.AioServer() if guard is None else guard.aio_interceptor()
+    server = grpc.aio.server(interceptors=[inbound], options=SERVER_OPTIONS)
+    checker = health.aio.HealthServicer()
+    await checker.set("demo.Gateway", health_pb2.HealthCheckResponse.SERVING)
+    address = listen(server, [services.Gateway(orders)], checker, place.port, plan.live_status)
+    await server.start()
+    stack.push_async_callback(server.stop, GRACE)
+    if guard is None:
+        world.on_sigterm = partial(server.stop, None)
+    else:
+        world.on_sigterm = partial(guard.aio_drain, server, NOTICE, GRACE, checker)
+    return address
+
+
+async def start_b(stack: AsyncExitStack, plan: Plan, world: services.World, place: Place) -> str:
+    channel = sync_channel(stack, plan.b, place.backends, "C")
     orders = services.Orders(stub(rpc.InventoryStub, channel), stub(rpc.PaymentsStub, channel))
-    return sync_server(stack, _THREADS_AT_B, _inbound(plan.b), orders)
+    return _start_sync(stack, plan, world, plan.b, _THREADS_AT_B, orders)
 
 
 class _Arrivals(grpc.ServerInterceptor):
     """Counts the calls that reach C, whether or not a handler runs for them."""
 
-    def __init__(self, world: services.World) -> None:
+    def __init__(self, world: services.World, replica: int) -> None:
         self._world = world
+        self._replica = replica
 
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         if handler_call_details.method.startswith(("/demo.Inventory/", "/demo.Payments/")):
-            self._world.note("arrival", 0)
+            self._world.note("arrival", self._replica)
         return continuation(handler_call_details)
 
 
-async def start_c(stack: AsyncExitStack, plan: Plan, world: services.World, _: str) -> str:
-    interceptors = [_Arrivals(world), *_inbound(plan.c)]
+async def start_c(stack: AsyncExitStack, plan: Plan, world: services.World, place: Place) -> str:
     record = None
     if plan.events is not None:
         from . import events  # SQLAlchemy and the Kafka client are slow to load
@@ -69,4 +95,5 @@ async def start_c(stack: AsyncExitStack, plan: Plan, world: services.World, _: s
         assert world.folder is not None
         record = events.recorder(stack, plan.events, world.folder)
     servicers = services.Inventory(world), services.Catalog(), services.Payments(world, record)
-    return sync_server(stack, WORKERS, interceptors, *servicers)
+    counter = _Arrivals(world, place.replica)
+    return _start_sync(stack, plan, world, plan.c, WORKERS, *servicers, outer=(counter,), port=place.port)

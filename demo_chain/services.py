@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class World:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder  # for files that end with the process
         self.outage = (math.inf, math.inf)  # Unix times between which Inventory and the receiver fail
+        self.on_sigterm: Callable[[], Awaitable[object]] | None = None  # stops the process's server
         self.entries: deque[Entry] = deque(maxlen=100_000)
 
     @property

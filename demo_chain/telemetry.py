@@ -105,10 +105,12 @@ class Telemetry(SpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
         self._spans.append(span)
 
-    def take_traces(self, trace_ids: list[int]) -> list[Span]:
-        """This process's part of some traces. All other spans are forgotten."""
+    def take_traces(self, trace_ids: list[int] | None) -> list[Span]:
+        """This process's part of some traces, or of all. All other spans are forgotten."""
         spans = [self._spans.popleft() for _ in range(len(self._spans))]
-        return [self._plain(span) for span in spans if span.context.trace_id in trace_ids]
+        return [
+            self._plain(span) for span in spans if trace_ids is None or span.context.trace_id in trace_ids
+        ]
 
     def _plain(self, span: ReadableSpan) -> Span:
         return Span(

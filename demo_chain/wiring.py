@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from interceptors import ClientGuard
+from interceptors import ClientGuard, status
 
 from . import plain
 from .generated import shop_pb2_grpc as rpc
-from .plan import CHANNEL_OPTIONS, DemoError, Hop, Plain
+from .plan import CHANNEL_OPTIONS, RECONNECT_OPTIONS, DemoError, Hop, Plain
 
 SERVER_OPTIONS = [("grpc.so_reuseport", 0)]
 GRACE = 2.0
@@ -39,14 +39,17 @@ async def aio_channel(stack: AsyncExitStack, hop: Hop, target: str, backend: str
     return channel
 
 
-def sync_channel(stack: AsyncExitStack, hop: Hop, target: str, backend: str) -> grpc.Channel:
-    channel = stack.enter_context(grpc.insecure_channel(target, CHANNEL_OPTIONS))
-    if isinstance(hop, Plain):
-        return grpc.intercept_channel(channel, plain.Client(hop))
-    return ClientGuard(hop.outbound, name=backend).intercept(channel)
+def sync_channel(stack: AsyncExitStack, hop: Hop, addresses: Sequence[str], backend: str) -> grpc.Channel:
+    options = [*CHANNEL_OPTIONS, *RECONNECT_OPTIONS]
+    if not isinstance(hop, Plain):
+        guard = ClientGuard(hop.outbound, name=backend)
+        return stack.enter_context(guard.channel(list(addresses), options=options))
+    target, balancing = f"ipv4:{','.join(addresses)}", ("grpc.lb_policy_name", "round_robin")
+    channel = stack.enter_context(grpc.insecure_channel(target, [*options, balancing]))
+    return grpc.intercept_channel(channel, plain.Client(hop))
 
 
-def listen(server: Any, servicers: list[object], checker: Any, port: int = 0) -> str:
+def listen(server: Any, servicers: list[object], checker: Any, port: int, live_status: bool) -> str:
     """Adds the servicers, health and reflection. Returns the address."""
     names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
     for servicer in servicers:
@@ -54,6 +57,8 @@ def listen(server: Any, servicers: list[object], checker: Any, port: int = 0) ->
         getattr(rpc, f"add_{name}Servicer_to_server")(servicer, server)
         names.append(f"demo.{name}")
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    if live_status:
+        status.add_to_server(server)
     reflection.enable_server_reflection(names, server)
     try:
         return f"127.0.0.1:{server.add_insecure_port(f'127.0.0.1:{port}')}"
@@ -61,13 +66,26 @@ def listen(server: Any, servicers: list[object], checker: Any, port: int = 0) ->
         raise DemoError(f"cannot listen on 127.0.0.1:{port}; is the port in use?") from None
 
 
-def sync_server(stack: AsyncExitStack, threads: int, interceptors: list[Any], *servicers: object) -> str:
+class Serving(NamedTuple):
+    address: str
+    server: grpc.Server
+    checker: health.HealthServicer
+
+
+def sync_server(
+    stack: AsyncExitStack,
+    threads: int,
+    interceptors: list[Any],
+    *servicers: object,
+    port: int = 0,
+    live_status: bool = False,
+) -> Serving:
     pool = stack.enter_context(ThreadPoolExecutor(threads))
     server = grpc.server(pool, interceptors=interceptors, options=SERVER_OPTIONS)
     checker = health.HealthServicer()
     for servicer in servicers:
         checker.set(f"demo.{type(servicer).__name__}", health_pb2.HealthCheckResponse.SERVING)
-    address = listen(server, list(servicers), checker)
+    address = listen(server, list(servicers), checker, port, live_status)
     server.start()
     stack.callback(lambda: server.stop(GRACE).wait())
-    return address
+    return Serving(address, server, checker)

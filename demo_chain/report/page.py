@@ -114,7 +114,7 @@ def _method() -> Element:
         "footer",
         tag(
             "p",
-            "The client, A, B and C are four processes on loopback, and the handlers are the same in both "
+            "The client, A, B and each replica of C are processes on loopback, with the same code in both "
             f"runs. C has {WORKERS} threads and {WORKERS} database connections, and a call holds one for "
             f"{WORK * 1000:g} ms. Requests are evenly spaced and do not wait for each other. Without guards, "
             f"each hop gives its call a fixed {DEADLINE * 1000:g} ms. Charts count events in windows of "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 
-from ..plan import TOPIC, Direct, Hop, Plain, Plan
+from ..plan import NOTICE, TOPIC, Direct, Hop, Plain, Plan
 
 
 def describe(plan: Plan) -> str:
@@ -17,6 +17,10 @@ def describe(plan: Plan) -> str:
         alike[f"commit, then call the receiver, up to {plan.events.attempts} attempts"] = ["C's events"]
     elif plan.events is not None:
         alike[f'outbox.add(connection, "{TOPIC}", receipt)'] = ["C's events"]
+    if plan.replicas > 1:
+        spread = "round_robin" if isinstance(plan.b, Plain) else "guard.channel(addresses)"
+        stop = "server.stop(None)" if isinstance(plan.c, Plain) else f"guard.drain(server, notice={NOTICE:g})"
+        alike[f"B calls them with {spread}\non SIGTERM: {stop}"] = [f"C's {plan.replicas} replicas"]
     return "\n\n".join(f"# {', '.join(names)}\n{text}" for text, names in alike.items() if text)
 
 

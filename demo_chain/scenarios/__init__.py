@@ -3,9 +3,13 @@
 from .base import Scenario
 from .failures import Deadline, Degrade, Flaky, Healthy, Outage, Partial
 from .overload import Overload, Priorities, Spike
+from .replicas import Restart, Sick
 from .writes import Outbox, Payment
 
 __all__ = ["SCENARIOS", "Outbox", "Scenario"]
 
-_KINDS = (Healthy, Deadline, Flaky, Partial, Outage, Overload, Spike, Priorities, Payment, Degrade, Outbox)
+_KINDS = (
+    *(Healthy, Deadline, Flaky, Partial, Outage, Sick, Restart),
+    *(Overload, Spike, Priorities, Payment, Degrade, Outbox),
+)
 SCENARIOS: dict[str, Scenario] = {kind.name: kind() for kind in _KINDS}

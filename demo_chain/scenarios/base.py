@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
+from ..chain import Chain
 from ..load import Call, Traffic
 from ..measures import ANSWERED, GOODPUT, LOAD_ON_C, REACHED_C, WASTED, Chart, Figure, Run
 from ..plan import Entry, Guarded, Plain, Plan
@@ -25,7 +26,8 @@ class Scenario(ABC):
     aim: str  # `holds`, in words
     traffic: tuple[Traffic, ...]
     trouble: Trouble | None = None
-    outage = False  # Inventory, or the receiver of events, fails throughout the trouble
+    outage = False  # Inventory on C's first replica, or the receiver of events, fails throughout the trouble
+    restarts = False  # `disturb` replaces each replica of C
     off = Plan(Plain(), Plain(), Plain(), Plain())
     on = Plan(Guarded(), Guarded(), Guarded(), Guarded())
     figures: tuple[Figure, ...] = (ANSWERED, WASTED, REACHED_C)  # the first is the headline
@@ -42,6 +44,10 @@ class Scenario(ABC):
     async def stage(self, stack: AsyncExitStack, plan: Plan, world: World) -> Plan:
         """Starts what a run needs beside the chain, in this process."""
         return plan
+
+    async def disturb(self, chain: Chain, began: float) -> None:
+        """Runs beside the traffic. `began` is the Unix time of the run's start."""
+        return
 
     async def settle(self, plan: Plan, entries: list[Entry], world: World) -> None:
         """Waits for effects that are still on their way once the chain has stopped."""

@@ -75,7 +75,8 @@ class Spike(Scenario):
     story = (
         "For one second traffic is three times C's capacity. Clients try up to three times, 500 ms each. "
         "Without guards their retries alone keep C overloaded after the spike has passed. "
-        "Shed() finds C's limit by itself, and a budget bounds the retries."
+        "Shed() sets no limit until the spike gives it evidence of overload, and lifts the limit afterwards. "
+        "A budget bounds the retries."
     )
     aim = "every call is answered again within 1 s of the spike's end"
     traffic = (
