@@ -26,6 +26,7 @@ DEFAULTS, AS_INTERCEPTOR = "default guards", "default guards, `interceptor()`"
 AS_AIO_INTERCEPTORS = "default guards, `aio_interceptors()`"
 SDK, EMPTY = "default guards, SDK on", "one empty interceptor"
 TRACING, OFFICIAL = "default guards, tracing only", "official instrumentation"
+WATCHED = "default guards, `idle_timeout`"
 UNARY, TIMED, DOWN, UP = "no deadline", "with a deadline", "response stream", "request stream"
 MESSAGES = 150  # of a stream
 
@@ -57,6 +58,8 @@ def _official(factory: str) -> Any:
 def _settings(contender: str, policy: type[ClientPolicy | ServerPolicy], methods: int) -> dict[str, Any]:
     """With many methods, each has a key and a policy of its own."""
     policies = {f"{_SERVICE}/M{n}": policy(timeout=60 + n) for n in range(methods)} if methods > 1 else None
+    if contender == WATCHED:
+        policies = {"*": policy(idle_timeout=30)}
     return {"policies": policies, **_providers(contender)}
 
 
@@ -98,7 +101,7 @@ def _register(server: Any, methods: int, unary: Any, down: Any, up: Any) -> int:
 
 def serve(kind: str, contender: str, methods: int = 1) -> int:
     interceptors: list[Any] = []
-    if contender in (DEFAULTS, SDK, TRACING):
+    if contender in (DEFAULTS, WATCHED, SDK, TRACING):
         guard = ServerGuard(**_settings(contender, ServerPolicy, methods))
         interceptors = [guard.interceptor() if kind == "sync" else guard.aio_interceptor()]
     elif contender == OFFICIAL:
@@ -134,7 +137,7 @@ class _AioPassOn(grpc.aio.UnaryUnaryClientInterceptor):
 
 def _channel(kind: str, contender: str, port: int, methods: int) -> Any:
     guard = ClientGuard(**_settings(contender, ClientPolicy, methods))
-    if contender in (DEFAULTS, SDK, TRACING):
+    if contender in (DEFAULTS, WATCHED, SDK, TRACING):
         channel: Any = _channel(kind, PLAIN, port, methods)
         return guard.intercept(channel)
     if contender not in (AS_INTERCEPTOR, AS_AIO_INTERCEPTORS, OFFICIAL, EMPTY):

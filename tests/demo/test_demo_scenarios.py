@@ -78,6 +78,20 @@ def test_a_partial_outage_stays_partial():
     assert result.on.success() >= 0.9 * result.off.success() > 0
 
 
+def test_the_guarded_chain_sends_a_sick_replica_less():
+    result = run("sick")
+    off, on = (counted(each, "arrival") for each in (result.off, result.on))
+    assert set(off) == {0, 1, 2}
+    assert on[0] < off[0] / 2
+
+
+def test_a_rolling_restart_replaces_every_replica_and_cuts_no_guarded_call():
+    result = run("restart")
+    assert len(result.off.noted("exit")) == len(result.on.noted("exit")) == 3
+    assert not {call.status for call in result.on.calls} - {"OK", "DEADLINE_EXCEEDED"}
+    assert max(counted(result.on, "charge").values()) == 1
+
+
 def test_only_the_unguarded_chain_charges_twice():
     result = run("payment")
     assert max(counted(result.off, "charge").values()) > 1

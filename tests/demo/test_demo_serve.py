@@ -1,5 +1,8 @@
 import queue
+import signal
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,6 +17,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from demo_chain.generated import shop_pb2, shop_pb2_grpc
 from demo_chain.telemetry import otlp_protocol
+from tests.support.components import ROOT
 
 SERVICES = {"A": ["Gateway"], "B": ["Orders"], "C": ["Inventory", "Catalog", "Payments"]}
 
@@ -46,6 +50,24 @@ def test_the_chain_answers_with_reflection_and_health_on_loopback_only(demo):
         each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN
     ]
     assert listening == ["127.0.0.1"] * 3
+
+    command = [sys.executable, "-m", "interceptors", "status", addresses["B"], "--json"]
+    assert "demo.Inventory/Check" in subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+@pytest.mark.slow
+def test_sigterm_drains_the_chain(demo):
+    run = demo("serve")
+    with grpc.insecure_channel(run.addresses()["A"]) as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        slow = shop_pb2.Item(trouble=shop_pb2.Trouble(delay_at_c_ms=1000))
+        call = shop_pb2_grpc.GatewayStub(channel).Browse.future(slow, timeout=30)
+        run.process.terminate()
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+        assert call.result().count
+        assert ("x-draining", "1") in call.trailing_metadata()
+    assert run.process.wait() == 128 + signal.SIGTERM
 
 
 @pytest.mark.slow

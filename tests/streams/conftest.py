@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.rig import Rig
+from tests.streams.tools import Rig
 from tests.telemetry.observed import Sdk
 
 

@@ -9,9 +9,9 @@ import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from interceptors import Breaker, Bulkhead, ClientPolicy, PolicyError, RateLimit, ServerGuard, ServerPolicy
-from tests.streams.tools import BIG, STREAMS, serve, silent_after, stalling
+from tests.streams.tools import BIG, STREAMS, Rig, serve, silent_after, stalling
 from tests.support.components import eventually
-from tests.support.rig import SHAPES, WAIT, Abort, Code, Rig, path
+from tests.support.rig import SHAPES, WAIT, Abort, Code, path
 
 LONG = 3 * WAIT  # a test that waits this out fails
 MARK = {"x-draining": "1"}

@@ -11,6 +11,7 @@ from tests.streams.tools import (
     IDLE,
     ROOMY,
     STREAMS,
+    Rig,
     handlers,
     idle_timeouts,
     serve,
@@ -18,7 +19,7 @@ from tests.streams.tools import (
     stalling,
     steady,
 )
-from tests.support.rig import WAIT, Code, Rig
+from tests.support.rig import WAIT, Code
 
 
 def policies(idle=IDLE, **more):

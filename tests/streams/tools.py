@@ -1,13 +1,38 @@
+import threading
 import time
 
 import grpc
 
+from tests.support import rig as rigs
+from tests.support.components import eventually
 from tests.support.rig import WAIT
 
 STREAMS = ("US", "SU", "SS")
 IDLE = 0.1  # for a stream that must be cut
 ROOMY = 0.8  # for one that must not be, on a loaded machine
 BIG = b"x" * (1 << 20)
+
+
+class Rig(rigs.Rig):
+    """Keeps its loop until the handlers' threads end, as they would wait for ever on a stopped one."""
+
+    def __enter__(self):
+        self._older = set(threading.enumerate())
+        return self
+
+    def __exit__(self, *error):
+        def ended():
+            self.run(rigs._settle())
+            return not any(
+                each.name.startswith("own-pool") for each in {*threading.enumerate()} - self._older
+            )
+
+        for event in self._events:
+            event.set()
+        self.stack.close()
+        if self.server_kind == "plain":
+            eventually(ended)
+        super().__exit__(*error)
 
 
 def stalling(rig, *first):
