@@ -52,6 +52,8 @@ def test_silence_leaves_a_unary_breaker_open_and_the_oldest_probes_answer_closes
     probe = client.start()
     server.visited(1)
     clock.advance(60)
+    assert not is_refused(client.call(timeout=0.05))
+    clock.advance(0.25)  # past the calls that all go after a pause
     eventually(lambda: is_refused(client.call(timeout=0.05)))
     release.set()
     assert probe.result().code is Code.OK and client.state()["breaker"] == "closed"

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 
+import pybreaker
 import pytest
 
 from interceptors import Breaker, ClientGuard, Throttle
@@ -60,10 +61,63 @@ def test_probes_go_five_times_a_second_and_unused_turns_are_saved():
     bench.play("x" * 10)
     probes = [bench.clock.advance(0.01) or bench.circuit.admit() for _ in range(1010)]
     assert sum(probe is not None for probe in probes) == 50 and bench.changes == ["open"]
-    bench.clock.advance(600)
-    assert sum(bench.circuit.admit() is not None for _ in range(100)) in (10, 11)
+    for _ in range(600):
+        bench.clock.advance(1)
+        assert bench.circuit.admit() is not None
+    assert sum(bench.circuit.admit() is not None for _ in range(100)) in (9, 10)
     assert bench.circuit.succeeded(next(filter(None, probes))) == "closed"
     assert bench.changes == ["open", "half-open", "closed"]
+
+
+def test_waiting_on_a_hung_backend_is_no_pause():
+    bench = Bench()
+    bench.play("x" * 10)
+    bench.clock.advance(3)
+    batch = [bench.circuit.admit() for _ in range(100)]
+    bench.clock.advance(5)
+    for permit in batch:
+        fail(bench, permit, 5, timed_out=True)
+    assert sum(bench.circuit.admit() is not None for _ in range(100)) in (10, 11)
+
+
+def test_a_whole_batch_goes_after_a_pause():
+    bench = Bench()
+    bench.play("x" * 10)
+    bench.clock.advance(3)
+    assert bench.play("x" * 100) == "open"
+    bench.clock.advance(0.21)
+    assert sum(bench.circuit.admit() is not None for _ in range(100)) <= 2
+    bench.clock.advance(3)
+    batch = [bench.circuit.admit() for _ in range(100)]
+    assert None not in batch and bench.circuit.succeeded(batch[-1]) == "closed"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda bench: bench.play("x"),
+        lambda bench: bench.circuit.open(),
+        lambda bench: bench.circuit.half_open(),
+        lambda bench: bench.circuit.close(),
+        lambda bench: bench.circuit.add_listener(pybreaker.CircuitBreakerListener()),
+        lambda bench: bench.circuit.configure(Breaker(min_calls=5)),
+    ],
+    ids=["failure", "open", "half_open", "close", "listener", "settings"],
+)
+def test_calls_bypass_the_rule_only_until_something_happens(change):
+    bench = Bench()
+    bench.play(".")
+    assert bench.circuit.healthy is bench.circuit.admit()
+    change(bench)
+    assert bench.circuit.healthy is None
+
+
+def test_answers_reach_the_rule_while_it_has_a_use_for_them():
+    remembering, counting, watched = Bench(), Bench(min_calls=5), Bench()
+    watched.circuit.add_listener(pybreaker.CircuitBreakerListener())
+    for bench, outcomes in [(remembering, "xxx."), (counting, "."), (watched, ".")]:
+        bench.play(outcomes)
+        assert bench.circuit.healthy is None
 
 
 def test_after_timeouts_a_call_with_much_more_time_is_a_probe():

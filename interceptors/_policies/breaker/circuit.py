@@ -60,6 +60,8 @@ class Circuit(pybreaker.CircuitBreaker):
         self._streams: dict[Permit, _Stream] = {}  # that may yet count as having stayed open, earliest first
         self._overloaded_until = -math.inf
         self._shared = Permit(object())  # by all calls of a closed period that need no tracking
+        self.healthy: Permit | None = None
+        """That permit, while `admit` would only return it and its success would change nothing."""
         self.configure(policy)
 
     def configure(self, policy: settings.Breaker) -> None:
@@ -84,8 +86,9 @@ class Circuit(pybreaker.CircuitBreaker):
     # pybreaker's own interface
 
     def add_listener(self, listener: pybreaker.CircuitBreakerListener) -> None:
-        super().add_listener(cast(pybreaker.CircuitBreakerListener, Shielded(listener, self._news)))
-        self._watched = True
+        with self._lock:
+            super().add_listener(cast(pybreaker.CircuitBreakerListener, Shielded(listener, self._news)))
+            self._watched, self.healthy = True, None
 
     @property
     def fail_counter(self) -> int:
@@ -118,6 +121,7 @@ class Circuit(pybreaker.CircuitBreaker):
     # Changes of state
 
     def _forget(self) -> None:
+        self.healthy = None
         self._rule = Outage() if self.adaptive else Thresholds(self.policy, self._clock())
         self._streams.clear()
 
@@ -131,7 +135,7 @@ class Circuit(pybreaker.CircuitBreaker):
         self._enter(CLOSED, None)
 
     def _enter(self, state: str, probes: SteadyProbes | TimedProbes | None) -> None:
-        self._probes = probes
+        self._probes, self.healthy = probes, None
         self._streams.clear()
         before = self.current_state
         {OPEN: super().open, HALF_OPEN: super().half_open, CLOSED: super().close}[state]()
@@ -225,6 +229,8 @@ class Circuit(pybreaker.CircuitBreaker):
             if not self._count_success(permit, self._clock()):
                 return None
             closed = was_open and self._probes is None
+            if self._probes is None and self._rule.at_rest and not self._watched:
+                self.healthy = self._shared
         if closed:
             self._tell()
         if self._watched:
@@ -260,8 +266,11 @@ class Circuit(pybreaker.CircuitBreaker):
             self._streams.pop(permit, None)
             self._credit_open_streams(now)
             probes = self._probes
+            if isinstance(probes, SteadyProbes):
+                probes.active_at = now  # callers that were all waiting on a hung backend have not paused
             replaced = isinstance(probes, TimedProbes) and permit not in probes.running
             counts = permit.period is (probes or self._shared.period) and not replaced
+            self.healthy = None
             tripped = counts and self._rule.failed(permit, now, failure)
             opens = tripped if probes is None else counts and isinstance(probes, TimedProbes)
             if opens and settings.has_fixed_wait(self.policy):

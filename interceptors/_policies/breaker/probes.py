@@ -8,6 +8,7 @@ from .settings import Breaker
 
 _INTERVAL = 0.2  # seconds between steady probes
 _SAVED = 10  # unused turns, so that a slow caller is hardly ever refused
+_PAUSE = 2.0  # seconds in which no call began or failed, after which the last failure says little
 _JITTER = 0.2
 _LONGEST_WAIT = 8  # times open_for
 _PROBE_LIFE = 10.0
@@ -22,19 +23,26 @@ class SteadyProbes:
 
     Callers with short deadlines could take every probe and fail on a healthy backend. So a call also goes if
     it has over twice the time of any that has timed out.
+
+    After a pause in the calls, the backend may have been back for long. So the calls of the next interval all
+    go, or a caller that sends in batches would lose most of its first batch after every outage.
     """
 
     def __init__(self, now: float, random: Random, timed_out: float | None) -> None:
         self._random = random
         self._longest_tried = timed_out
         self._latest: Permit | None = None
+        self.active_at = self._all_go_until = now
         self.due = now + _jittered(_INTERVAL, random)
 
     def admit(self, now: float, timeout: float) -> Permit | None:
+        if now - self.active_at > _PAUSE:
+            self._all_go_until = now + _INTERVAL
+        self.active_at = now
         if self._longest_tried is not None and timeout > 2 * self._longest_tried:
             self._longest_tried = timeout
         elif now < self.due:
-            return None
+            return Permit(self) if now < self._all_go_until else None
         self.due = min(now, max(self.due, now - _SAVED * _INTERVAL)) + _jittered(_INTERVAL, self._random)
         self._latest = Permit(self, probe=True)
         return self._latest

@@ -40,6 +40,11 @@ class Outage:
         self._longest = 0.0  # of recent runs, fading
         self._in_flight: dict[Permit, _Sent] = {}  # calls sent during this run, oldest first
 
+    @property
+    def at_rest(self) -> bool:
+        """No run is going on or remembered, so an answer changes nothing."""
+        return not (self.run or self._longest)
+
     def sent(self, permit: Permit, now: float) -> None:
         """Needed only during a run, so a healthy method tracks nothing."""
         self._in_flight[permit] = _Sent(now, self.run)
@@ -48,7 +53,7 @@ class Outage:
         self._in_flight.pop(permit, None)
 
     def succeeded(self, now: float) -> None:
-        if self.run or self._longest:
+        if not self.at_rest:
             fade = min((now - self._answered) / _MEMORY_SECONDS, 1 / _MEMORY_ANSWERS)
             longest = max(self.run, self._longest * math.exp(-fade))
             self._longest, self._answered = longest if longest >= 1 else 0.0, now
@@ -85,6 +90,8 @@ class Outage:
 
 class Thresholds:
     """The rule of written settings: a failure rate over a window, or a fixed number of failures in a row."""
+
+    at_rest = False  # every answer counts toward the rate
 
     def __init__(self, policy: Breaker, now: float) -> None:
         self.run = 0
