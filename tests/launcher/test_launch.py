@@ -242,7 +242,8 @@ if __name__ == "__main__":
     assert program.wait() == 0 and "skipping fork" not in program.errors
 
 
-@pytest.mark.parametrize("worker", ["--preload", pytest.param("-kgevent", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("worker", ["--preload", "-kgevent"])
 def test_gunicorn_workers(launch, backend, status, worker):
     source = """
 import os, grpc

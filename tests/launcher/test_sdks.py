@@ -45,6 +45,7 @@ def pubsub():
     server.stop(0)
 
 
+@pytest.mark.slow
 @needs("google.pubsub_v1")
 def test_pubsub(launch, pubsub):
     source = """
@@ -110,6 +111,7 @@ def etcd(tmp_path):
         yield client.rpartition(":")[2]
 
 
+@pytest.mark.slow
 @needs("aetcd")
 def test_etcd(launch, etcd):
     source = """
