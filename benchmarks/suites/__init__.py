@@ -10,6 +10,7 @@ NAMES = (
     "spike",
     "retries",
     "throttle",
+    "replicas",
     "cost",
     "scaling",
 )
