@@ -17,6 +17,10 @@ from ._format import Outcome
 from ._run import AsyncContext, PlainContext, Run, SyncContext
 
 
+class _Aborted(grpc.aio.AbortError):
+    """Stops a plain `def` handler where grpcio's `abort` did not raise, as in its older releases."""
+
+
 def on_thread(call: KeyedCall, *, aio: bool) -> Callable[[Any, Any], Any]:
     """For a sync server, and for a plain `def` handler of an aio server."""
 
@@ -37,18 +41,18 @@ def on_thread(call: KeyedCall, *, aio: bool) -> Callable[[Any, Any], Any]:
         def send_abort() -> None:
             _wait_on_thread(call, call.keep(run, ended=False))
             try:
-                if call.answer.caller_left():  # grpcio has freed the call
-                    raise grpc.aio.AbortError("Locally aborted.")
-                context.abort(run.code, run.details)
+                if not call.answer.caller_left():  # or grpcio has freed the call
+                    context.abort(run.code, run.details)
             finally:
                 call.answer.aborted()
+            raise _Aborted("Locally aborted.")
 
         noting = PlainContext(context, run, send_abort) if aio else SyncContext(context, run)
         with call.renewing(), run.watching():
             run.response = call.behavior(request, noting)
         _wait_on_thread(call, call.keep(run))
         call.returning(run)
-        return run.result()
+        return None if isinstance(run.error, _Aborted) else run.result()
 
     return deduplicated
 

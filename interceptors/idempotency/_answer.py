@@ -83,10 +83,10 @@ class Answer:
     def prepare(self, outcome: Outcome) -> None:
         """Comes before returning the outcome's message, or aborting with its status."""
         self._set_trailers(outcome)
+        if outcome.details and outcome.code is _Code.OK:
+            self.context.set_details(outcome.details)
         if outcome.final and outcome.code is _Code.OK:
             self._replay = outcome
-            if outcome.details:
-                self.context.set_details(outcome.details)
         elif outcome.final and self._task is None:  # an aio server sends an abort's status at once
             _grpcio.fix_status(self.context, outcome.code, outcome.details, partial(_merged, outcome))
 

@@ -192,7 +192,7 @@ def test_authentication_still_comes_first(bank, kind):
 
     async def authenticates(inner, request, context):
         if not next(allowed):
-            await done(context.abort(StatusCode.UNAUTHENTICATED, "who?"))
+            return await done(context.abort(StatusCode.UNAUTHENTICATED, "who?"))
         return await inner()
 
     server = bank(receipt, interceptor(kind, authenticates), once())
