@@ -20,7 +20,7 @@ _NEVER_HEAL = {"INVALID_ARGUMENT", "ALREADY_EXISTS", "PERMISSION_DENIED", "OUT_O
 
 
 def conflicts(side: str, table: Table) -> Iterator[tuple[Place, str]]:
-    """Each is reported once, at the key whose own field brings it about."""
+    """Each conflict is reported once, at the key that sets one of the fields involved."""
     for key in table.policies:
         resolved = table.resolve(key)
         for rule in (_retry, _hedge, _breaker, _limits):

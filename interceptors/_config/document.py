@@ -68,10 +68,10 @@ def _is_capitalised(name: object) -> bool:
 
 
 def _unquoted(name: object, content: object) -> list[str] | None:
-    """TOML reads [server.shop.Orders] as tables within tables. Returns the rest of such a name."""
+    """TOML reads an unquoted [server.shop.Orders] as nested tables. Returns the rest of such a name."""
     parts = [name]
     while isinstance(content, Mapping) and len(parts) < _MOST_NAME_PARTS:
-        ends_here = _is_capitalised(name) and not any(map(_is_capitalised, content))  # as a service's is
+        ends_here = _is_capitalised(name) and not any(map(_is_capitalised, content))  # like a service
         if not content or any(map(_is_field, content)) or ends_here:
             return [spelling.key(part).strip('"') for part in parts]
         name, content = next(iter(content.items()))

@@ -14,7 +14,7 @@ from .policy import ClientPolicy, Policy, ServerPolicy
 
 SIDES: dict[str, type[Policy]] = {"server": ServerPolicy, "client": ClientPolicy}
 
-# Here None asks for the default, so `false` would not do what it says.
+# For these fields None means the default, so a file may not write `false` for them.
 _NEVER_OFF = ("max_queue", "max_share", "burst", "codes")
 
 

@@ -16,7 +16,7 @@ from .spelling import Place
 
 Path: TypeAlias = str | os.PathLike[str]
 
-# What a line that TOML rejects looks like, and the fix. The first match wins.
+# Patterns for a line that TOML rejects, each with its fix. The first match wins.
 _SLIPS = (
     (r"[\u2018\u2019\u201c\u201d]", 'Use straight quotes (")'),
     (r"^\s*\[\s*(server|client)\.([^\"'\]]*[/*][^\"'\]]*)\]", r'Put the key in quotes: [\1."\2"]'),

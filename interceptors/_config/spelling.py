@@ -1,4 +1,4 @@
-"""Values and places, written as a policy file would have them."""
+"""Writes values, and paths to them (a `Place`), as they would stand in a policy file."""
 
 from __future__ import annotations
 

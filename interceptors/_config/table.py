@@ -29,7 +29,7 @@ class Resolved:
 
     method: str  # pkg.Service/Method
     values: dict[str, Any]
-    keys: dict[str, str]  # the key that set each field; a default has none
+    keys: dict[str, str]  # the key that set each field, unless the field has its default
 
     @property
     def service(self) -> str:

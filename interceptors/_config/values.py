@@ -114,7 +114,7 @@ def _table(place: Place, kind: type, written: Mapping[Any, Any], notes: list[tup
 
 
 def make(place: Place, kind: type, settings: dict[str, Any], written: Mapping[Any, Any]) -> Any:
-    """Leaves the checks to the class, and words its complaint in the file's terms."""
+    """Makes a settings object. If its own checks fail, their error is reworded in the file's terms."""
     try:
         return kind(**settings)
     except checks.PolicyError as error:

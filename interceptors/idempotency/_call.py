@@ -198,7 +198,7 @@ class KeyedCall:
     def keep(self, run: Run, *, ended: bool = True) -> Future[None]:
         """Stores the handler's outcome, or frees the key. The caller is answered once the future is done."""
         outcome = run.outcome(self.answer.serializer)
-        # Within a guard, x-refused can only be the handler's own words. Outside one, it is the guard's.
+        # Inside a guard, x-refused can only be the handler's. Outside one, it marks the guard's refusal.
         trailer = dict(outcome.trailers).get(_wire.REFUSED)
         refused = self._inbound is None and _wire.parse_refused(trailer, self.method)
         if outcome.code is not _Code.OK and (refused or not run.committed):

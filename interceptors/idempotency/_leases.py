@@ -70,7 +70,7 @@ class UnsureClaims:
             try:
                 if monotonic() < until:
                     self._store._release(claim)
-            except Exception:  # the calls that are being refused log it
+            except Exception:  # the refused calls already log the outage
                 self._soon()
                 return
             with self._lock:

@@ -11,7 +11,7 @@ from ._sql import supported
 
 _EXAMPLES = "postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
 # A relay must notice a server that has vanished. Keepalives probe only once all that was sent is
-# acknowledged. A query sent into the void needs tcp_user_timeout, or Linux resends it for 15 minutes.
+# acknowledged. A query that gets no reply needs tcp_user_timeout, or Linux resends it for 15 minutes.
 _PSYCOPG = {
     "connect_timeout": 10,
     "keepalives_idle": 10,

@@ -40,7 +40,7 @@ _instruments_of = functools.lru_cache(maxsize=16)(_Instruments)
 
 
 class RelayMetrics:
-    """Reports while it is entered."""
+    """Reports a relay's metrics for the length of a `with` block."""
 
     def __init__(
         self, provider: metrics.MeterProvider | None, table: str, read: Callable[[], OutboxStatus | None]

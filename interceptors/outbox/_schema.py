@@ -80,7 +80,7 @@ class Schema:
             connection.execute(CreateTable(self.table, if_not_exists=True))
             for index in self.table.indexes:
                 connection.execute(CreateIndex(index, if_not_exists=True))
-            connection.execute(CreateTable(self.version, if_not_exists=True))  # last: it vouches for the rest
+            connection.execute(CreateTable(self.version, if_not_exists=True))  # last: if it exists, all do
             _sql.insert_once(connection, self.version, version=VERSION)
         self.check(connection)
 

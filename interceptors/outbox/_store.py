@@ -1,8 +1,8 @@
 """How relays share the table.
 
 A relay always sends a stream (a topic and key) from its oldest waiting event on. That alone makes events
-first appear in order, whatever other relays do. Holds only save duplicates: a relay puts one on the first
-event of each stream it takes, and others leave that stream alone until it lapses.
+first appear in order, whatever other relays do. A hold is a lease that only avoids duplicates: a relay puts
+one on the first event of each stream it takes, and others leave that stream alone until it expires.
 
 There is no cursor, so an event that commits late is simply found later. Every statement commits by
 itself, so a relay that stalls holds no lock.
@@ -71,7 +71,7 @@ class Store:
             same_event = c.id == sa.bindparam("ids", type_=JSONB).op("->>")(sa.cast(c.position, sa.Text))
         chosen = sa.and_(at_positions, same_event)
         # A scalar subquery stays one index probe for each row. NOT EXISTS becomes a join, whose plan
-        # hangs on statistics that a queue outruns. And PostgreSQL expects `!=` to pass most rows, but
+        # needs fresh statistics, which a queue lacks. And PostgreSQL expects `!=` to pass most rows, but
         # `IS NULL` so few that it would spend 300 ms compiling each claim.
         hold = sa.select(sa.literal_column("1", sa.Integer)).where(
             other.stream == c.stream,
