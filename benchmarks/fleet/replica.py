@@ -33,11 +33,12 @@ class _Replica(grpc.GenericRpcHandler):
         self.arrivals: dict[str, list[float]] = defaultdict(list)
         self._random = random.Random(seed)
         self._free_at: dict[str, float] = defaultdict(float)
+        self._handlers: dict[str, Any] = {}
         self._guard = ServerGuard()
         self._holder: grpc.aio.Channel | None = None
 
-    async def start(self) -> int:
-        self._server = grpc.aio.server(None, [self], [self._guard.aio_interceptor()])
+    async def start(self, guarded: bool) -> int:
+        self._server = grpc.aio.server(None, [self], [self._guard.aio_interceptor()] if guarded else [])
         self._port = self._server.add_insecure_port(address(0))
         await self._server.start()
         return self._port
@@ -45,7 +46,9 @@ class _Replica(grpc.GenericRpcHandler):
     def service(self, handler_call_details: Any) -> Any:
         method = handler_call_details.method
         self.arrivals[method].append(time.monotonic())
-        return grpc.unary_unary_rpc_method_handler(partial(self._work, method))
+        if method not in self._handlers:
+            self._handlers[method] = grpc.unary_unary_rpc_method_handler(partial(self._work, method))
+        return self._handlers[method]
 
     async def _work(self, method: str, request: bytes, context: Any) -> bytes:
         fault, draw = self.fault, self._random
@@ -85,11 +88,11 @@ _running: list[_Replica] = []
 _echoes: list[grpc.Server] = []
 
 
-def start(seed: str) -> int:
+def start(seed: str, guarded: bool) -> int:
     gc.collect()
     gc.freeze()  # or a full collection would stall every call for a tenth of a second
     _running.append(_Replica(seed))
-    return on_loop(_running[-1].start())
+    return on_loop(_running[-1].start(guarded))
 
 
 def turn(fault: str) -> None:

@@ -93,7 +93,9 @@ async def _run(lab: Lab, setup: Setup, names: list[str], seed: int, *, alike: bo
     """Contenders that are `alike` get the same arrivals."""
     replicas = [lab.hosts[n] for n in range(setup.size)]
     clients = [lab.hosts[_CALLERS + n] for n in range(len(names))]
-    ports = await asyncio.gather(*(host(replica.start, f"{seed} {n}") for n, host in enumerate(replicas)))
+    ports = await asyncio.gather(
+        *(host(replica.start, f"{seed} {n}", setup.fault == REFUSES) for n, host in enumerate(replicas))
+    )
     async with contextlib.AsyncExitStack() as stack:
         targets = dict.fromkeys(names, ports)
         if HAPROXY in names:
@@ -146,7 +148,7 @@ async def _costs(lab: Lab) -> list[Record]:
     ports = tuple(await lab.hosts[0](replica.echo, max(RATIO)))
 
     async def turn(kind: str, name: str, size: int, seed: int) -> Record:
-        return {"cpu": await lab.hosts[_CALLERS](callers.cpu, kind, name, ports[:size], 100)}
+        return {"cpu": await lab.hosts[_CALLERS](callers.cpu, kind, name, ports[:size], 40)}
 
     cells: dict[Key, Cell] = {
         (f"{_COST}/{kind}", name, str(size)): partial(turn, kind, name, size)
@@ -155,7 +157,7 @@ async def _costs(lab: Lab) -> list[Record]:
     }
     for cell in [*cells.values()] * 5:  # to connect to every replica
         await cell(0)
-    return await lab.interleave(cells, 30, select=False)
+    return await lab.interleave(cells, 25, select=False)
 
 
 def tables(cells: dict[Key, Rounds]) -> list[Table]:
