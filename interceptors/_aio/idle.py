@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Generator
+from functools import partial
 from time import monotonic
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from .._client.idle import Watch
 from .._policies.idle import SERVER
 from .._refusals import Metadatum
 from .outcomes import Ended
+from .waiting import later_on
 
 
 def send_watched(
@@ -26,7 +28,7 @@ def send_watched(
     """Like `send`, it returns a call, or an interceptor's coroutine."""
     watch = _Watch(call)
     if call.shape == REQUEST_STREAM:
-        watch.producing = True
+        watch.producing, watch.writes = True, request is None
         if request is not None:
             request = (watch.async_requests if isinstance(request, AsyncIterable) else watch.requests)(
                 request
@@ -36,13 +38,14 @@ def send_watched(
 
 
 class _Watch(Watch):
+    writes = False  # the caller uses `write`, and not an iterator
     reader: asyncio.Task[Any] | None = None  # that read last
     writer: asyncio.Task[Any] | None = None  # that waits in `write`
 
     def follow(self, rpc: Any, loop: asyncio.AbstractEventLoop) -> Any:
         assert self._plan.idle_timeout is not None
         self.rpc, self.responds_once = rpc, isinstance(rpc, aio.StreamUnaryCall)
-        self.start_timer(self._plan.idle_timeout, monotonic, loop.call_later)
+        self.start_timer(self._plan.idle_timeout, monotonic, partial(later_on, loop))
         with contextlib.suppress(NotImplementedError):  # an interceptor beneath us has answered by itself
             rpc.add_done_callback(lambda _: self.stop_timer())
         return _Watched(self)
@@ -75,7 +78,9 @@ class _Watch(Watch):
             self.moved, self.producing = monotonic(), False
 
     async def read(self, read: Callable[[], Awaitable[Any]]) -> Any:
-        self.moved, self.reading, self.reader = monotonic(), True, asyncio.current_task()
+        self.moved, self.reading = monotonic(), True
+        if self.writes:
+            self.reader = asyncio.current_task()
         try:
             return await read()
         except (Exception, asyncio.CancelledError):

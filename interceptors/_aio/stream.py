@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 from time import monotonic
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from .. import _grpcio, _threads, _wire
 from .._server.call import ServerCall
 from .._server.stream import Stream
 from .contexts import AsyncContext, PlainContext
+from .waiting import later_on
 
 _ABORTING: set[asyncio.Task[None]] = set()  # a loop holds its tasks weakly
 
@@ -31,7 +33,9 @@ class AioStream(Stream):
     def watch(self) -> None:
         """Starts the idle timeout, on the loop."""
         if self._plan.idle_timeout is not None and not self.closed:
-            self.start_timer(self._plan.idle_timeout, monotonic, asyncio.get_running_loop().call_later)
+            self.start_timer(
+                self._plan.idle_timeout, monotonic, partial(later_on, asyncio.get_running_loop())
+            )
 
     def close(self) -> None:
         super().close()

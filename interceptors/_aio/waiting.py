@@ -1,10 +1,13 @@
-"""Lets a task wait for a gate, which may be opened from any thread."""
+"""Lets a loop wait for what another thread does: a gate that opens, or a timer."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import math
+from collections.abc import Callable
+
+from .. import _threads
 
 
 class Signal:
@@ -31,3 +34,13 @@ class Signal:
         finally:
             if timer is not None:
                 timer.cancel()
+
+
+def later_on(loop: asyncio.AbstractEventLoop, delay: float, job: Callable[[], None]) -> _threads.Timer:
+    """Like `loop.call_later`, whose timers make each turn of the loop dearer while they are set."""
+
+    def hand_over() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(job)
+
+    return _threads.later(delay, hand_over)
