@@ -19,6 +19,7 @@ from ..echo import (
     TRACING,
     UNARY,
     UP,
+    WATCHED,
 )
 from ..lab import Cell, Key, Lab, Record, Rounds
 from ..tables import HAND, KIT, NATIVE, PLAIN, Column, Table, percent
@@ -31,7 +32,7 @@ SIDES = {
     "aio server": (DEFAULTS, SDK, TRACING, OFFICIAL, HAND),
 }
 _ON_STREAMS = (PLAIN, DEFAULTS, AS_INTERCEPTOR, AS_AIO_INTERCEPTORS, SDK)
-_ROUNDS = {UNARY: 50, TIMED: 50, DOWN: 25, UP: 25}  # streams have no target, so they need less precision
+_ROUNDS = {UNARY: 50, TIMED: 50, DOWN: 40, UP: 40}
 _MEASURED, _PEER = 0, 1  # hosts
 
 RATIO = {mode: Column(mode, "{:.2f}x", -1, 0.04) for mode in (UNARY, TIMED, DOWN, UP)}
@@ -45,6 +46,7 @@ async def measure(lab: Lab) -> list[Record]:
     for side, contenders in SIDES.items():
         for mode, rounds in _ROUNDS.items():
             names = [name for name in available(*contenders) if mode in (UNARY, TIMED) or name in _ON_STREAMS]
+            names += [WATCHED] if mode in (DOWN, UP) else []
             if names := [name for name in names if lab.wants((side, name, mode))]:
                 cells: dict[Key, Cell] = {
                     (f"{side}/{mode}", name): await contender(lab, side, name, mode)
@@ -90,7 +92,7 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
     for side in SIDES:
         most = 1.12 if side == "aio client" else 1.15
         table.require(f"Cost on the {side}", [DEFAULTS], [RATIO[UNARY], RATIO[TIMED]], "at most", most, side)
-    return [table, *_tracing(cells)]
+    return [table, *_tracing(cells), *_idle_timeout(cells)]
 
 
 def _tracing(cells: dict[Key, Rounds]) -> list[Table]:
@@ -104,4 +106,18 @@ def _tracing(cells: dict[Key, Rounds]) -> list[Table]:
             noise = max(error, table.rows.get((side, name), {}).get(NOISE, 0))
             table.put(side, name, {over[mode]: ratio, NOISE: noise})
     table.require("Cost of tracing", [TRACING], [*over.values()], "at most", 1.05)
+    return [table] if table.rows else []
+
+
+def _idle_timeout(cells: dict[Key, Rounds]) -> list[Table]:
+    """A message's cost as a ratio to that under the same guard without the setting."""
+    over = {mode: Column(f"{mode}, to {DEFAULTS}", "{:.2f}x") for mode in (DOWN, UP)}
+    table = Table("Cost of an idle timeout", [*over.values(), NOISE])
+    for (setup, name), rounds in cells.items():
+        if name == WATCHED and (setup, DEFAULTS) in cells:
+            side, mode = setup.split("/")
+            ratio, error = stats.ratio(rounds.each("cpu"), cells[setup, DEFAULTS].each("cpu"))
+            noise = max(error, table.rows.get((side, name), {}).get(NOISE, 0))
+            table.put(side, name, {over[mode]: ratio, NOISE: noise})
+    table.require("Cost of an idle timeout", [WATCHED], [*over.values()], "at most", 1.05)
     return [table] if table.rows else []
