@@ -22,6 +22,7 @@ _LIFT_AFTER = 1.0
 _COMPUTING_ROUND = 2.5
 _FULL, _ROOMY = 0.75, 0.5  # shares of the time for which handlers hold the interpreter
 _DEARER = 4  # times the work
+_THREADS_BUSY = "threads_busy"
 
 
 class Change(NamedTuple):
@@ -39,7 +40,7 @@ class Shedder:
         self.threads: int | None = None  # in a sync server's own pool
         self.changes: list[Change] = []  # for the gate to pass on
         self.interpreter_full = False
-        self.limited: dict[Lane, None] = {}
+        self.limited: dict[Lane, str] = {}  # with the evidence for each
         self._lanes: dict[str, Lane] = {}
         self.running = 0  # the calls of all methods that count
         self._pooled = 0  # running unary calls of methods that have no limit
@@ -169,14 +170,15 @@ class Shedder:
         history, deadline, throughput = lane.history, lane.deadline, lane.history.throughput(now)
         baseline = min(history.baseline * (1 if history.settled else 2) or math.inf, deadline / 4)
         fits = max(2, throughput * deadline / 3)  # with room for a throughput that was overestimated
+        long_queue = min(throughput * deadline / 4, throughput + 2 * lane.running)
         if history.misses_deadlines() and not self._waits_behind_another(lane):
             self._start(lane, now, "missed_deadlines", max(fits, min(lane.running / 2, 8)), baseline)
         elif history.falls_behind(now, lane.running, deadline) and history.queue_grows(now):
             if not self._waits_behind_another(lane):
                 self._start(lane, now, "growing_backlog", fits, baseline, doubted=True)
-        elif self.threads and lane.line.size > min(throughput * deadline / 4, throughput + 2 * lane.running):
+        elif self.threads and lane.limit is None and lane.line.size > long_queue:
             baseline = baseline if history.queue_grows(now) else deadline / 4
-            self._start(lane, now, "threads_busy", self.threads, baseline)
+            self._start(lane, now, _THREADS_BUSY, self.threads, baseline)
 
     def _waits_behind_another(self, lane: Lane) -> bool:
         """Whether a method that does far more work is as slow. If they share a resource, that one yields."""
@@ -190,8 +192,9 @@ class Shedder:
         value = max(self.policy.min_limit, value)
         start = Reading(throughput * latency, latency) if doubted else None
         lane.limit, lane.slots, lane.needed_at = Limit(now, value, baseline, start), round(value), now
-        self.limited[lane] = None
-        self._pooled -= 0 if lane.streams else lane.running
+        if lane not in self.limited and not lane.streams:
+            self._pooled -= lane.running
+        self.limited[lane] = evidence
         figures = (
             f"{lane.running} calls running and {lane.line.size} waiting, {throughput:.0f} answers a second, "
             f"latency {latency * 1000:.0f} ms, deadline {lane.deadline * 1000:.0f} ms"
@@ -210,6 +213,8 @@ class Shedder:
             lane.slots = round(limit.value)
         elif limit.start is not None:
             self._reconsider(lane, limit.start, now)
+        elif self.limited[lane] == _THREADS_BUSY and lane.due(now):
+            self._weigh(lane, now)  # the threads themselves may be far too many
 
     def _tolerable(self, lane: Lane) -> float:
         """The longest latency that a limit may cause. It leaves a margin if more urgent calls share it."""

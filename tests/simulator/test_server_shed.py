@@ -62,8 +62,9 @@ def test_it_answers_what_no_guard_does_on_each_healthy_kind(kind, name):
 @pytest.mark.parametrize("timeout", [0.3, 2, 10])
 @pytest.mark.parametrize("calm", [False, True])
 def test_goodput_is_back_within_five_deadlines(kind, factor, timeout, calm):
-    workload, span = kinds.overload(0, factor, timeout, calm=calm)
-    assert Server(workload, kind, Shed()).run().utilization(span, kinds.SIZE) >= 0.9
+    for seed in range(2):
+        workload, span = kinds.overload(seed, factor, timeout, calm=calm)
+        assert Server(workload, kind, Shed()).run().utilization(span, kinds.SIZE) >= 0.9
     assert Server(workload, kind).run().utilization(span, kinds.SIZE) < 0.5
 
 
