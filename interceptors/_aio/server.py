@@ -71,6 +71,7 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
             at = call.likely_deadline()
             if at is None or at > monotonic():  # an expired call uses no token
                 admission.check_rate()
+            admission.blind = True
             await serving.wait_for_slot(admission, at, unread=True)
             if admission.refused is not None and plan.enforce:
                 return with_behavior(handler, plain.refuser)

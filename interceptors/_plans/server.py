@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import threading
 import time
@@ -98,6 +99,7 @@ class ServerPlan(Plan):
             self.shared = _shared_limit(self.buckets.policy, resolved.keys["rate_limit"], states)
 
         shed: Shed | None = values["shed"]
+        self.last_timeout = math.inf  # of a call that could not tell its own while it waited
         self.reviews: Reviews | None = None  # set if it sheds
         if shed is not None and (gate := self.gate) is not None:
             self.reviews = states.get("reviews", self.compartment, gate, lambda: Reviews(gate))

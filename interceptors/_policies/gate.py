@@ -106,6 +106,8 @@ class Gate:
         )
 
     def snapshot(self) -> dict[str, Any]:
+        if self._shedder is not None and self._shedder.limited:
+            self.review()  # with no calls, nothing else would end a limit
         with self._lock:
             state: dict[str, Any] = {"in_use": self.running, "limit": self._slots(), "waiting": self.waiting}
             if self._sheds and self._shedder is not None:

@@ -47,8 +47,9 @@ class History:
         self.latency = 0.0  # a quick moving average
         self.baseline = 0.0  # the latency when nothing queues: it falls readily and rises slowly
         self.settled = False  # until then it rests on the first few answers, which are the quick ones
+        self.calm = Reading(0.0, 0.0)  # how it ran when the baseline last moved
         self._last_mean = 0.0
-        self._calm = _Bucket(-math.inf)  # the answers since the baseline last moved
+        self._since = _Bucket(-math.inf)  # the answers since the baseline last moved
 
     def record(self, now: float, ticket: Ticket, behind: int, running: int, *, late: bool, cut: bool) -> None:
         """Takes a call that `behind` others were admitted after. If `cut`, its deadline ended it."""
@@ -65,21 +66,21 @@ class History:
         bucket.seconds += latency
 
     def learn_baseline(self, now: float, latency: float) -> None:
-        calm = self._calm
-        calm.answers += 1
-        calm.seconds += latency
-        mean = calm.seconds / calm.answers
-        if calm.first == -math.inf:  # the first calls, which found the service empty
+        since = self._since
+        since.answers += 1
+        since.seconds += latency
+        mean = since.seconds / since.answers
+        if since.first == -math.inf:  # the first calls, which found the service empty
             self.baseline = self._last_mean = mean
-            if calm.answers >= 4:
-                self._calm = _Bucket(now)
-        elif calm.answers >= _RECENT and now - calm.first >= max(0.25, mean):
+            if since.answers >= 4:
+                self._since = _Bucket(now)
+        elif since.answers >= _RECENT and now - since.first >= max(0.25, mean):
             if mean < _STEADY * self._last_mean:  # one that still climbs may be a queue that builds
                 weight = 1 if not self.settled else 0.1 if mean > self.baseline else 0.3
                 self.baseline += weight * (mean - self.baseline)
-                self.settled = True
+                self.settled, self.calm = True, Reading(since.seconds / (now - since.first), self.baseline)
             self._last_mean = mean
-            self._calm = _Bucket(now)
+            self._since = _Bucket(now)
 
     def is_known(self) -> bool:
         return len(self._recent) >= _FEWEST / 2

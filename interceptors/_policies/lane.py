@@ -14,7 +14,7 @@ from .line import Line, Ticket
 
 ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
 
-_LONGEST_DEADLINE = 60.0  # a longer one is as good as none
+LONGEST_DEADLINE = 60.0  # a longer one is as good as none
 _PATIENCE = 2.0  # or ten baseline latencies: it stands in for the deadline of calls that have none
 _STANDING_QUEUE = 16  # and one for each slot, so that chance does not empty it and leave a slot idle
 
@@ -35,13 +35,14 @@ class Lane:
         self.deadline = 0.0  # the usual one, in seconds
         self.burnt = 0.0  # the usual seconds for which a call holds the interpreter
         self.needed_at = 0.0  # when the limit last made a call wait
+        self.answered_at = -math.inf
         self._judged_at = -math.inf
         self._backlog = Backlog()
         self._stood: dict[int, tuple[float, int]] = {}  # for a priority: since when, and its size then
 
     def arrived(self, ticket: Ticket, now: float) -> None:
         deadline = max(ticket.timeout, 0.001)
-        if deadline > _LONGEST_DEADLINE:
+        if deadline > LONGEST_DEADLINE:
             deadline = max(_PATIENCE, 10 * (self.limit or self.history).baseline)
         # A geometric mean, which neither a few very short deadlines nor a few very long ones can swing.
         self.deadline = self.deadline * (deadline / self.deadline) ** 0.1 if self.deadline else deadline
@@ -90,7 +91,7 @@ class Lane:
 
     def _stands(self, oldest: Ticket, now: float, *, alone: bool) -> bool:
         waited = now - oldest.arrived
-        if oldest.timeout > _LONGEST_DEADLINE:
+        if oldest.timeout > LONGEST_DEADLINE:
             return waited > _PATIENCE / 4 and self._backlog.keeps_growing()
         deadline, calls = max(oldest.timeout, self.deadline), self.running + self.line.size
         if alone and self.limit is not None and self.line.size > _STANDING_QUEUE:

@@ -37,8 +37,15 @@ class Reading(NamedTuple):
 class Limit:
     """It moves once a round. A round begins when calls admitted under the present value have begun to end."""
 
-    def __init__(self, now: float, value: float, baseline: float, start: Reading | None) -> None:
-        """`start` is how the method did with no limit, if that evidence is open to doubt."""
+    def __init__(
+        self, now: float, value: float, baseline: float, start: Reading | None, calm: Reading
+    ) -> None:
+        """`start` is how the method did with no limit, if that evidence is open to doubt.
+
+        `calm` is how it did before the trouble began.
+        """
+        self._calm = calm
+        self._hung = self._restored = False
         self.value = value
         self.baseline = baseline
         self.start = start  # until the first round has ended
@@ -78,6 +85,23 @@ class Limit:
         # In a queue each latency is the sum of several calls' work, which hides how much those vary.
         return calls >= _MOST or spread * (1 if calls >= _MOST / 2 else 4) / (calls - 3) < _PRECISION**2
 
+    def restore(self, now: float, call: Reading) -> bool:
+        """When a backend that hung is as quick as before, it gets its earlier concurrency back at once.
+
+        `call` has just ended, with the concurrency at which it was admitted. True if the limit moved.
+        """
+        calm = self._calm
+        if call.latency > _LARGE * calm.latency:
+            # No queue explains a call that was late among no more calls than usual.
+            self._hung |= not call.in_time and call.concurrency <= calm.concurrency
+            return False
+        if self._restored or not self._hung or not call.in_time or self.value >= calm.concurrency:
+            return False
+        self.value, self.baseline, self._before = HEADROOM * calm.concurrency, calm.latency, None
+        self._restored, self._hopeless = True, False
+        self._begin_round(now, changed=True)
+        return True
+
     def adjust(self, now: float, deadline: float, slowest: float, least: int) -> None:
         """Moves the limit, never under `least`.
 
@@ -89,6 +113,7 @@ class Limit:
         self._hopeless = reading.in_time < 0.1
         if self._hopeless:  # such latencies may be only the deadline, so they say nothing of the baseline
             self.value, self._before = max(min(self.value, 2), self.value / 2), None
+            self._restored = False
         else:
             self._move(reading, deadline, slowest, least)
         self.value = max(self.value, least)

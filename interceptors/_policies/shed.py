@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from .. import _checks as checks
 
@@ -16,7 +16,7 @@ class _Default(int):
 _MOST_THREADS = _Default(1000)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, eq=False)
 class Shed:
     """Refuses what a service cannot serve, lowest priority first, with no number to tune.
 
@@ -28,7 +28,6 @@ class Shed:
     max_memory: float | None
     min_limit: int
     max_limit: int
-    _capped: bool = field(init=False, repr=False)
 
     def __init__(
         self,
@@ -44,11 +43,19 @@ class Shed:
         checks.whole("Shed.max_limit", max_limit, 1, NO_LIMIT)
         checks.whole("Shed.min_limit", min_limit, 1, max_limit)
         checks.freeze(self, max_cpu=max_cpu, max_memory=max_memory, min_limit=min_limit, max_limit=max_limit)
-        checks.freeze(self, _capped=not isinstance(max_limit, _Default))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shed) and self._settings() == other._settings()
+
+    def __hash__(self) -> int:
+        return hash(self._settings())
+
+    def _settings(self) -> tuple[object, ...]:
+        return self.max_cpu, self.max_memory, self.min_limit, self.max_limit, type(self.max_limit)
 
 
 def most_calls(policy: Shed, threads: int | None) -> int:
     """How many calls may ever run at once, on a server with a pool of `threads`, or on aio with None."""
-    if policy._capped:
+    if not isinstance(policy.max_limit, _Default):
         return policy.max_limit
     return NO_LIMIT if threads is None else max(int(policy.max_limit), threads)

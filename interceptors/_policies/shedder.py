@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from .lane import Lane
+from .lane import LONGEST_DEADLINE, Lane
 from .limit import HEADROOM, Limit, Reading
 from .line import Ticket
-from .shed import Shed
+from .shed import Shed, most_calls
 
 QUIET_AFTER = 0.5  # of silence, from a stream or a caller that has yet to send its request
 LONG_BURN = 0.002  # seconds for which one call holds the interpreter
@@ -21,8 +21,9 @@ _STUCK_AFTER = 0.1  # or five latencies
 _LIFT_AFTER = 1.0
 _COMPUTING_ROUND = 2.5
 _FULL, _ROOMY = 0.75, 0.5  # shares of the time for which handlers hold the interpreter
+_CONTENDED = 1.3  # times the baseline latency
 _DEARER = 4  # times the work
-_THREADS_BUSY = "threads_busy"
+THREADS_BUSY = "threads_busy"
 
 
 class Change(NamedTuple):
@@ -32,6 +33,11 @@ class Change(NamedTuple):
     limit: int | None  # None if it has ended
     evidence: str
     figures: str
+
+
+def _expects_a_message(ticket: Ticket) -> bool:
+    """A stream with a near deadline may be a request for work. With none it may wait for events for ever."""
+    return ticket.streams and ticket.timeout <= LONGEST_DEADLINE
 
 
 class Shedder:
@@ -64,9 +70,11 @@ class Shedder:
         if lane.limit is not None:
             if lane.running >= lane.slots:
                 return False
+            if not lane.running or lane.history.latency < _CONTENDED * lane.limit.baseline:
+                return True
             # Overloaded methods may share a resource, so one's lower calls must not take it from another's.
             rivals = (other.line for other in self.limited if other is not lane and other.line.size)
-            return not lane.running or all(line.priorities()[0] >= ticket.priority for line in rivals)
+            return all(line.priorities()[0] >= ticket.priority for line in rivals)
         if self.threads is None or not ticket.threaded:
             return True
         threads = max(self.threads, self.policy.min_limit)
@@ -97,6 +105,7 @@ class Shedder:
         for lane in self._lanes.values():
             if lane.silent:
                 self._discount_quiet(lane, now)
+        self._lift_unneeded(now)
 
     def got_request(self, ticket: Ticket) -> None:
         ticket.unread = False
@@ -109,9 +118,12 @@ class Shedder:
         if lane.limit is not None:
             after = max(QUIET_AFTER if lane.streams else _STUCK_AFTER, 5 * lane.history.latency)
         while lane.silent and now - (ticket := next(iter(lane.silent))).since >= after:
+            if _expects_a_message(ticket) and now - lane.answered_at < max(after, lane.history.baseline):
+                return  # the method's other streams are getting theirs, so this one is slow
             del lane.silent[ticket]
-            # If all calls are stuck, more of them would only be more threads on a backend that hangs.
-            if ticket.streams or ticket.unread or (lane.limit is not None and lane.quiet < lane.slots):
+            # On a backend that hangs, stuck calls take no more threads than they would with no guard.
+            spare = self.threads is None or lane.quiet < max(lane.slots, self.threads)
+            if ticket.streams or ticket.unread or (lane.limit is not None and spare):
                 self._count(ticket, -1)
                 ticket.quiet = True
                 lane.quiet += 1
@@ -128,7 +140,11 @@ class Shedder:
 
     def answered(self, ticket: Ticket, now: float, burnt: float, *, late: bool, cut: bool) -> None:
         lane, latency = ticket.lane, now - ticket.since
-        if ticket.counted:
+        if not cut:
+            lane.answered_at = now
+        # To be cut off by its deadline is how a quiet stream ends, so no limit starts on that.
+        ordinary_end = cut and ticket.streams and lane.limit is None
+        if (ticket.counted or (_expects_a_message(ticket) and not cut)) and not ordinary_end:
             history, limit = lane.history, lane.limit
             history.record(now, ticket, lane.admitted - ticket.number, lane.running, late=late, cut=cut)
             self._note_burn(lane, now, burnt)
@@ -137,7 +153,7 @@ class Shedder:
                     history.learn_baseline(now, latency)
                 self._judge(lane, now)
             else:
-                self._follow(lane, limit, now, latency, late=late)
+                self._follow(ticket, limit, now, late=late)
         if ticket.streams:  # from its first message on, it may stay for hours
             self.left(ticket)
 
@@ -156,9 +172,11 @@ class Shedder:
 
     def _judge(self, lane: Lane, now: float) -> None:
         history, calls = lane.history, lane.running + lane.line.size
-        if self.interpreter_full and lane.burnt > LONG_BURN:
+        # A few answers that came close together look like a full interpreter, so Little's law must agree.
+        computing = (self.running + 1) * lane.burnt
+        if self.interpreter_full and lane.burnt > LONG_BURN and computing > _FULL * history.latency:
             # Calls that shared the interpreter from the first have a baseline that is far too high.
-            baseline = lane.burnt if lane.admitted < 100 else history.baseline
+            baseline = max(lane.burnt, history.baseline - (computing if lane.admitted < 100 else 0))
             knee = baseline / lane.burnt
             # Two calls that only compute each take twice as long, and hold up an urgent one that much more.
             share = 1 if knee > 1.5 else 0.6
@@ -178,7 +196,7 @@ class Shedder:
                 self._start(lane, now, "growing_backlog", fits, baseline, doubted=True)
         elif self.threads and lane.limit is None and lane.line.size > long_queue:
             baseline = baseline if history.queue_grows(now) else deadline / 4
-            self._start(lane, now, _THREADS_BUSY, self.threads, baseline)
+            self._start(lane, now, THREADS_BUSY, self.threads, baseline)
 
     def _waits_behind_another(self, lane: Lane) -> bool:
         """Whether a method that does far more work is as slow. If they share a resource, that one yields."""
@@ -191,7 +209,8 @@ class Shedder:
         throughput, latency = lane.history.throughput(now), lane.history.latest().latency
         value = max(self.policy.min_limit, value)
         start = Reading(throughput * latency, latency) if doubted else None
-        lane.limit, lane.slots, lane.needed_at = Limit(now, value, baseline, start), round(value), now
+        lane.limit = Limit(now, value, baseline, start, lane.history.calm)
+        lane.slots, lane.needed_at = self._slots(lane.limit), now
         if lane not in self.limited and not lane.streams:
             self._pooled -= lane.running
         self.limited[lane] = evidence
@@ -201,20 +220,27 @@ class Shedder:
         )
         self.changes.append(Change(lane.method, lane.slots, evidence, figures))
 
-    def _follow(self, lane: Lane, limit: Limit, now: float, latency: float, *, late: bool) -> None:
+    def _follow(self, ticket: Ticket, limit: Limit, now: float, *, late: bool) -> None:
+        lane, latency = ticket.lane, now - ticket.since
         # A quick call that was late had lost its time before it came to us.
         late = late and latency > lane.deadline / 3
-        complete = limit.record(now, latency, lane.running, late=late, pressed=lane.line.size > 0)
+        restored = limit.restore(now, Reading(ticket.concurrency, latency, in_time=not late))
+        pressed = lane.line.size > 0
+        complete = not restored and limit.record(now, latency, lane.running, late=late, pressed=pressed)
+        lane.slots = self._slots(limit)
         # A second slot seldom helps a handler that keeps the interpreter busy alone, so that is seldom tried.
         computes = lane.slots == 1 and self.interpreter_full and lane.burnt > _FULL * lane.history.latency
         if complete and not (computes and now - limit.changed_at < _COMPUTING_ROUND):
             others = (each.limit.baseline for each in self.limited if each.limit and each is not lane)
             limit.adjust(now, self._tolerable(lane), max(others, default=0.0), self.policy.min_limit)
-            lane.slots = round(limit.value)
+            lane.slots = self._slots(limit)
         elif limit.start is not None:
             self._reconsider(lane, limit.start, now)
-        elif self.limited[lane] == _THREADS_BUSY and lane.due(now):
+        elif self.limited[lane] == THREADS_BUSY and lane.due(now):
             self._weigh(lane, now)  # the threads themselves may be far too many
+
+    def _slots(self, limit: Limit) -> int:
+        return min(round(limit.value), most_calls(self.policy, self.threads))
 
     def _tolerable(self, lane: Lane) -> float:
         """The longest latency that a limit may cause. It leaves a margin if more urgent calls share it."""

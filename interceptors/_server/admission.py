@@ -19,6 +19,7 @@ class Admission:
     refused: Refused | None = None
     ticket: Ticket | None = None
     threaded = False  # on a sync server
+    blind = False  # it waits where gRPC does not tell its deadline, so `Shed` goes by the last call's
     burnt = 0.0  # seconds for which the handler held the interpreter or the event loop
     cpu_clock: Callable[[], float] | None = None  # where an adapter has `burnt` read off a clock
     _rated = False
@@ -86,7 +87,7 @@ class Admission:
         if plan.reviews is not None:
             ticket.streams, ticket.unread = self._streams, unread
             ticket.threaded = self.threaded
-            ticket.timeout = math.inf if at is None else at - now
+            ticket.timeout = at - now if at is not None else plan.last_timeout if self.blind else math.inf
         place = gate.enter(ticket)
         if place is Place.REFUSED:
             self.refused = plan.full(gate, ticket)

@@ -5,6 +5,7 @@ The steps are `read_deadline`, the `admission` if there are limits, `start`, `an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from time import monotonic, time
 from typing import Any
@@ -112,6 +113,8 @@ class ServerCall:
             left, self.source = self.arrived + cap - now, "server_policy"
         if left is not None:
             self.at = now + left
+        if self.admission is not None and self.admission.blind:
+            plan.last_timeout = math.inf if self.at is None else self.at - self.arrived
         if plan.telemetry.on:
             self._begin_report(now, sent=sent, ignored=ignored)
         if left is not None and left <= 0:

@@ -70,6 +70,7 @@ def _route(call: ServerCall, local: Any) -> Route | None:
     if at is None or at > monotonic():  # an expired call uses no token
         admission.check_rate()
     if not plan.enforce:
+        admission.blind = True
         admission.enter(at, call.release)
         return None
     if call.method in _OWN_THREADS or admission.refused is not None:

@@ -6,7 +6,7 @@ import logging
 
 from .. import _threads
 from .._log import harmless, sparingly
-from .._policies.shedder import Change
+from .._policies.shedder import THREADS_BUSY, Change
 from .hub import Telemetry
 from .metrics import Attributes, method_label
 
@@ -31,4 +31,5 @@ def _report(telemetry: Telemetry, compartment: str, change: Change) -> None:
         sparingly(topic, logging.INFO, "Shed lifts the limit on %r (%s): %s", method, evidence, figures)
     else:
         message = "Shed limits %r to %d calls at once (%s): %s"
-        sparingly(topic, logging.WARNING, message, method, limit, evidence, figures)
+        level = logging.INFO if evidence == THREADS_BUSY else logging.WARNING  # any burst can do that
+        sparingly(topic, level, message, method, limit, evidence, figures)

@@ -58,6 +58,14 @@ def test_a_sync_server_sees_a_plain_callers_deadline_in_its_queue():
         server.reaches(1, 0)
 
 
+def test_shed_learns_the_deadline_of_calls_to_a_plain_handler_on_aio():
+    with Rig("sync", "aio-plain") as rig:
+        server = rig.server(policies=SHED)
+        client = rig.client(server, guard=None)
+        assert {client.call(timeout=WAIT).code for _ in range(2)} == {Code.OK}
+        assert server.guard._plans["rig.Service/UU"].last_timeout == pytest.approx(WAIT, rel=0.5)
+
+
 def _points(reader, name):
     scopes = [scope for each in reader.get_metrics_data().resource_metrics for scope in each.scope_metrics]
     metrics = [metric for scope in scopes for metric in scope.metrics if metric.name == name]

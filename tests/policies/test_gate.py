@@ -193,6 +193,7 @@ def test_a_full_queue_is_known_at_first_sight_until_there_is_room():
     bench.enter("c")
     assert known_full() == [NORMAL, LOW]
     bench.enter("d", CRITICAL)
+    assert known_full() == [LOW]  # one is let by, and finds that the newcomer took the place
     assert known_full() == [NORMAL, LOW]  # another critical call would still push one out
     bench.leave("a")
     assert [bool(bench.gate.last_to_fit("", NORMAL)) for _ in range(2)] == [False, True]  # one has room

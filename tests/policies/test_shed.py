@@ -89,6 +89,55 @@ def test_higher_priorities_are_served_first_across_methods(kind, method):
     assert server.success(lambda job: job.priority == "critical" and job.at > 3) > 0.98
 
 
+@kinds
+def test_a_priority_does_not_starve_a_method_that_shares_nothing_with_it(kind):
+    urgent = flow(1, 0, 15, 200, WORK._replace(priority="high"))
+    other = WORK._replace(method="Other", resource="other")
+    server = serve(kind, urgent, flow(2, 0, 3, 300, other), flow(2, 3, 15, 50, other))
+    assert server.success(lambda job: job.method == "Other" and job.at > 6) > 0.98
+
+
+@kinds
+def test_streams_that_are_slow_to_their_first_message_are_shed_like_calls(kind):
+    server = serve(kind, flow(1, 0, 60, 20, Job(0, "Search", 0.6, 6, "pool", stream=True)), threads=16)
+    assert server.utilization((30, 60), 4) > 0.9 and server.most_running < 100
+
+
+@kinds
+def test_very_long_calls_do_not_shut_a_limited_method(kind):
+    long = [Job(3 + number / 10, "Work", 100, None) for number in range(30)]
+    server = serve(kind, flow(1, 0, 6, 300, WORK), long, flow(2, 6, 20, 10, WORK))
+    assert server.success(lambda job: job.at > 8) == 1
+
+
+@kinds
+def test_calls_flow_again_within_two_deadlines_of_a_hang(kind):
+    job = Job(0, "Work", 2, 5)
+    hang = flow(2, 10, 20, 25, job._replace(seconds=7.5))
+    server = serve(kind, flow(1, 0, 10, 25, job), hang, flow(3, 20, 50, 25, job), threads=400)
+    assert server.success(lambda job: job.at > 30) == 1
+
+
+@kinds
+@pytest.mark.parametrize("rate", [25, 60])
+def test_a_handler_that_computes_a_little_and_then_waits_loses_nothing(kind, rate):
+    workload = Workload(of(flow(1, 0, 10, rate, Job(0, "Work", 0.51, 2))))
+    assert Server(workload, kind, Shed(), burns=0.01).run().success() == 1
+
+
+def test_a_limit_is_seen_to_end_with_no_further_call():
+    server = serve("aio", flow(1, 0, 3, 300, WORK))
+    assert server.gate.snapshot()["method_limits"]
+    server.clock.later(5, server.gate.snapshot)
+    assert evidence(server.run())[-1] == "calm"
+
+
+def test_the_settings_survive_a_round_trip():
+    for shed in (Shed(), Shed(max_limit=1000)):
+        assert Shed(**dataclasses.asdict(shed)) == shed
+    assert Shed() != Shed(max_limit=1000)
+
+
 def test_a_burst_does_not_become_threads_on_a_pool():
     server = serve("sync", burst(1000, WORK._replace(timeout=None)), threads=8)
     assert server.success() == 1 and server.most_running <= 24

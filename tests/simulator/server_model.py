@@ -73,7 +73,9 @@ class _Batcher(_Sleep):
 
 
 class Server:
-    def __init__(self, workload, kind, shed=None):
+    def __init__(self, workload, kind, shed=None, burns=0.0):
+        """Each call is reported to have held the interpreter for `burns` of its seconds."""
+        self.burns = burns
         self.clock, self.kind = VirtualClock(), kind
         self.cancels = workload.cancels and kind == "aio"
         kinds = {Pool: _Pool, Batcher: _Batcher}
@@ -149,7 +151,7 @@ class Server:
         self.running -= 1
         if self.gate is None:
             return self._serve()
-        self.gate.answered(call.ticket, late=late, cut=cut)
+        self.gate.answered(call.ticket, late=late, cut=cut, burnt=self.burns)
         self.gate.leave(call.ticket)
 
     # What came of it
