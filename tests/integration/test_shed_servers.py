@@ -59,7 +59,7 @@ def test_a_sync_server_sees_a_plain_callers_deadline_in_its_queue():
 
 
 def test_shed_learns_the_deadline_of_calls_to_a_plain_handler_on_aio():
-    with Rig("sync", "aio-plain") as rig:
+    with Rig("sync", "plain") as rig:
         server = rig.server(policies=SHED)
         client = rig.client(server, guard=None)
         assert {client.call(timeout=WAIT).code for _ in range(2)} == {Code.OK}
