@@ -40,17 +40,26 @@ def _run(given: argparse.Namespace) -> int:
     if not command or not command[0]:
         raise PolicyError("give the command to run, as in: run --policies policies.toml -- python app.py")
     tls = given.status_cert, given.status_key, given.status_ca
-    settings, doubts = prepare(
+    settings, warnings = prepare(
         given.policies, given.observe, given.include, given.exclude, given.status, *tls
     )
-    for doubt in doubts:
-        print(f"warning: {doubt}", file=sys.stderr, flush=True)
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr, flush=True)
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the program would inherit that
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, {**os.environ, **settings.environment(os.environ)})
     except OSError as error:
-        hint = f". Did you mean: python {command[0]}" if command[0].endswith(".py") else ""
-        print(f"error: {command[0]} cannot be run: {error.strerror}{hint}", file=sys.stderr)
+        print(f"error: {_why_not(command[0], error)}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
+
+
+def _why_not(program: str, error: OSError) -> str:
+    name, equals, _ = program.partition("=")
+    if equals and name.isidentifier():  # its value is left out, as it may be a secret
+        return f"{name}=... is not a command. Set the variable before the launcher, or write: env {name}=..."
+    problem = f"{program} cannot be run: {error.strerror}"
+    if " " in program and isinstance(error, FileNotFoundError):
+        return f"{problem}. Give the command and its arguments with no quotes around them"
+    return f"{problem}. Did you mean: python {program}" if program.endswith(".py") else problem

@@ -7,7 +7,7 @@ from typing import Any, Self
 import grpc
 from grpc import aio
 
-_TELEMETRY = "/opentelemetry.proto.collector."  # each traced export would make another span to export
+_TELEMETRY = "/opentelemetry.proto.collector."  # a guarded export would make a span to export
 _DEEPEST = 16  # wrappers around a channel
 
 
@@ -74,9 +74,9 @@ class AioChannel(_Launched, aio.Channel):
 
 
 def without_our_guard(channel: Any) -> Any:
-    """For a channel that the program is about to guard itself.
+    """Takes the launcher's guard off a channel that the program is about to guard itself.
 
-    If ours lies beneath other wrappers, which cannot be made anew, it stops guarding for all who share it.
+    Wrappers round the launcher's channel cannot be rebuilt, so its guard is then removed for all its users.
     """
     if isinstance(channel, _Launched):
         return channel._launch_plain

@@ -1,4 +1,4 @@
-"""Starts the launcher in a process, and runs its chores: following the file, and the status listener."""
+"""Starts the launcher in a process, where it polls the policy file and keeps the status listener open."""
 
 from __future__ import annotations
 
@@ -14,51 +14,52 @@ from .. import _threads
 from .._config import document
 from .._log import LOGGER, harmless, sparingly
 from ..status import _service
-from . import _fleet, _patches
+from . import _patches, _registry
 from ._listener import Listener
 from ._settings import Settings, absolute, patterns
 
-_LOOK_EVERY = 0.5
+_POLL_EVERY = 0.5
 
 
 class _Process:
-    """Chores start with the process's first server or call, so a parent that only forks workers has none."""
+    """Polling starts with the first server or call, so a parent that only forks workers runs no thread."""
 
     current: _Process | None = None
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._fleet = _fleet.Fleet(settings, self._in_use)
+        self._registry = _registry.Registry(settings, self._in_use)
         self._listener = None if settings.status is None else Listener(settings)
         self._reset()
         if self._listener is not None:
             _service.count_calls()
-        _patches.apply(settings, self._fleet, self._in_use)
+        _patches.apply(settings, self._registry, self._in_use)
         atexit.register(self._end)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._pause, after_in_parent=self._go_on, after_in_child=self._forked)
+            os.register_at_fork(
+                before=self._before_fork, after_in_parent=self._in_parent, after_in_child=self._in_child
+            )
 
     def _reset(self) -> None:
         self._started = threading.Lock()  # never waited for
-        self._busy: threading.RLock | None = (
-            None  # made with the first chore, since gevent may patch until then
-        )
-        self._paused = threading.local()
+        # Held during a poll or a fork. It is made when polling starts, since gevent may patch until then.
+        self._busy: threading.RLock | None = None
+        self._forking = threading.local()
 
     def _in_use(self) -> None:
         if self._started.acquire(blocking=False):
             self._busy = threading.RLock()
-            self._soon()
+            self._start_poll()
 
-    def _soon(self) -> None:
-        _threads.BACKGROUND.run(self._chores)
+    def _start_poll(self) -> None:
+        _threads.BACKGROUND.run(self._poll)
 
-    def _chores(self) -> None:
+    def _poll(self) -> None:
         assert self._busy is not None
         with self._busy:
             self._listen()
-            harmless(self._fleet.follow_file)()
-        _threads.later(_LOOK_EVERY, self._soon)
+            harmless(self._registry.follow_file)()
+        _threads.later(_POLL_EVERY, self._start_poll)
 
     @harmless
     def _listen(self) -> None:
@@ -68,21 +69,22 @@ class _Process:
             except OSError as error:
                 sparingly("status", logging.ERROR, "Process %d has no status: %s", os.getpid(), error)
 
-    def _pause(self) -> None:
-        """gRPC cannot prepare for a fork while a server runs. The next chore opens the listener again."""
-        if (busy := self._busy) is not None:
-            busy.acquire()
-            self._paused.lock = busy
-            if self._listener is not None:
-                self._listener.close()
+    def _before_fork(self) -> None:
+        if (busy := self._busy) is None:
+            harmless(self._registry.catch_up)()  # a short-lived worker would end before its own first poll
+            return
+        busy.acquire()
+        self._forking.lock = busy
+        if self._listener is not None:
+            self._listener.close()  # gRPC cannot fork while a server runs. The next poll opens it again
 
-    def _go_on(self) -> None:
-        if (busy := vars(self._paused).pop("lock", None)) is not None:
+    def _in_parent(self) -> None:
+        if (busy := vars(self._forking).pop("lock", None)) is not None:
             busy.release()
 
-    def _forked(self) -> None:
+    def _in_child(self) -> None:
         self._reset()
-        self._fleet.after_fork()
+        self._registry.after_fork()
         if self._listener is not None:
             self._listener.after_fork()
 
@@ -108,12 +110,12 @@ def install(
     The arguments are the options of `python -m interceptors run`. Call it before importing any SDK, which may
     take its own copy of grpc's functions. In a process that has been launched already, that launch stays.
     """
-    settings, doubts = prepare(
+    settings, warnings = prepare(
         policies, observe, include, exclude, status, status_cert, status_key, status_ca
     )
     if _Process.current is None:
-        for doubt in doubts:
-            LOGGER.warning("%s", doubt)
+        for warning in warnings:
+            LOGGER.warning("%s", warning)
         _Process.current = _Process(settings)
         os.environ.update(settings.environment(os.environ))
     elif _Process.current.settings != settings:
@@ -135,7 +137,10 @@ def prepare(
 ) -> tuple[Settings, list[str]]:
     """Checks all that a launch is given. Returns it, and the warnings about its file."""
     loaded = document.from_toml(policies)
-    _fleet.try_out(loaded)
+    if not os.path.isfile(policies) and os.fspath(policies) != os.devnull:
+        allowed = "a regular file and not a pipe, since each process reads it again"
+        raise checks.wrong("policies", os.fspath(policies), allowed)
+    _registry.check_requirements(loaded)
     certificate, key, roots = (None if path is None else absolute("a status TLS file", path) for path in tls)
     settings = Settings(
         absolute("policies", policies),
@@ -151,6 +156,5 @@ def prepare(
         Listener(settings)
     elif any(tls):
         raise checks.PolicyError("--status-cert, --status-key and --status-ca need a --status address")
-    return dataclasses.replace(settings, started_with=_fleet.to_carry(settings.policies)), _fleet.doubts(
-        loaded
-    )
+    settings = dataclasses.replace(settings, started_with=_registry.for_environment(settings.policies))
+    return settings, _registry.warnings_about(loaded)

@@ -13,12 +13,13 @@ from grpc import aio
 
 from .._guards import ClientGuard
 from ._channels import AioChannel, Channel, without_our_guard
-from ._fleet import Fleet
+from ._registry import Registry
 from ._settings import Settings
 
 _EXPORTERS = ("opentelemetry.exporter.", "opencensus.", "ddtrace.", "newrelic.", "skywalking.")
-_PASSING_ON = ("interceptors.launcher._patches", "opentelemetry.instrumentation.", "wrapt.")
-_GUARDS_OWN = ("interceptors._sync.", "interceptors._aio.")
+_WRAPPERS = (__name__, "opentelemetry.instrumentation.", "wrapt.")  # they only pass a call on
+_PACKAGE = __name__.partition(".")[0]  # another name, if the program has an `interceptors` of its own
+_GUARD_MODULES = (f"{_PACKAGE}._sync.", f"{_PACKAGE}._aio.")
 
 
 def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -40,18 +41,18 @@ def _callers() -> Iterator[str]:
     """The modules on the stack, nearest first, from the one that asked for a server or a channel."""
     frame: Any = sys._getframe()
     while frame is not None:
-        if not (module := str(frame.f_globals.get("__name__"))).startswith(_PASSING_ON):
+        if not (module := str(frame.f_globals.get("__name__"))).startswith(_WRAPPERS):
             yield module
         frame = frame.f_back
 
 
 def _made_by_us() -> bool:
     """Such as a guard's channels to its replicas, and the status listener."""
-    return next(_callers(), "").startswith("interceptors.")
+    return next(_callers(), "").startswith(f"{_PACKAGE}.")
 
 
 def _has_guard(interceptors: Any) -> bool:
-    return any(type(each).__module__.startswith(_GUARDS_OWN) for each in interceptors or ())
+    return any(type(each).__module__.startswith(_GUARD_MODULES) for each in interceptors or ())
 
 
 def _interceptors(arguments: tuple[Any, ...], named: dict[str, Any], position: int) -> list[Any]:
@@ -66,12 +67,12 @@ def _with_interceptors(
     return arguments, {**named, "interceptors": interceptors}
 
 
-def apply(settings: Settings, fleet: Fleet, on_server: Callable[[], None]) -> None:
+def apply(settings: Settings, registry: Registry, on_server: Callable[[], None]) -> None:
     def server(is_aio: bool, make: Any, /, *arguments: Any, **named: Any) -> Any:
         if _made_by_us():
             return make(*arguments, **named)
         if not _has_guard(interceptors := _interceptors(arguments, named, 2)):
-            guard = fleet.server()
+            guard = registry.server()
             interceptors.insert(0, guard.aio_interceptor() if is_aio else guard.interceptor())
         arguments, named = _with_interceptors(arguments, named, 2, interceptors)
         made = make(*arguments, **named)
@@ -89,7 +90,7 @@ def apply(settings: Settings, fleet: Fleet, on_server: Callable[[], None]) -> No
         exporting = any(module.startswith(_EXPORTERS) for module in _callers())
         if exporting or _made_by_us() or _has_guard(own) or not settings.covers(target):
             return plain
-        guarded = intercept(fleet.client(target), plain)
+        guarded = intercept(registry.client(target), plain)
         return Channel(plain, guarded) if position is None else AioChannel(plain, guarded)
 
     def intercept_channel(original: Any, /, channel: Any, *interceptors: Any) -> Any:

@@ -16,6 +16,7 @@ from .. import _checks as checks
 VARIABLE = "GRPC_GUARDS_LAUNCH"  # _boot/sitecustomize.py names it too
 _BOOT = str(Path(__file__).absolute().with_name("_boot"))
 _SCHEME = re.compile(r"^([a-z][a-z0-9+.-]*://[^/]*/|(dns|ipv4|ipv6):)")
+_NOT_A_TARGET = re.compile(r"""^(?!unix|ipv[46]:).*[\s,;'"]|^https?://""", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,12 @@ def patterns(setting: str, given: Iterable[str]) -> list[str]:
     listed = None if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if listed is None or not all(isinstance(pattern, str) and pattern.strip() for pattern in listed):
         raise checks.wrong(setting, given, 'a list of patterns such as ["*.internal"]')
-    return [pattern.strip() for pattern in listed]
+    listed = [pattern.strip() for pattern in listed]
+    for pattern in listed:  # these would match nothing, and leave a vendor's channel guarded unnoticed
+        if _NOT_A_TARGET.search(pattern):
+            allowed = "one gRPC target with no quotes or https://, such as *.internal. Give others separately"
+            raise checks.wrong(f"each pattern of {setting}", pattern, allowed)
+    return listed
 
 
 def absolute(setting: str, path: str | os.PathLike[str]) -> str:

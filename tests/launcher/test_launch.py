@@ -1,9 +1,11 @@
 """Programs that know nothing of the guards, run as users run them."""
 
+import dataclasses
 import gc
 import os
 import signal
 import sys
+import tomllib
 from pathlib import Path
 
 import grpc
@@ -12,7 +14,7 @@ import requests
 
 from interceptors import PolicyError, launcher
 from interceptors.__main__ import _main
-from interceptors.launcher import _fleet
+from interceptors.launcher import _registry
 from interceptors.launcher._install import prepare
 from tests.launcher.conftest import RUN
 from tests.support.components import eventually, free_port, listening
@@ -46,7 +48,7 @@ def codes(target, times):
 
 def test_every_kind_of_channel_is_guarded_once(launch, backend):
     source = """
-import asyncio, grpc
+import asyncio, warnings, grpc, grpc.experimental
 from grpc import insecure_channel
 from interceptors import ClientGuard, ClientPolicy
 
@@ -55,7 +57,8 @@ class Outer(grpc.UnaryUnaryClientInterceptor):
         return continuation(details, request)
 
 target, own = sys.argv[1], ClientGuard({"*": ClientPolicy(timeout=200)})
-shared = insecure_channel(target=target)
+shared, simple = insecure_channel(target=target), {"insecure": True, "timeout": None}
+warnings.simplefilter("ignore", grpc.experimental.ExperimentalApiWarning)
 found = {
     "plain": ask(shared),
     "private parts": shared._channel.target().decode().endswith(target),
@@ -66,6 +69,7 @@ found = {
     "own, above a wrapper": ask(own.intercept(grpc.intercept_channel(insecure_channel(target), Outer()))),
     "own replicas": ask(own.channel([target])),
     "excluded": ask(insecure_channel(target.replace("127.0.0.1", "dns:///localhost"))),
+    "simple stub": json.loads(grpc.experimental.unary_unary(b"", target, "/rig.Service/UU", **simple))[0],
     "telemetry": ask(shared, "/opentelemetry.proto.collector.trace.v1.TraceService/UU"),
     "secure": type(grpc.secure_channel(target, grpc.local_channel_credentials())) is type(shared),
 }
@@ -188,8 +192,8 @@ for line in sys.stdin:
 
 def test_half_a_file_and_a_missing_one_change_nothing(tmp_path, caplog):
     (file := tmp_path / "p.toml").write_text(TIMEOUT.format(100))
-    fleet = _fleet.Fleet(prepare(file, False, (), (), None, None, None, None)[0], lambda: None)
-    guard = fleet.client("a:1")
+    registry = _registry.Registry(prepare(file, False, (), (), None, None, None, None)[0], lambda: None)
+    guard = registry.client("a:1")
     for text, looks, timeout in [
         (TIMEOUT.format(5), 1, 100),
         ("", 2, 100),
@@ -198,9 +202,60 @@ def test_half_a_file_and_a_missing_one_change_nothing(tmp_path, caplog):
     ]:
         file.unlink() if text is None else file.write_text(text)
         for _ in range(looks):
-            fleet.follow_file()
+            registry.follow_file()
         assert guard._plans["/a.B/C"].timeout == timeout
     assert "there is no client section" in caplog.text and "cannot be read" in caplog.text
+
+
+def test_a_new_worker_survives_an_edit_that_running_ones_would_refuse(tmp_path, monkeypatch, caplog):
+    def worker(text):
+        caplog.clear()
+        file.write_text(text)
+        plan = _registry.Registry(settings, lambda: None).server()._plans["/a.B/C"]
+        assert "Until its policy file is mended" in caplog.text
+        return plan.timeout, plan.enforce
+
+    (file := tmp_path / "p.toml").write_text('[server."*"]\ntimeout = 100')
+    settings = prepare(file, False, (), (), None, None, None, None)[0]
+    monkeypatch.setitem(sys.modules, "redis", None)
+    needs_redis = '[server."*"]\nrate_limit = { per_second = 5, redis = "redis://127.0.0.1:1" }'
+    assert worker("") == worker(needs_redis) == (100, True)
+    settings = dataclasses.replace(settings, started_with=tomllib.loads(needs_redis))
+    assert worker(needs_redis) == (None, False)
+
+
+def test_a_worker_forked_after_an_edit_has_it_from_its_first_call(launch, backend):
+    source = """
+import os, pathlib, grpc
+pathlib.Path("policies.toml").write_text(sys.argv[2])
+if os.fork() == 0:
+    say(ask(grpc.insecure_channel(sys.argv[1])))
+    os._exit(0)
+os.wait()
+"""
+    assert launch(ASK + source, TIMEOUT.format(100), backend.target, TIMEOUT.format(300)).next() == 300
+
+
+def test_a_program_with_its_own_package_called_interceptors(launch, backend, tmp_path):
+    (tmp_path / "interceptors").mkdir()
+    (tmp_path / "interceptors/__init__.py").write_text("from .channels import CHANNEL")
+    (tmp_path / "interceptors/channels.py").write_text(
+        "import sys, grpc\nCHANNEL = grpc.insecure_channel(sys.argv[1])"
+    )
+    command = [sys.executable, "-P", *RUN[1:], "--status", "127.0.0.1:0", sys.executable, "app.py"]
+    source = "import interceptors\nsay(ask(interceptors.CHANNEL))\nsys.stdin.read()"
+    program = launch(ASK + source, TIMEOUT.format(100), backend.target, command=command)
+    assert program.next() == 100 and program.listeners(1) and program.wait() == 0
+
+
+def test_policies_from_a_pipe_are_refused():
+    """The launch would drain it, and the program would then run with no policies."""
+    reading, writing = os.pipe()
+    with open(reading), pytest.raises(PolicyError, match="not a pipe"):
+        with open(writing, "w") as pipe:
+            pipe.write(TIMEOUT.format(100))
+        prepare(f"/dev/fd/{reading}", False, (), (), None, None, None, None)
+    assert prepare(os.devnull, False, (), (), None, None, None, None)[0].started_with == {}
 
 
 @pytest.mark.parametrize("how", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
@@ -358,7 +413,13 @@ def test_a_python_without_the_package_says_so_and_runs(launch):
         (TIMEOUT.format("soon"), ["true"], 1, 'error: p.toml:2: client."*".timeout: must be'),
         ("[client]", ["--"], 1, "give the command to run"),
         ("[client]", ["no-such-app.py"], 127, "Did you mean: python no-such-app.py"),
+        ("[client]", ["python app.py"], 127, "with no quotes around them"),
+        ("[client]", ["TOKEN=s3cret", "python"], 127, "error: TOKEN=... is not a command"),
         ("[client]", ["./p.toml"], 126, "Permission denied"),
+        ("", ["./p.toml"], 126, "warning: p.toml: there is no [server] or [client] section"),
+        ("[client]", ["--exclude", "*.a.test,*.b.test", "true"], 1, "must be one gRPC target"),
+        ("[client]", ["--exclude", "https://a.test", "true"], 1, "must be one gRPC target"),
+        ("[client]", ["--include", "'*.a.test'", "true"], 1, "must be one gRPC target"),
         ("[client]", ["--status", "0.0.0.0:9000", "true"], 1, "must be on loopback"),
         ("[client]", ["--status", "[::]:9000", "true"], 1, "must be on loopback"),
         ("[client]", ["--status", "localhost.test:9000", "true"], 1, "must be on loopback"),
@@ -395,6 +456,7 @@ def test_what_stops_a_launch(tmp_path, monkeypatch, capsys, policies, options, c
         ("*.internal", "stock.internal.example.test", False),
         ("stock:1", "stock:12", False),
         ("[::1]", "ipv6:[::1]:50051", True),
+        ("ipv4:127.0.0.1:1,*", "ipv4:127.0.0.1:1,127.0.0.2:1", True),
         ("unix:*", "unix:///run/stock.sock", True),
     ],
 )
@@ -407,16 +469,17 @@ def test_patterns(tmp_path, pattern, target, covered):
 
 
 def test_guards_names_and_secrets_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(_fleet, "MOST_TARGETS", 4)
+    monkeypatch.setattr(_registry, "MOST_TARGETS", 4)
     (file := tmp_path / "p.toml").write_text("[client]  # redis://user:s3cret@cache")
     settings = prepare(file, False, (), (), None, None, None, None)[0]
     assert settings.started_with is None
-    fleet = _fleet.Fleet(settings, lambda: None)
-    in_use = fleet.client("dns://user:s3cret@resolver/stock?token=s3cret")
+    registry = _registry.Registry(settings, lambda: None)
+    in_use = registry.client("dns://user:s3cret@resolver/stock?token=s3cret")
     names = {
-        fleet.client(f"host{number}:1")._plans.states.telemetry.labels["guard.name"] for number in range(50)
+        registry.client(f"host{number}:1")._plans.states.telemetry.labels["guard.name"]
+        for number in range(50)
     }
     gc.collect()
-    assert names == {"host0:1", "host1:1", "host2:1", "_OTHER"} and len(fleet._clients) == 5
-    assert fleet.client("dns://user:s3cret@resolver/stock?token=s3cret") is in_use
+    assert names == {"host0:1", "host1:1", "host2:1", "_OTHER"} and len(registry._clients) == 5
+    assert registry.client("dns://user:s3cret@resolver/stock?token=s3cret") is in_use
     assert "s3cret" not in in_use._title

@@ -4,13 +4,23 @@ It imports nothing of gRPC's or ours until the program imports grpc, which may b
 that grpc reads, or let gevent patch. Any Python that the program starts runs this, so the syntax is modest.
 """
 
-import importlib
+import importlib.util
 import os
 import sys
 from typing import Any
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(_FOLDER))
+_SPARE_NAME = "_grpc_guards"
 _VARIABLE = "GRPC_GUARDS_LAUNCH"
+
+
+def _is_ours(spec: Any) -> bool:
+    """Many gRPC programs have a module of their own that is called `interceptors`."""
+    folders = spec.submodule_search_locations or ()
+    return any(
+        os.path.isfile(os.path.join(each, "launcher", "_boot", "sitecustomize.py")) for each in folders
+    )
 
 
 class _Watcher:
@@ -26,7 +36,7 @@ class _Watcher:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec: Any = next(filter(None, specs), None)
-        if spec is not None and spec.loader is not None:
+        if spec is not None and spec.loader is not None and (name == "grpc" or _is_ours(spec)):
             spec.loader = _Loader(spec.loader, self)
         return spec
 
@@ -54,16 +64,27 @@ class _Loader:
         self._watcher.loaded()
 
 
+def _package_name() -> str:
+    """Where the program has taken our name, the package is loaded under another."""
+    found = importlib.util.find_spec("interceptors")
+    if found is None or _is_ours(found):
+        return "interceptors"
+    spec: Any = importlib.util.spec_from_file_location(_SPARE_NAME, os.path.join(_PACKAGE, "__init__.py"))
+    module = sys.modules[_SPARE_NAME] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return _SPARE_NAME
+
+
 def _install() -> None:
     try:
-        importlib.import_module("interceptors.launcher._install").install_from_environment()
+        importlib.import_module(f"{_package_name()}.launcher._install").install_from_environment()
     except Exception as error:
         sys.stderr.write(
             f"grpc-guards: process {os.getpid()} of {sys.executable} is NOT guarded: {error!r}\n"
         )
 
 
-def _come_first() -> None:
+def _put_first_on_pythonpath() -> None:
     others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each != _FOLDER]
     os.environ["PYTHONPATH"] = os.pathsep.join([_FOLDER, *others] if others != [""] else [_FOLDER])
 
@@ -73,7 +94,7 @@ def _stay_ahead_of_opentelemetry() -> None:
     execv = os.execv
 
     def execv_with_us_first(path: Any, arguments: Any) -> Any:
-        _come_first()
+        _put_first_on_pythonpath()
         return execv(path, arguments)
 
     vars(os)["execv"] = execv_with_us_first
@@ -98,7 +119,7 @@ def _start() -> None:
     finally:
         sys.modules.setdefault(__name__, ours)
         if launched:
-            _come_first()  # for spawned workers: OpenTelemetry's has just put itself first again
+            _put_first_on_pythonpath()  # for spawned workers, as OpenTelemetry's has just taken that place
 
 
 if __name__ == "sitecustomize":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import threading
 import tomllib
@@ -14,7 +15,7 @@ from .. import _checks as checks
 from .._checks import PolicyError
 from .._config import document, source
 from .._config.document import Document
-from .._config.policy import given
+from .._config.policy import ServerPolicy, given
 from .._config.schema import SIDES
 from .._config.table import EVERYTHING, Table
 from .._guards import _GUARDS, ClientGuard, Guard, ServerGuard
@@ -23,13 +24,15 @@ from .._plans.plans import Plans
 from ._settings import Settings
 
 MOST_TARGETS = 256
-_LONGEST_CARRIED = 30_000  # characters; systems limit the size of a variable
+_LONGEST_IN_ENVIRONMENT = 30_000  # characters; systems limit the size of a variable
 
 _Guard = TypeVar("_Guard", bound=Guard[Any, Any])
 
 
-def doubts(loaded: Document) -> list[str]:
+def warnings_about(loaded: Document) -> list[str]:
     found = list(loaded.notes)
+    if not loaded.tables:
+        found.append(((), "there is no [server] or [client] section, so only the defaults apply"))
     everywhere = loaded.table("client").policies.get(EVERYTHING)
     if everywhere is not None and getattr(given(everywhere).get("retry"), "codes", None):
         text = (
@@ -40,20 +43,20 @@ def doubts(loaded: Document) -> list[str]:
     return [loaded.source.message(place, text) for place, text in found]
 
 
-def try_out(loaded: Document) -> None:
+def check_requirements(loaded: Document) -> None:
     """Raises if a server's policies need what is missing here, such as an extra. No guard is left behind."""
     _GUARDS.discard(ServerGuard(_in_effect(loaded, "server", observe=False)))
 
 
-def to_carry(path: str) -> dict[str, Any] | None:
-    """The parsed file, if it is fit for the environment."""
+def for_environment(path: str) -> dict[str, Any] | None:
+    """The parsed file, or None if it has a password or is too long for an environment variable."""
     text = source.read(path)
-    fits = len(text) <= _LONGEST_CARRIED and checks.without_passwords(text) == text
+    fits = len(text) <= _LONGEST_IN_ENVIRONMENT and checks.without_passwords(text) == text
     return tomllib.loads(text) if fits else None
 
 
-class _NoticingPlans(Plans[Any]):
-    """A method's first call in a process, forked or not, looks up its plan here. Later ones pay nothing."""
+class _PlansThatReportUse(Plans[Any]):
+    """Calls `on_use` at each method's first call in a process, forked or not. Later calls pay nothing."""
 
     on_use: Callable[[], None]
 
@@ -62,7 +65,9 @@ class _NoticingPlans(Plans[Any]):
         return super().__missing__(method)
 
 
-class Fleet:
+class Registry:
+    """One guard for all of the process's servers, and one for each target of its channels."""
+
     def __init__(self, settings: Settings, on_use: Callable[[], None]) -> None:
         self._settings = settings
         self._on_use = on_use
@@ -72,15 +77,22 @@ class Fleet:
         self._clients: weakref.WeakValueDictionary[str, ClientGuard] = weakref.WeakValueDictionary()
         self._kept: collections.OrderedDict[str, ClientGuard] = collections.OrderedDict()
         self._names: set[str] = set()
-        self._seen = self._handled = self._content()
+        self._at_launch = self._loaded = document.from_dict(settings.started_with or {}, "client")
+        self._observe = settings.observe
+        self._last_read = self._last_handled = self._content()
         try:
-            self._loaded, self._observe = document.from_toml(settings.policies), settings.observe
+            loaded = document.from_toml(settings.policies)
+            self._check_sections(loaded)
+            self._loaded = loaded
         except PolicyError as error:
-            carried = settings.started_with
-            self._loaded = document.from_dict(carried or {}, "client")
-            self._observe = settings.observe or carried is None
-            instead = "only observes" if carried is None else "has the policies of the launch"
-            LOGGER.error("Until its policy file is mended, process %d %s: %s", os.getpid(), instead, error)
+            self._fall_back(error)
+
+    def _fall_back(self, error: PolicyError) -> None:
+        """For a worker that starts while the file has a mistake, and so has no old policies to keep."""
+        unknown = self._settings.started_with is None
+        self._loaded, self._observe = self._at_launch, self._settings.observe or unknown
+        instead = "only observes" if unknown else "has the policies of the launch"
+        LOGGER.error("Until its policy file is mended, process %d %s: %s", os.getpid(), instead, error)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -88,13 +100,24 @@ class Fleet:
     def server(self) -> ServerGuard:
         with self._lock:
             if self._server is None:
-                self._server = self._noticing(ServerGuard(self._policies("server")))
+                self._server = self._reporting_use(self._new_server_guard())
             return self._server
+
+    def _new_server_guard(self) -> ServerGuard:
+        """A valid file can still need an extra that is missing, which must not stop the program."""
+        try:
+            return ServerGuard(self._policies("server"))
+        except PolicyError as error:
+            self._fall_back(error)
+        with contextlib.suppress(PolicyError):
+            return ServerGuard(self._policies("server"))
+        LOGGER.error("The policies of the launch fail too, so process %d's servers only observe", os.getpid())
+        return ServerGuard({EVERYTHING: ServerPolicy(enforce=False)})
 
     def client(self, target: str) -> ClientGuard:
         with self._lock:
             if (guard := self._clients.get(target)) is None:
-                guard = self._noticing(ClientGuard(self._policies("client"), name=self._name(target)))
+                guard = self._reporting_use(ClientGuard(self._policies("client"), name=self._name(target)))
             self._clients[target] = self._kept[target] = guard
             self._kept.move_to_end(target)
             if len(self._kept) > MOST_TARGETS:
@@ -102,14 +125,14 @@ class Fleet:
             return guard
 
     def _name(self, target: str) -> str:
-        """It labels metrics, whose series an SDK keeps for ever. A query may hold a secret."""
+        """A name labels metrics, so their number is bounded. A target's query may hold a secret."""
         name = checks.shown(target.partition("?")[0], str)
         if len(self._names) < MOST_TARGETS:
             self._names.add(name)
         return name if name in self._names else "_OTHER"
 
-    def _noticing(self, guard: _Guard) -> _Guard:
-        guard._plans = plans = _NoticingPlans(guard._plan_kind, guard._plans.table, guard._plans.states)
+    def _reporting_use(self, guard: _Guard) -> _Guard:
+        guard._plans = plans = _PlansThatReportUse(guard._plan_kind, guard._plans.table, guard._plans.states)
         plans.on_use = self._on_use
         return guard
 
@@ -123,9 +146,9 @@ class Fleet:
             return None
 
     def follow_file(self) -> None:
-        """Takes an edit once two looks in a row agree, since half of a file can be valid too."""
-        before, self._seen = self._seen, self._content()
-        if self._seen != before or self._seen == self._handled:
+        """Applies an edit once two readings in a row agree, since half of a file can be valid too."""
+        before, self._last_read = self._last_read, self._content()
+        if self._last_read != before or self._last_read == self._last_handled:
             return
         try:
             loaded = document.from_toml(self._settings.policies)
@@ -135,16 +158,25 @@ class Fleet:
         except PolicyError as error:
             LOGGER.error("The old policies stay in force: %s", error)
         else:
-            for doubt in doubts(loaded):
-                LOGGER.warning("%s", doubt)
-        self._handled = before
+            for warning in warnings_about(loaded):
+                LOGGER.warning("%s", warning)
+        self._last_handled = before
 
-    def _apply(self, loaded: Document) -> None:
+    def catch_up(self) -> None:
+        """Applies an edit at once, in a process that has not been following the file."""
+        self._last_read = self._content()
+        self.follow_file()
+
+    def _check_sections(self, loaded: Document) -> None:
+        """A file that is being written is empty for a moment, which must not lift every limit."""
         for side in SIDES:
             if side not in loaded.tables and self._loaded.table(side).policies:
                 problem = f"there is no {side} section. To remove every policy, give an empty one: [{side}]"
                 raise PolicyError(loaded.source.message((), problem))
-        try_out(loaded)
+
+    def _apply(self, loaded: Document) -> None:
+        self._check_sections(loaded)
+        check_requirements(loaded)
         with self._lock:
             self._loaded, self._observe = loaded, self._settings.observe
             server, clients = self._server, list(self._clients.values())
