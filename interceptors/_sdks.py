@@ -35,7 +35,7 @@ def unwrapped(error: BaseException) -> BaseException:
 
 
 def ending_retries(error: Any, exceeded: Any) -> BaseException:
-    """Takes a local refusal that no retry can mend, and returns what to raise.
+    """Returns what to raise for a call that was not sent because its deadline passed or its caller left.
 
     Google's generated clients cannot see an inherited deadline, and some retry every status that could say it
     has passed. If such a loop is calling, it gets its own `RetryError`, which it would have ended with.

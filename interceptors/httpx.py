@@ -51,11 +51,12 @@ class _Timeouts(dict[str, float | None]):
 
 
 @contextmanager
-def _blaming(at: float) -> Iterator[None]:
+def _marking_exceeded(at: float) -> Iterator[None]:
+    """Makes a timeout that the deadline caused a `deadline.Exceeded` as well."""
     try:
         yield
     except httpx.TimeoutException as error:
-        if not calling.has_come(at) or isinstance(error, deadline.Exceeded):
+        if not calling.is_due(at) or isinstance(error, deadline.Exceeded):
             raise
         raise _EXCEEDED.get(type(error), _ReadExceeded)("the deadline passed") from error
 
@@ -72,11 +73,11 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
         return chunk
 
     def __iter__(self) -> Iterator[bytes]:
-        with _blaming(self._at):
+        with _marking_exceeded(self._at):
             yield from map(self._in_time, self._stream)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        with _blaming(self._at):
+        with _marking_exceeded(self._at):
             async for chunk in self._stream:
                 yield self._in_time(chunk)
 
@@ -90,7 +91,7 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
 def _prepare(rules: calling.Rules, request: httpx.Request) -> tuple[httpx.Request, float | None]:
     """Works on a copy: a redirect is built from the original, and may lead to any host."""
     url = request.url
-    at, named = rules.ends_at(_ConnectExceeded), rules.names(url.scheme, url.host, url.port)
+    at, named = rules.ends_at(_ConnectExceeded), rules.gets_headers(url.scheme, url.host, url.port)
     if at is None and not named:
         return request, None
     extensions = dict(request.extensions)
@@ -102,7 +103,7 @@ def _prepare(rules: calling.Rules, request: httpx.Request) -> tuple[httpx.Reques
     if at is not None:
         copy.extensions["timeout"] = _Timeouts(request.extensions.get("timeout", {}), at)
     if named:
-        calling.tell(copy.headers, at)
+        calling.write_headers(copy.headers, at)
     return copy, at
 
 
@@ -124,7 +125,7 @@ class DeadlineTransport(httpx.BaseTransport):
         request, at = _prepare(self._rules, request)
         if at is None:
             return self._transport.handle_request(request)
-        with _blaming(at):
+        with _marking_exceeded(at):
             response = self._transport.handle_request(request)
         response.stream = _Body(response.stream, at)
         return response
@@ -151,7 +152,7 @@ class AsyncDeadlineTransport(httpx.AsyncBaseTransport):
         request, at = _prepare(self._rules, request)
         if at is None:
             return await self._transport.handle_async_request(request)
-        with _blaming(at):
+        with _marking_exceeded(at):
             response = await self._transport.handle_async_request(request)
         response.stream = _Body(response.stream, at)
         return response

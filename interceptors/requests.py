@@ -84,7 +84,7 @@ class _InTime(urllib3.Retry):
         if (sending := _SENDING.get()) is not None:
             later._backoff = later.get_backoff_time()
             asked = later.get_retry_after(response) if response and later.respect_retry_after_header else None
-            if calling.has_come(sending.at - (asked or later._backoff)):
+            if calling.is_due(sending.at - (asked or later._backoff)):
                 status = getattr(response, "status", None)
                 reason = error or ResponseError(f"status {status}, and no time is left for a retry")
                 raise MaxRetryError(_pool, url, reason) from reason
@@ -93,7 +93,7 @@ class _InTime(urllib3.Retry):
     def sleep(self, response: Any = None) -> None:
         super().sleep(response)
         if (sending := _SENDING.get()) is not None and sending.headers is not None:
-            calling.tell(sending.headers, sending.at)
+            calling.write_headers(sending.headers, sending.at)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled session gets the policy back as it was given."""
@@ -135,7 +135,7 @@ class _Body:
         try:
             data = read(*arguments, **named)
         except urllib3.exceptions.HTTPError as error:
-            if not calling.has_come(self._at):
+            if not calling.is_due(self._at):
                 raise
             raise _ReadExceeded("the deadline passed while the body was read") from error
         if self._cut:  # a body with no stated length would seem to have ended
@@ -178,10 +178,10 @@ class DeadlineAdapter(BaseAdapter):
         proxies: Any = None,
     ) -> requests.Response:
         url = urllib3.util.parse_url(request.url or "")
-        named = self._rules.names(url.scheme or "", url.host or "", url.port)
+        named = self._rules.gets_headers(url.scheme or "", url.host or "", url.port)
         at, sent = self._rules.ends_at(_ConnectExceeded), request
         if named:  # on a copy: a redirect is built from the original, and may lead to any host
-            calling.tell((sent := request.copy()).headers, at)
+            calling.write_headers((sent := request.copy()).headers, at)
         token = _SENDING.set(None if at is None else _Sending(at, sent.headers if named else None))
         try:
             timeout = timeout if at is None else self._capped(timeout, at)
@@ -189,7 +189,7 @@ class DeadlineAdapter(BaseAdapter):
                 sent, stream=stream, timeout=timeout, verify=verify, cert=cert, proxies=proxies
             )
         except (requests.ConnectionError, requests.Timeout) as error:
-            if at is None or not calling.has_come(at) or isinstance(error, deadline.Exceeded):
+            if at is None or not calling.is_due(at) or isinstance(error, deadline.Exceeded):
                 raise
             kind = _ConnectExceeded if isinstance(error, requests.ConnectTimeout) else _ReadExceeded
             raise kind("the deadline passed", request=request) from error

@@ -1,7 +1,7 @@
 """Caps an engine's statements, and its wait for a pooled connection, by the time left.
 
 In a transaction the cap is a SET LOCAL, which ends with it. In autocommit mode it is set for the session and
-taken back after each statement. SHOW and SET are used, not set_config, since a SELECT would take the
+undone after each statement. SHOW and SET are used, not set_config, since a SELECT would take the
 transaction's snapshot early and rule out SET TRANSACTION.
 """
 
@@ -43,15 +43,15 @@ _QUERY_CANCELED = "57014"
 _CANCELLED = "the database cancelled the statement at the deadline"
 _CANCEL_AGAIN = 0.05  # PostgreSQL drops a cancellation that comes between two statements
 _SCRIPT = re.compile(r";\s*[^\s;]")
-_ENDS_WORK = re.compile(r"\s*(ROLLBACK|RELEASE|COMMIT)\b", re.IGNORECASE)
-_BEGINS_WORK = re.compile(r"\s*(BEGIN|START\s+TRANSACTION|SAVEPOINT)\b[^;]*(;\s*)?\Z", re.IGNORECASE)
+_ENDS_TRANSACTION = re.compile(r"\s*(ROLLBACK|RELEASE|COMMIT)\b", re.IGNORECASE)
+_BEGINS_TRANSACTION = re.compile(r"\s*(BEGIN|START\s+TRANSACTION|SAVEPOINT)\b[^;]*(;\s*)?\Z", re.IGNORECASE)
 _SETS_TIMEOUT = re.compile(
     r"\s*(RE)?SET\s+((LOCAL\s+|SESSION\s+)?statement_timeout|ALL)\b|\s*SELECT\s+set_config\('statement_timeout'",
     re.IGNORECASE,
 )
 # Keys of a connection's `info`.
 _STATE = "grpc-guards.timeout"
-_LEFT_BEHIND = "grpc-guards.session_timeout"
+_TO_RESTORE = "grpc-guards.session_timeout"  # the session's own timeout, while ours replaces it
 
 
 @dataclass
@@ -80,7 +80,7 @@ def obey_deadline(engine: Engine | AsyncEngine) -> None:
     if target.dialect.name == "postgresql":
         event.listen(target, "begin", _forget)
         event.listen(target, "begin_twophase", _forget)
-        event.listen(target, "after_cursor_execute", _take_back)
+        event.listen(target, "after_cursor_execute", _restore_timeout)
         event.listen(target, "checkin", _checked_in)
         event.listen(target, "do_executemany", _execute_many)
         event.listen(target, "do_execute", _execute)
@@ -141,12 +141,12 @@ def _forget(connection: Connection, *_: object) -> None:
 
 def _before(connection: Connection, cursor: object, statement: str, *_: object) -> None:
     left = _time_left()
-    if (left is None and _STATE not in connection.info) or _ENDS_WORK.match(statement):
+    if (left is None and _STATE not in connection.info) or _ENDS_TRANSACTION.match(statement):
         return
     if left is not None and left <= 0:
         raise deadline.Exceeded("the statement was not sent, as the deadline had passed")
-    # In autocommit mode, a cap on BEGIN would be taken back inside the transaction, and return on ROLLBACK.
-    if connection.dialect.name != "postgresql" or _BEGINS_WORK.match(statement):
+    # In autocommit mode, a cap on BEGIN would be undone inside the transaction, and return on ROLLBACK.
+    if connection.dialect.name != "postgresql" or _BEGINS_TRANSACTION.match(statement):
         return
     # SQLAlchemy 2.0 would neither wrap an error from here nor notice a lost connection. The statement itself
     # meets the same fault, where it does both.
@@ -166,18 +166,18 @@ def _cap(connection: Connection, left: float | None) -> None:
     state.capped = cap < (state.own or math.inf)
     if getattr(connection.connection.dbapi_connection, "autocommit", False):
         if state.capped:
-            connection.info[_LEFT_BEHIND] = state.own
+            connection.info[_TO_RESTORE] = state.own
             _set(connection, f"SET statement_timeout = {cap}")
     elif state.capped or state.changed:  # for each statement, as a savepoint may bring an old cap back
         state.changed = True
         _set(connection, f"SET LOCAL statement_timeout = {cap if state.capped else state.own}")
 
 
-def _take_back(connection: Connection, *_: object) -> None:
-    if (own := connection.info.get(_LEFT_BEHIND)) is not None:
+def _restore_timeout(connection: Connection, *_: object) -> None:
+    if (own := connection.info.get(_TO_RESTORE)) is not None:
         with contextlib.suppress(connection.dialect.loaded_dbapi.Error, OSError):  # see _checked_in
             _set(connection, f"SET statement_timeout = {own}")
-            del connection.info[_LEFT_BEHIND]
+            del connection.info[_TO_RESTORE]
 
 
 def _execute_many(cursor: Any, statement: str, parameters: Any, context: Any) -> bool:
@@ -195,7 +195,7 @@ def _execute_bare(cursor: Any, statement: str, context: Any) -> bool:
 
 
 def _as_a_whole(context: Any, execute: Callable[..., None], *arguments: Any) -> bool:
-    """PostgreSQL times each row of a batch and each statement of a script apart, so we cancel the whole.
+    """PostgreSQL times each row of a batch and each statement of a script by itself, so we cancel all.
 
     Splitting a batch instead would change its row count, and in autocommit mode commit a part of it.
     False leaves it to SQLAlchemy.
@@ -211,7 +211,7 @@ def _as_a_whole(context: Any, execute: Callable[..., None], *arguments: Any) -> 
             with _Canceller(connection.connection.driver_connection, left):
                 run()
     except deadline.Exceeded:
-        _take_back(connection)
+        _restore_timeout(connection)
         raise
     return True
 
@@ -261,9 +261,9 @@ def _is_cancellation(error: BaseException) -> bool:
 
 
 def _checked_in(_: object, record: Any) -> None:
-    """A connection whose cap could not be taken back is not used again."""
+    """A connection whose cap could not be undone is not used again."""
     record.info.pop(_STATE, None)
-    if record.info.pop(_LEFT_BEHIND, None) is not None:
+    if record.info.pop(_TO_RESTORE, None) is not None:
         record.invalidate()
 
 
@@ -274,7 +274,7 @@ def _failed(context: ExceptionContext) -> BaseException | None:
         return None
     if connection is None or connection.closed or connection.invalidated or context.is_disconnect:
         return None
-    _take_back(connection)
+    _restore_timeout(connection)
     state, left = connection.info.get(_STATE), _time_left()
     if (
         _is_cancellation(cause)

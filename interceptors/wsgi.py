@@ -52,7 +52,7 @@ class DeadlineMiddleware:
             body = exchange.run(self.app, environ, exchange.start_response)
         except Exception as error:
             return exchange.answer(error)
-        # These run no more of the app, and a server sends them better if it can see what they are.
+        # These bodies run no more app code. Left unwrapped, they let a server set a length or use sendfile.
         files = environ.get("wsgi.file_wrapper")
         if type(body) in (list, tuple) or (isinstance(files, type) and isinstance(body, files)):
             exchange.begin()

@@ -8,7 +8,7 @@ from typing import Any
 from .._policies.shed import NO_LIMIT
 from .text import duration, printable, table
 
-_WORDS = ("METHOD", "BREAKER", "REFUSED", "WOULD REFUSE", "HEDGES", "REPLICA", "STATE")
+_TEXT_COLUMNS = ("METHOD", "BREAKER", "REFUSED", "WOULD REFUSE", "HEDGES", "REPLICA", "STATE")
 
 
 def render(report: dict[str, Any]) -> str:
@@ -28,10 +28,10 @@ def _guard(guard: dict[str, Any]) -> Iterator[str]:
     observing = bool(methods) and not any(method["enforce"] for method in methods.values())
     yield _title(guard) + (" (observing)" if observing else "")
     rows = [_row(guard, name, marked=not observing) for name in sorted(methods)]
-    for line in table(rows, _WORDS) if rows else ["No calls yet."]:
+    for line in table(rows, _TEXT_COLUMNS) if rows else ["No calls yet."]:
         yield f"  {line}"
     replicas = [_replica(each) for each in guard.get("replicas", ())]
-    for line in table(replicas, _WORDS) if replicas else ():
+    for line in table(replicas, _TEXT_COLUMNS) if replicas else ():
         yield f"    {line}"
     if guard["unknown_keys"]:
         yield f"  Policy keys that match no method: {printable(', '.join(guard['unknown_keys']))}"

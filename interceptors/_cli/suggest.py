@@ -1,4 +1,4 @@
-"""A policy file from the traffic that a process has seen. Every value leaves that same traffic alone."""
+"""A policy file from the traffic that a process has seen. No value would refuse or cut that same traffic."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .text import duration, printable
 _Methods: TypeAlias = dict[str, list[dict[str, Any]]]  # by name, as each guard that has it reports it
 
 ENOUGH = 200  # calls
-_CUT_SHORT = 0.01  # the share of calls that may have been refused or late, in traffic to learn from
+_MOST_UNANSWERED = 0.01  # the share of calls that may have been refused or late, in traffic to learn from
 _NO_ANSWER = ("DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "CANCELLED")
 # A pause of the interpreter or a new connection takes this long, whatever the method usually does.
 _LEAST_TIMEOUT = {"server": 1.0, "client": 0.25}
@@ -82,21 +82,21 @@ def _calls(seen: list[dict[str, Any]], *statuses: str) -> int:
     return sum(count for status, count in counts if not statuses or status in statuses)
 
 
-def _doubt(seen: list[dict[str, Any]], setting: str) -> str | None:
+def _why_no_value(seen: list[dict[str, Any]], setting: str) -> str | None:
     calls, cut = _calls(seen), _calls(seen, *_NO_ANSWER)
     if any(each["streams"] for each in seen):
         return f"No {setting}: a stream may rightly stay open for any time."
     if calls < ENOUGH:
         return f"Too little seen for a {setting}: {calls} of the {ENOUGH} calls that it takes."
-    if cut > _CUT_SHORT * calls or not any(each["total"]["latency"] for each in seen):
+    if cut > _MOST_UNANSWERED * calls or not any(each["total"]["latency"] for each in seen):
         why = f"{cut} of {calls} calls were late, refused, cancelled or unavailable"
         return f"Too little healthy traffic seen for a {setting}: {why}."
     return None
 
 
 def _timeout(side: str, seen: list[dict[str, Any]]) -> list[str]:
-    if doubt := _doubt(seen, "timeout"):
-        return [_comment(doubt)]
+    if lacking := _why_no_value(seen, "timeout"):
+        return [_comment(lacking)]
     slowest = max((each["total"]["latency"] for each in seen if each["total"]["latency"]), key=_slow_end)
     least, slow = _LEAST_TIMEOUT[side], _slow_end(slowest)
     wanted = min(max(2 * slow, least), LONGEST / 2)
@@ -112,8 +112,8 @@ def _slow_end(latency: dict[str, float]) -> float:
 
 
 def _bulkhead(seen: list[dict[str, Any]]) -> list[str]:
-    if doubt := _doubt(seen, "bulkhead"):
-        return [_comment(doubt)]
+    if lacking := _why_no_value(seen, "bulkhead"):
+        return [_comment(lacking)]
     running, burst = (sum(each[name] for each in seen) for name in ("most_running", "most_in_a_second"))
     slots = max(4, 2 * running)
     why = (

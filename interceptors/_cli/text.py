@@ -21,13 +21,13 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g}s" if seconds < 999 else f"{seconds:.0f}s"
 
 
-def table(rows: list[dict[str, str]], left: tuple[str, ...]) -> Iterator[str]:
-    """Leaves out the columns that no row fills. Those not named in `left` hold numbers."""
+def table(rows: list[dict[str, str]], text_columns: tuple[str, ...]) -> Iterator[str]:
+    """Leaves out the columns that no row fills. Text is aligned left, and numbers right."""
     names = [name for name in rows[0] if any(row[name] for row in rows)]
     lines = [names, *([printable(row[name]) or "-" for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = zip(names, line, widths, strict=True)
         yield "  ".join(
-            f"{text:{'<' if name in left else '>'}{width}}" for name, text, width in cells
+            f"{text:{'<' if name in text_columns else '>'}{width}}" for name, text, width in cells
         ).rstrip()

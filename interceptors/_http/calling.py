@@ -23,7 +23,7 @@ class Rules:
         self._hosts = [_parse_host(f"each of {owner}.hosts", host) for host in hosts]
         self._margin = checks.seconds(f"{owner}.margin", margin, zero=True)
 
-    def names(self, scheme: str, host: str, port: int | None) -> bool:
+    def gets_headers(self, scheme: str, host: str, port: int | None) -> bool:
         host, port = host.lower().strip("[]").removesuffix("."), port or (443 if scheme == "https" else 80)
         return any(
             (host.endswith(f".{name}") if below else host == name) and only in (None, port)
@@ -45,7 +45,7 @@ def _parse_host(setting: str, host: object) -> tuple[bool, str, int | None]:
     return bool(match[1]), match[2].strip("[]").lower(), int(match[3]) if match[3] else None
 
 
-def tell(headers: Any, at: float | None) -> None:
+def write_headers(headers: Any, at: float | None) -> None:
     """Writes the priority, and the deadline if there is one."""
     if at is None:
         deadline.inject(headers)
@@ -60,6 +60,6 @@ def capped(own: float | None, at: float) -> float:
     return left if own is None else min(own, left)
 
 
-def has_come(at: float) -> bool:
-    """Whether a timeout that has just struck was the deadline's."""
+def is_due(at: float) -> bool:
+    """Whether the deadline has come, allowing for a socket's timeout that fires a little early."""
     return monotonic() >= at - _TIMER_SLACK
