@@ -36,7 +36,6 @@ def test_both_deadlines_are_sent_once(rig, shape):
 
 
 def test_a_deadline_and_a_priority_travel_down(rig, shape):
-    """Case 1."""
     leaf = rig.server()
     onward = rig.client(leaf)
     middle = rig.server(lambda visit: onward.call(shape).unwrap())
@@ -51,7 +50,6 @@ def test_a_deadline_and_a_priority_travel_down(rig, shape):
 
 
 def test_a_call_with_no_time_left_is_not_sent(rig, shape):
-    """Case 1."""
     server = rig.server()
     client = rig.client(server)
     with deadline.after(0):

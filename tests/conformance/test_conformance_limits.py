@@ -48,7 +48,7 @@ def test_a_handler_cannot_claim_that_it_did_not_run(rig, shape):
 
 
 def test_a_breaker_opens_refuses_and_closes(rig, shape):
-    """Case 9 too: a policy that ran twice for a call would open the breaker early."""
+    """A policy that ran twice for a call would open the breaker early."""
     clock, server = ManualClock(), rig.server(failing(Code.INTERNAL, times=2))
     client = rig.client(server, {"*": ClientPolicy(breaker=Breaker(consecutive_failures=2))}, clock=clock)
     assert [client.call(shape).code for _ in range(2)] == [Code.INTERNAL] * 2
@@ -155,7 +155,6 @@ def test_a_client_bulkhead_caps_calls_in_flight(rig, shape):
 
 
 def test_a_client_rate_limit_waits_only_for_a_token_that_comes_in_time(rig, shape):
-    """Case 21."""
     clock, server = ManualClock(), rig.server()
     client = rig.client(server, {"*": ClientPolicy(rate_limit=RateLimit(0.001, 1))}, clock=clock)
     assert client.call(shape).code is Code.OK
@@ -178,7 +177,6 @@ def test_a_throttle_holds_back_what_would_be_refused(rig, shape):
 
 
 def test_calls_through_one_breaker_run_together(rig, shape):
-    """Case 16."""
     barrier = threading.Barrier(8)
     client = rig.client(rig.server(lambda visit: b"%d" % barrier.wait(WAIT)))
     outcomes = rig.threads.map(lambda _: client.call(shape), range(8))
@@ -186,7 +184,6 @@ def test_calls_through_one_breaker_run_together(rig, shape):
 
 
 def test_every_slot_comes_back(rig, shape):
-    """Case 19."""
     hold, release = rig.holding()
 
     def handler(visit):

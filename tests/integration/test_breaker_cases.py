@@ -16,7 +16,6 @@ def tripping(**settings):
 
 
 def test_one_probe_is_sent_and_an_old_result_changes_nothing(rig):
-    """Case 17."""
     clock, (old, release_old), (probe, release_probe) = ManualClock(), rig.holding(), rig.holding()
     server = rig.server(lambda visit: old(visit) if visit.number == 1 else probe(visit))
     client = rig.client(server, clock=clock)
@@ -35,7 +34,6 @@ def test_one_probe_is_sent_and_an_old_result_changes_nothing(rig):
 
 
 def test_a_cancelled_probe_settles_nothing(rig):
-    """Case 18."""
     clock, server = ManualClock(), rig.server(rig.holding()[0])
     client = rig.client(server, clock=clock)
     breaker = client.guard.breaker(METHOD)

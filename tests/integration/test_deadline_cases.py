@@ -14,7 +14,6 @@ from tests.support.rig import WAIT, Code, Rig
 
 
 def test_a_plain_handlers_thread_keeps_no_deadline():
-    """Case 2."""
     with Rig("sync", "plain") as rig:
         leaf = rig.server()
         onward = rig.client(leaf)
@@ -31,7 +30,6 @@ def check_background_jobs(attached, detached):
 
 
 def test_background_threads_inherit_the_deadline_unless_detached():
-    """Case 4."""
     with Rig() as rig:
         onward, jobs, late = rig.client(rig.server()), [], rig.event()
 
@@ -53,7 +51,6 @@ def test_background_threads_inherit_the_deadline_unless_detached():
 
 
 def test_background_tasks_inherit_the_deadline_unless_detached():
-    """Case 4."""
     with Rig("aio", "aio") as rig:
         stub, jobs, late = rig.client(rig.server()).stub("UU"), [], asyncio.Event()
 

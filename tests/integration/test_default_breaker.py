@@ -104,7 +104,6 @@ def test_a_streams_headers_close_it(rig, shape):
 @pytest.mark.parametrize("breaker", [Breaker(), Breaker(failure_rate=0.5)], ids=repr)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_call_that_waits_for_ready_waits_for_the_breaker(rig, shape, breaker):
-    """Case 44."""
     client, server, clock = opened(rig, shape, {"*": ClientPolicy(breaker=breaker)})
     server.handler = lambda visit: b"ok"
     patient = [client.start(shape, timeout=30, wait_for_ready=True) for _ in range(2)]
@@ -115,7 +114,6 @@ def test_a_call_that_waits_for_ready_waits_for_the_breaker(rig, shape, breaker):
 
 
 def test_a_function_called_through_the_breaker_blocks_no_call(rig):
-    """Case 43."""
     inside, release, client = rig.event(), rig.event(), rig.client(rig.server())
     breaker = client.guard.breaker(path("UU"))
     slow = rig.threads.submit(breaker.call, lambda: inside.set() or release.wait(3 * WAIT))

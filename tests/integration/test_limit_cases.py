@@ -21,7 +21,6 @@ def limited(**fields):
 
 
 def test_waiters_that_leave_take_no_capacity_with_them(rig):
-    """Case 20."""
     hold, release = rig.holding()
     server = rig.server(hold, limited(bulkhead=Bulkhead(1, max_queue=10)))
     client = rig.client(server, NO_RETRY)

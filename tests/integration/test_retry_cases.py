@@ -34,7 +34,7 @@ def retrying(**settings):
 
 
 def test_no_sleep_past_the_deadline(rig):
-    """Case 3, with a backoff that the test would not live through."""
+    """The backoff is one that the test would not live through."""
     server = rig.server(failing(Code.UNAVAILABLE))
     client = rig.client(server, retrying(max_attempts=10, initial_backoff=1000, max_backoff=1000))
     outcome = client.call(timeout=700)
@@ -42,7 +42,7 @@ def test_no_sleep_past_the_deadline(rig):
 
 
 def test_one_deadline_covers_all_attempts(rig):
-    """Case 3: the second wait would end after the deadline."""
+    """The second wait would end after the deadline."""
 
     def handler(visit):
         wait = "50" if visit.number == 1 else "699990"
@@ -62,7 +62,6 @@ def test_a_pushback_can_stop_retries(rig, pushback):
 
 
 def test_a_stream_is_retried_only_before_its_first_message(rig):
-    """Case 5."""
 
     def handler(visit):
         if visit.number > 1:
@@ -75,7 +74,6 @@ def test_a_stream_is_retried_only_before_its_first_message(rig):
 
 
 def test_a_request_stream_has_one_reader_and_one_attempt(rig):
-    """Case 6."""
     waiting, readers = queue.SimpleQueue(), set()
 
     def requests():
@@ -96,7 +94,6 @@ def test_a_request_stream_has_one_reader_and_one_attempt(rig):
 
 
 def test_a_spent_budget_stops_retries_only_and_fills_again(rig):
-    """Case 7."""
     server = rig.server(failing(Code.UNAVAILABLE))
     client = rig.client(server, retrying(), clock=ManualClock())
     for _ in range(8):
@@ -112,7 +109,6 @@ def test_a_spent_budget_stops_retries_only_and_fills_again(rig):
 
 @pytest.mark.parametrize("style", ["call", "start"])
 def test_the_caller_sees_the_last_attempt(rig, style):
-    """Case 8."""
 
     def handler(visit):
         trailers = (("number", str(visit.number)),)
@@ -128,7 +124,6 @@ def test_the_caller_sees_the_last_attempt(rig, style):
 
 @pytest.mark.parametrize("kind", ["sync", "interceptor"])
 def test_a_future_returns_at_once_and_calls_back_once(kind):
-    """Case 8."""
     with Rig(kind) as rig:
         go, calls = rig.event(), queue.SimpleQueue()
         server = rig.server(lambda visit: go.wait(WAIT) and failing(Code.UNAVAILABLE, times=2)(visit))
@@ -145,7 +140,6 @@ def test_a_future_returns_at_once_and_calls_back_once(kind):
 
 
 def test_a_cancelled_call_is_not_retried_or_counted(rig):
-    """Case 14."""
     server = rig.server(rig.holding()[0])
     policy = ClientPolicy(
         retry=Retry(codes=["CANCELLED", "UNAVAILABLE"], initial_backoff=900, max_backoff=900)
@@ -264,7 +258,7 @@ def test_one_methods_outage_leaves_the_others_alone(rig):
 
 @pytest.mark.parametrize(("native_retries", "visits"), [(1, 9), (0, 3)])
 def test_grpcs_own_retries_multiply_unless_switched_off(rig, native_retries, visits):
-    """Case 22. grpcio's own retries can hang with a backoff of a few milliseconds."""
+    """grpcio's own retries can hang with a backoff of a few milliseconds."""
     native = {"maxAttempts": 3, "initialBackoff": "0.1s", "maxBackoff": "0.1s", "backoffMultiplier": 1}
     method = {"name": [{}], "retryPolicy": {**native, "retryableStatusCodes": ["UNAVAILABLE"]}}
     config = json.dumps({"methodConfig": [method]})

@@ -61,7 +61,6 @@ def aio_watchers(ends):
 
 @pytest.mark.parametrize("method", ["UU", "US"])
 def test_other_interceptors_callbacks_fire_once(rig, method):
-    """Case 10."""
     server, outer, inner, guard = rig.server(), SyncWatcher(), SyncWatcher(), ClientGuard()
     clients = [rig.client(server, guard=None) for _ in range(1 if rig.client_kind == "aio" else 2)]
     if rig.client_kind == "aio":
@@ -84,7 +83,6 @@ def test_other_interceptors_callbacks_fire_once(rig, method):
 
 
 def test_an_endless_stream_can_be_cancelled(rig):
-    """Case 11."""
     ours, theirs = Spans(), Spans()
     server = rig.server(endless, LIMITED, tracer_provider=theirs.provider)
     stream = rig.client(server, tracer_provider=ours.provider).start("US")
@@ -99,7 +97,6 @@ def test_an_endless_stream_can_be_cancelled(rig):
 
 @pytest.mark.parametrize("policies", [None, {}, LIMITED], ids=["unguarded", "default", "bulkhead"])
 def test_every_kind_of_aio_streaming_handler(policies):
-    """Case 12."""
 
     async def generates(request, context):
         yield b"1"
@@ -147,7 +144,6 @@ def test_every_kind_of_aio_streaming_handler(policies):
 @pytest.mark.parametrize("method", ["UU", "US"])
 @pytest.mark.parametrize("ending", ["abort", "set_code", "crash"])
 def test_the_recorded_code_is_the_callers(rig, method, ending, caplog):
-    """Case 13."""
 
     def handler(visit):
         if ending == "abort":
@@ -169,7 +165,6 @@ def test_the_recorded_code_is_the_callers(rig, method, ending, caplog):
 
 
 def test_streams_that_nobody_reads_hold_nothing(rig):
-    """Case 15."""
     ours, theirs = Spans(), Spans()
     server = rig.server(endless, LIMITED, tracer_provider=theirs.provider)
     client = rig.client(
