@@ -47,7 +47,8 @@ def window(policy: RateLimit) -> tuple[int, int]:
 class SharedLimit:
     def __init__(self, policy: RateLimit, name: str, clock: Clock) -> None:
         client = policy.redis
-        self._has_our_timeouts = isinstance(client, str)
+        # Options in a URL, such as ?socket_timeout=5, override the timeouts that are given here.
+        self._has_our_timeouts = isinstance(client, str) and "?" not in client
         try:
             client = _redis.connect(client, timeout=TIMEOUT, retries=0) if isinstance(client, str) else client
         except ImportError as error:

@@ -15,7 +15,7 @@ from . import Clock
 
 MAX_KEYS = 60_000  # in each of the two tables of `Buckets`
 _ROUNDING = 1e-9
-_SCHEMES = ("redis://", "rediss://", "redis+unix://")
+_SCHEMES = ("redis://", "rediss://", "unix://", "redis+unix://")
 
 
 class RedisClient(Protocol):
@@ -31,7 +31,7 @@ def _check_redis(redis: object) -> None:
     elif not isinstance(redis, str) and hasattr(redis, "master_for"):
         raise checks.PolicyError("RateLimit.redis must be a client: pass sentinel.master_for(name)")
     elif not _is_redis_url(str(redis)):
-        allowed = "a redis://, rediss:// or redis+unix:// URL, or a redis-py client"
+        allowed = "a redis://, rediss:// or unix:// URL, or a redis-py client"
         if str(redis).startswith(_SCHEMES):
             allowed = "a URL whose port is a number, and whose password is percent-encoded"
         is_data = isinstance(redis, str | int | float)  # another object's text may hold a password

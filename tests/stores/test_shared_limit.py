@@ -63,6 +63,19 @@ def test_a_client_with_no_timeouts_holds_no_call_while_redis_hangs(served, redis
     redis_server.process.send_signal(signal.SIGCONT)
 
 
+def test_a_timeout_in_the_url_holds_no_call_either(served, redis_server):
+    server = served("sync", receipt, guard(f"{redis_server.url}?socket_timeout=600"))
+    redis_server.process.send_signal(signal.SIGSTOP)
+    assert server.start().code().name == "OK"
+    redis_server.process.send_signal(signal.SIGCONT)
+
+
+def test_a_socket_may_be_spelt_as_redis_py_spells_it(stack, patient):
+    path = Node(stack).folder / "socket"
+    assert shared(f"unix://{path}", burst=1).take(None) is None
+    assert shared(f"redis+unix://{path}", burst=1).take(None) > 0
+
+
 def test_threads_that_are_stuck_on_redis_are_bounded(redis_server, monkeypatch):
     monkeypatch.setattr(_shared_limit, "TIMEOUT", 0.001)
     limit = shared(redis.Redis.from_url(redis_server.url, socket_timeout=None))
