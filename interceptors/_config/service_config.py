@@ -39,8 +39,9 @@ _NOT_IMPORTED = {
     "waitForReady": "is not imported: keep it in the channel's config, or pass wait_for_ready to each call",
 }
 _RETRIES_DIFFER = Difference(
-    "unlike grpcio, the guard also retries a call that fails after the server sent headers, unless the "
-    "caller has read them. It never retries a request stream, and its retry budget and breaker apply"
+    "unlike grpcio, the guard also retries a guarded server's refusal, and a call that fails after headers "
+    "that the caller has not read. It never retries a request stream, gives up at once if a backoff would "
+    "outlast the deadline, and applies its retry budget and breaker"
 )
 _HEDGES_DIFFER = Difference(
     "the guard sends at most one hedge for a unary call, for at most 5% of the calls. An entry for many "

@@ -97,7 +97,7 @@ def test_a_retry_policy_loads_with_a_note_for_each_guess(caplog, policy, retry, 
     assert in_effect(ClientGuard.from_service_config(one(retryPolicy=policy)), "a.B/C")[1] == retry
     *guesses, difference = caplog.messages
     assert [note in guess for guess in guesses] == ([True] if note else [])
-    assert "after the server sent headers" in difference
+    assert "fails after headers" in difference
 
 
 @pytest.mark.parametrize(
@@ -171,6 +171,17 @@ def test_grpcio_and_the_guard_differ_only_as_the_note_says(more, headers, by_grp
             with channel, pytest.raises(grpc.RpcError):
                 channel.unary_unary(PAY)(request, timeout=30)
     assert (runs.count(b"grpcio"), runs.count(b"guard")) == (by_grpcio, by_guard)
+
+
+def test_only_the_guard_gives_up_at_once_on_a_backoff_that_outlasts_the_deadline():
+    slow = {"retryableStatusCodes": ["ABORTED"], "initialBackoff": "100s", "maxBackoff": "100s"}
+    config = json.dumps(one(retryPolicy=RETRY | slow))
+    handler = grpc.unary_unary_rpc_method_handler(lambda request, context: context.abort(Code.ABORTED, "no"))
+    with serve("sync", {"Pay": handler}) as address:
+        with grpc.insecure_channel(address, [("grpc.service_config", config)]) as native:
+            assert native.unary_unary(PAY).future(b"", timeout=0.2).code() is Code.DEADLINE_EXCEEDED
+        with ClientGuard.from_service_config(config).intercept(grpc.insecure_channel(address)) as guarded:
+            assert guarded.unary_unary(PAY).future(b"", timeout=30).code() is Code.ABORTED
 
 
 @pytest.mark.parametrize(
