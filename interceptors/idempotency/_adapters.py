@@ -35,13 +35,13 @@ def on_thread(call: KeyedCall, *, aio: bool) -> Callable[[Any, Any], Any]:
             call.answer.prepare(answer)
             ok = answer.code is grpc.StatusCode.OK
             return answer.message() if ok else context.abort(answer.code, answer.details)
-        call.answer.look_outward()
+        call.answer.detect_wrappers()
         run = Run(call.claim.key)
 
         def send_abort() -> None:
             _wait_on_thread(call, call.keep(run, ended=False))
             try:
-                if not call.answer.caller_left():  # or grpcio has freed the call
+                if not call.answer.caller_left():  # once it has left, grpcio has freed the call
                     context.abort(run.code, run.details)
             finally:
                 call.answer.aborted()
@@ -58,11 +58,11 @@ def on_thread(call: KeyedCall, *, aio: bool) -> Callable[[Any, Any], Any]:
 
 
 def _ask_on_thread(call: KeyedCall) -> Any:
-    if not call.settings.store._blocks or (left := call.time_left()) is None:
+    if not call.settings.store._blocks or (remaining := call.remaining()) is None:
         return call.ask()
     asked = call.settings.claims.submit(call.ask)
     try:
-        return asked.result(left)
+        return asked.result(remaining)
     except TimeoutError:
         return call.give_up(asked)
 
@@ -90,7 +90,7 @@ def on_loop(call: KeyedCall) -> Callable[[Any, Any], Any]:
             call.answer.prepare(answer)
             ok = answer.code is grpc.StatusCode.OK
             return answer.message() if ok else await context.abort(answer.code, answer.details)
-        call.answer.look_outward()
+        call.answer.detect_wrappers()
         run = Run(call.claim.key)
         # The handler gets a task of its own, which a cancellation does not reach. This task waits for it
         # all the same, so that a guard's slot is held for as long as the handler runs.

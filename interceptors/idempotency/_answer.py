@@ -1,4 +1,4 @@
-"""The answer that gRPC sends, which interceptors outside the Deduplicator may have had a hand in.
+"""The answer that gRPC sends, which interceptors outside the Deduplicator may have changed.
 
 Those interceptors act after ours has returned. So the first call's answer is read back from gRPC once it has
 been sent, and a repeat's answer is put in where they can no longer change it.
@@ -29,13 +29,13 @@ _AFTER_LEAVING = 0.05  # seconds for outer interceptors to turn an error into a 
 
 
 class Seen:
-    """What one interceptor has learned of those outside it."""
+    """What a Deduplicator's interceptor has learned, from earlier calls, about the outer interceptors."""
 
-    serializer = False  # they keep our response serializer
+    serializer = False  # True once gRPC has used our response serializer, so none of them replaces it
 
 
 class Answer:
-    """`task` is the call's task on an aio server."""
+    """Reads back a first call's answer, or fixes a repeat's. `task` is the call's task on an aio server."""
 
     context: Any = None
     interrupted = False  # the call's task was cancelled
@@ -55,7 +55,7 @@ class Answer:
         if self._task is not None and not hasattr(context, "done"):
             self._readable = _async_context_under(context)
 
-    def look_outward(self) -> None:
+    def detect_wrappers(self) -> None:
         """Finds out from the stack whether gRPC called the handler directly, or only through a guard."""
         frame: Any = sys._getframe()
         while frame is not None and frame.f_globals.get("__name__", "").startswith("interceptors."):
@@ -108,7 +108,7 @@ class Answer:
         self._aborted_with = self._status()
 
     def when_known(self, outcome: Outcome, keep: Callable[[Outcome], object], patience: float) -> None:
-        """Calls `keep`, which must not block, with what became of `outcome`, or else with that itself.
+        """Calls `keep`, which must not block, with the answer as sent, or with `outcome` if that is unknown.
 
         It polls, since grpcio has no callback for this that works for every kind of handler.
         """
@@ -125,7 +125,7 @@ class Answer:
                 else:
                     status = self._status()
                     known = status if _Code.OK not in (outcome.code, status.code) else outcome
-            except Exception:  # an outer interceptor has put in a context that cannot tell
+            except Exception:  # an outer interceptor passed on a context that does not report its status
                 known = outcome
             keep(known)
 
@@ -152,7 +152,7 @@ class Answer:
         # No status was set and no response serialized, so an exception reached gRPC.
         if outcome.code is not _Code.OK:
             known = outcome._replace(trailers=status.trailers, final=True)
-            return outcome if outcome.code is _Code.INTERNAL else known  # its trailers may be the fault
+            return outcome if outcome.code is _Code.INTERNAL else known  # bad trailers may have caused it
         # Or else an outer interceptor replaced our serializer. A success never becomes a failure on a guess.
         if self._seen.serializer:
             return status._replace(code=_Code.UNKNOWN, details="the handler failed")

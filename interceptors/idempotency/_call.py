@@ -30,9 +30,9 @@ REPLAYED = "x-idempotency-replayed"
 LONGEST_KEY = 255
 
 _Code = grpc.StatusCode
-_ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
+_ANSWER_TIME = 0.01  # seconds for a refusal to reach the caller before its deadline
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
-_FINAL_WAIT = 1.0  # for the answer that gRPC sent to replace the handler's, unless that process has died
+_FINAL_WAIT = 1.0  # the longest that a repeat waits for what gRPC sent to replace the handler's outcome
 _LEAST_WRITE_WAIT = 0.05
 # In place of a success, these tell the caller to ask again, so the success is what a repeat must get.
 _ANSWER_LOST = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)
@@ -106,9 +106,9 @@ class KeyedCall:
         self._digest = _format.canonical_digest(request)
         owner = _format.new_owner(self._digest)
         self.claim = Claim(key, fingerprint, owner, self.settings.lease, self.settings.ttl)
-        limits = [left for left in (context.time_remaining(), deadline.remaining()) if left is not None]
-        left = min(limits, default=math.inf)
-        self.at = math.inf if left > _grpcio.NO_DEADLINE else monotonic() + left
+        limits = [each for each in (context.time_remaining(), deadline.remaining()) if each is not None]
+        remaining = min(limits, default=math.inf)
+        self._deadline_at = math.inf if remaining > _grpcio.NO_DEADLINE else monotonic() + remaining
         self._writer = Writer(self.settings.store, self.claim, self._log)
         self._kept: Outcome | None = None  # the outcome in the store, while the answer sent is not yet known
         self._inbound = CURRENT.get().inbound
@@ -131,9 +131,9 @@ class KeyedCall:
                 return self.refuse("store_full", _Code.RESOURCE_EXHAUSTED, "the idempotency store is full")
             self.settings.unsure.add(self.claim)
             return self.refuse("store_down", _Code.UNAVAILABLE, "the idempotency store is not available")
-        left = 0.0 if self._caller_left() else self.at - monotonic()
+        remaining = 0.0 if self._caller_left() else self._deadline_at - monotonic()
         if record is None:
-            if left > 0:
+            if remaining > 0:
                 _note("ran")
                 return None
             self._writer.write(None)
@@ -148,14 +148,14 @@ class KeyedCall:
                 outcome = Outcome.decode(record.outcome)
             except (ValueError, KeyError, TypeError):
                 return self._unreadable("is damaged")
-            self._final_by = min(self._final_by, monotonic() + min(_FINAL_WAIT, left / 2))
-            if outcome.final is not False or monotonic() >= self._final_by or left <= _ANSWER_TIME:
+            self._final_by = min(self._final_by, monotonic() + min(_FINAL_WAIT, remaining / 2))
+            if outcome.final is not False or monotonic() >= self._final_by or remaining <= _ANSWER_TIME:
                 return self._replay(outcome)
-        elif left <= _ANSWER_TIME:
+        elif remaining <= _ANSWER_TIME:
             why = f"an earlier call with its {_wire.IDEMPOTENCY_KEY} is still running; send it again later"
             return self.refuse("still_running", _Code.DEADLINE_EXCEEDED, why)
         pause, self._pause = self._pause, min(1.5 * self._pause, _LONGEST_PAUSE)
-        return min(pause, left - _ANSWER_TIME)
+        return min(pause, remaining - _ANSWER_TIME)
 
     def _is_same_request(self, fingerprint: str) -> bool:
         """Whether a record with another fingerprint was made for an equal request."""
@@ -163,8 +163,8 @@ class KeyedCall:
             return False
         return (self.settings.store._owner(self.claim.key) or "").startswith(self._digest)
 
-    def time_left(self) -> float | None:
-        return None if self.at == math.inf else self.at - monotonic()
+    def remaining(self) -> float | None:
+        return None if self._deadline_at == math.inf else self._deadline_at - monotonic()
 
     def give_up(self, asked: Future[Any]) -> Outcome:
         """Stops waiting for `ask`. If that still wins the key, the key is freed."""
@@ -186,7 +186,7 @@ class KeyedCall:
         ours = {REPLAYED: "true"}
         downstream = dict(outcome.trailers).get(_wire.REFUSED_DOWNSTREAM)
         if outcome.final and self._inbound is not None and isinstance(downstream, str):
-            self._inbound.blame_downstream(downstream)  # a guard lets only itself set that trailer
+            self._inbound.blame_downstream(downstream)  # a guard strips that trailer unless it set it
         if outcome.code not in _NO_PUSHBACK:
             ours[_wire.PUSHBACK] = "-1"  # a retry would get the same again
         kept = [pair for pair in outcome.trailers if pair[0] not in (*ours, *_NOT_REPLAYED)]
@@ -214,8 +214,8 @@ class KeyedCall:
 
     def write_wait(self) -> float | None:
         """How long to hold the answer back for `keep`. A slow store must not make the caller miss it."""
-        left = self.time_left()
-        return None if left is None else max(left - _ANSWER_TIME, _LEAST_WRITE_WAIT)
+        remaining = self.remaining()
+        return None if remaining is None else max(remaining - _ANSWER_TIME, _LEAST_WRITE_WAIT)
 
     def returning(self, run: Run) -> None:
         """The outer interceptors come next. What they make of the outcome is stored in its place."""
@@ -228,13 +228,13 @@ class KeyedCall:
 
         def keep(known: Outcome) -> None:
             lost = outcome.code is _Code.OK and known.code in _ANSWER_LOST
-            writer.write(outcome if lost else known, apart=True)
+            writer.write(outcome if lost else known, threaded=True)
 
         self.answer.when_known(outcome, keep, self.claim.lease)
 
     def _is_late(self) -> bool:
         """A success that the first caller does not get is kept as it is, for the next one."""
-        return self._caller_left() or monotonic() >= self.at
+        return self._caller_left() or monotonic() >= self._deadline_at
 
 
 def _log(owner: object, method: str, topic: str, level: int, message: str, value: object) -> None:

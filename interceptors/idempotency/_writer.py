@@ -26,11 +26,11 @@ class Writer:
         self._wanted: Outcome | None = None
         self._written: list[Outcome | None] = []
 
-    def write(self, outcome: Outcome | None, *, apart: bool = False) -> Future[None]:
+    def write(self, outcome: Outcome | None, *, threaded: bool = False) -> Future[None]:
         """Stores `outcome`, or with None frees the key. Never blocks.
 
         The future ends with the first try. If that failed, further tries follow in the background.
-        With `apart`, even a MemoryStore is written on another thread, as a large outcome is slow to encode.
+        With `threaded`, even a MemoryStore is written on another thread: a large outcome is slow to encode.
         """
         self._wanted = outcome
         tried: Future[None] = Future()
@@ -40,7 +40,7 @@ class Writer:
             self._try(0.0)
             tried.set_result(None)
 
-        if self._store._blocks or apart:
+        if self._store._blocks or threaded:
             _WRITERS.run(partial(contextvars.copy_context().run, first_try))
         else:
             first_try()

@@ -78,7 +78,7 @@ class Inbox:
         """A block in the event's trace. It yields True if the event is new and has not expired.
 
         Apply the effect only then, and in the same transaction. `headers` are the Kafka record's.
-        Raises ValueError for a record that did not come from an outbox.
+        Raises ValueError for a record with no valid event id.
         """
         fields = {
             name: value.decode("latin-1") if isinstance(value, bytes) else value
@@ -119,11 +119,11 @@ class Inbox:
         header = ID_HEADER if ID_HEADER in fields else self._id_header
         event_id = fields.get(header, "") if header == ID_HEADER else _without_json(fields.get(header, ""))
         if not re.fullmatch(r"[!-~]{1,128}", event_id):
-            debezium = header not in fields and "id" in fields
-            hint = '. For Debezium\'s records, give the Inbox id_header="id"' if debezium else ""
-            raise ValueError(
-                f"the record needs the header {header} of an outbox, not {event_id[:140]!r}{hint}"
-            )
+            problem = f"must be 1 to 128 visible ASCII characters, not {fields.get(header, '')[:140]!r}"
+            if header not in fields:
+                hint = '. For Debezium\'s records, give the Inbox id_header="id"' if "id" in fields else ""
+                problem = f"is missing{hint}"
+            raise ValueError(f"the record needs the header {header} with its event's id, which {problem}")
         return event_id
 
     def forget(self, database: _sql.Database, older_than: checks.Duration) -> int:

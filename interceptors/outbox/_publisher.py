@@ -155,12 +155,12 @@ class _Flight:
     def first_unsent(self) -> Iterable[Event]:
         """For each stream, the event that it has to go on with."""
         batch = self._batch
-        left = (
+        unsent = (
             e
             for e in self._events[::-1]
             if e.position not in batch.delivered and e.position not in batch.dead
         )
-        return {event.stream: event for event in left}.values()
+        return {event.stream: event for event in unsent}.values()
 
     def _produce(self, event: Event) -> bool:
         """False if the producer has no room just now."""

@@ -101,7 +101,7 @@ class Relay:
         self._thread.start()
 
     def stop(self) -> None:
-        """Gives the batch in hand two seconds. After `start()`, waits for the thread and raises its error."""
+        """Gives the current batch two seconds. After `start()`, waits for the thread and raises its error."""
         self._publisher.hurry(time.monotonic() + _STOP_GRACE)
         self._stopping.set()
         if self._thread:
@@ -139,9 +139,8 @@ class Relay:
                         pause = self._step()
                     except sa.exc.SQLAlchemyError as error:
                         pause = self._back_off("the database", self._secrets.describe(error))
-                    except (
-                        checks.PolicyError
-                    ) as error:  # making a producer failed: a certificate is being replaced, say
+                    except checks.PolicyError as error:
+                        # A producer could not be made, perhaps because its certificate is being replaced.
                         pause = self._back_off("Kafka", str(error))
         finally:
             self._close()
