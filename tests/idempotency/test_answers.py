@@ -1,4 +1,4 @@
-"""A key never changes an answer, and a repeat gets what the first caller got, whoever had a hand in it."""
+"""A key never changes an answer, and a repeat gets what the first caller got, whichever interceptor set it."""
 
 import asyncio
 import inspect
@@ -18,6 +18,7 @@ from interceptors.idempotency._format import Outcome
 from tests.idempotency.serving import PAY, as_kind, caller, done, trailers, wait
 from tests.idempotency.test_every_store import receipt
 from tests.support.components import eventually
+from tests.telemetry.observed import Sdk
 
 ADDED = ("x-idempotency-replayed", "grpc-retry-pushback-ms")
 numbers = itertools.count()
@@ -255,6 +256,18 @@ def test_a_key_never_changes_an_answer(bank, handler):
     server = bank(handler, once())
     assert seen(server.start(key=None)) == seen(server.start()) == seen(server.start())
     assert server.runs == 2
+
+
+def test_spans_have_the_status_that_was_sent(bank):
+    sdk = Sdk()
+    server = bank(aborts_twice, ServerGuard(**sdk.providers), once())
+    sent = [server.start(key=key).code().name for key in (None, "k", "k")]
+
+    def noted():
+        return [span.attributes["rpc.status_code"] for span in sdk.ended("SERVER") if span.name in PAY]
+
+    eventually(lambda: len(noted()) == 3)
+    assert noted() == sent
 
 
 @pytest.mark.parametrize("kind", ["aio", "plain"])

@@ -86,6 +86,20 @@ def test_a_broker_that_would_make_a_missing_topic_is_not_asked_to(outbox, engine
         drained(outbox, engine)
 
 
+@on_sqlite
+def test_the_partitioner_that_the_docs_name_puts_keys_where_java_clients_do(outbox, engine, kafka):
+    hashes = {"21": -973932308, "foobar": -790332482, "abc": 479470107}  # Utils.murmur2 of Kafka's client
+    topic = kafka.new_topic(7)
+    for key in hashes:
+        add(outbox, engine, topic, key, 0)
+    with Relay(engine, {"bootstrap.servers": kafka.address, "partitioner": "murmur2_random"}):
+        drained(outbox, engine)
+    partitions = {record.key().decode(): record.partition() for record in kafka.read(topic)}
+    assert partitions == {key: (hashed & 0x7FFFFFFF) % 7 for key, hashed in hashes.items()}
+    docs = (ROOT / "docs/outbox.md").read_text()
+    assert "`murmur2_random`" in docs and "`min.insync.replicas`" in docs
+
+
 @pytest.mark.slow
 @on_postgres
 def test_a_relay_that_was_made_before_a_fork_runs_in_the_child(outbox, engine, url, kafka):
