@@ -28,7 +28,8 @@ class _Context:
 
     def set_code(self, code: Any) -> None:
         self.native.set_code(code)
-        self.status = _name(code)
+        if not self.aborted:
+            self.status = _name(code)
 
     def set_trailing_metadata(self, metadata: Pairs) -> None:
         self.native.set_trailing_metadata(metadata)
@@ -47,7 +48,8 @@ class _Context:
     def _abort(self, code: Any, details: str, trailing_metadata: Pairs) -> Any:
         if trailing_metadata:
             self.trailers = tuple(trailing_metadata)
-        self.status, self.aborted = _name(code), True
+        if not self.aborted:  # only the first abort is sent
+            self.status, self.aborted = _name(code), True
         return self.native.abort(code, details, self.seal(failed=True))
 
 
