@@ -163,7 +163,9 @@ def test_grpcio_and_the_guard_differ_only_as_the_note_says(more, headers, by_grp
             context.send_initial_metadata([("a", "b")])
         context.abort(Code.ABORTED, "no")
 
-    config = json.dumps(one(retryPolicy=RETRY | {"retryableStatusCodes": ["ABORTED"]} | more))
+    # With a backoff of about 1 ms, grpcio 1.86 often never sends its retry.
+    policy = {"retryableStatusCodes": ["ABORTED"], "initialBackoff": "0.05s", "backoffMultiplier": 1}
+    config = json.dumps(one(retryPolicy=RETRY | policy | more))
     with serve("sync", {"Pay": grpc.unary_unary_rpc_method_handler(handler)}) as address:
         native = grpc.insecure_channel(address, [("grpc.service_config", config)])
         guarded = ClientGuard.from_service_config(config).intercept(grpc.insecure_channel(address))
