@@ -1,4 +1,4 @@
-"""A key never changes an answer, and a repeat gets what the first caller got, whichever interceptor set it."""
+"""A key never changes an answer, and a repeat gets what the first caller got, whoever set it."""
 
 import asyncio
 import inspect
