@@ -109,7 +109,7 @@ def stop() -> None:
 
 def echo(count: int) -> list[int]:
     """Starts a plain sync server that answers at once, on this many ports."""
-    methods = {"Echo": grpc.unary_unary_rpc_method_handler(lambda request, context: b"")}
+    methods: dict[str, Any] = {"Echo": grpc.unary_unary_rpc_method_handler(lambda request, context: b"")}
     server = grpc.server(ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler(SERVICE, methods)])
     ports = [server.add_insecure_port(address(0)) for _ in range(count)]
     server.start()

@@ -68,8 +68,9 @@ SHUNNED = Column("shunned after", "{:.1f} s", -1, 0.5)
 BACK = Column("share back after", "{:.1f} s", -1, 1)
 TO_HEALTHY, CUT = Column("p99 to healthy", "{:.2f}x"), Column("p99 cut", "{:.1f}x")
 TO_ROUND_ROBIN, TO_UNHEDGED = percent("answered, to round robin", 0), percent("answered, to no hedging", 0)
-UNEVEN = percent("farthest from an even share", 0)
+UNEVEN = percent("farthest from an even share", -1)
 RATIO = {size: Column(f"{size} replicas", "{:.2f}x", -1, 0.04) for size in (3, 100)}
+GROWTH = Column("100 to 3", "{:.2f}x")
 CPU = Column("CPU for a call, at 3", "{:.0f} µs", scale=1e6)
 
 
@@ -82,9 +83,10 @@ async def measure(lab: Lab) -> list[Record]:
             ]:
                 runs = await _run(lab, setup, chosen, seed)
                 records += [{"key": (name, each), **run} for each, run in zip(chosen, runs, strict=True)]
-        if lab.wants((_HERD,)):
-            runs = await _run(lab, Setup(10, WELL, 0, 4), [*_OURS] * 4, seed, alike=False)
-            records += [{"key": (_HERD, each), **run} for each, run in zip(_OURS, runs, strict=False)]
+        for each in (*_OURS, ROUND_ROBIN):
+            if lab.wants((_HERD, each)):  # the replicas count by contender, so each record has all arrivals
+                first, *_ = await _run(lab, Setup(10, WELL, 0, 3), [each] * 8, seed, alike=False)
+                records.append({"key": (_HERD, each), "arrivals": first["arrivals"]})
     lab.close()
     return records + await _costs(lab)
 
@@ -233,7 +235,7 @@ def _compare(table: Table, ratio: Column, figure: Column, name: str, base: Calla
 
 
 def _herd(cells: dict[Key, Rounds]) -> Table:
-    table = Table("Herding", [UNEVEN])
+    table = Table("Herding", [UNEVEN], _OURS, [ROUND_ROBIN])
     for (name, contender, *_), rounds in cells.items():
         if name == _HERD:
             counts = [sum(map(len, each)) for each in zip(*rounds.each("arrivals"), strict=True)]
@@ -243,13 +245,16 @@ def _herd(cells: dict[Key, Rounds]) -> Table:
 
 
 def _cost(cells: dict[Key, Rounds]) -> Table:
-    table = Table("Cost of replicas", [*RATIO.values(), CPU], _OURS, [ROUND_ROBIN])
+    table = Table("Cost of replicas", [*RATIO.values(), GROWTH, CPU], _OURS, [ROUND_ROBIN])
     for (name, contender, *size), rounds in cells.items():
         if name.startswith(_COST) and contender != PLAIN:
             costs, column = rounds.each("cpu"), RATIO[int(size[0])]
             figures = {column: stats.ratio(costs, cells[name, PLAIN, "1"].each("cpu"))[0]}
             if column is RATIO[3]:
                 figures[CPU] = statistics.median(costs)
+            else:
+                figures[GROWTH] = stats.ratio(costs, cells[name, contender, "3"].each("cpu"))[0]
             table.put(f"{name.partition('/')[2]} client", contender, figures)
     table.require("Cost of choosing a replica", _OURS, [*RATIO.values()], "at most", 1.2)
+    table.require("That cost is flat", _OURS, [GROWTH], "at most", 1.1)
     return table

@@ -30,14 +30,18 @@ def open_channel(
     compression: grpc.Compression | None,
     interceptors: Sequence[aio.ClientInterceptor] | None,
 ) -> aio.Channel:
-    def dial(address: str, options: targets.Options | None) -> aio.Channel:
-        beneath = None if interceptors is None else list(interceptors)  # instrumentation adds to the list
+    given_now = None if interceptors is None else tuple(interceptors)  # replicas are dialled much later
+
+    def dial(address: str, options: targets.Options) -> aio.Channel:
+        beneath = None if given_now is None else list(given_now)  # instrumentation adds to the list
         if credentials is None:
             return aio.insecure_channel(address, options, compression, interceptors=beneath)
         return aio.secure_channel(address, credentials, options, compression, interceptors=beneath)
 
+    targets.check_credentials(credentials)
+    options = targets.checked_options(options)
     if (target := targets.parse(given)) is None:
-        return Channel(plans, dial(str(given), [*(options or ()), (targets.MARK, 1)]))
+        return Channel(plans, dial(str(given), options))
     dial_replica = partial(dial, options=target.options(options))
     unconnected = dial_replica(targets.NOWHERE)
     transport = _Transport(dial_replica, _grpcio.loop_of(unconnected))

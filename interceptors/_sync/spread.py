@@ -31,13 +31,15 @@ def open_channel(
     options: targets.Options | None,
     compression: grpc.Compression | None,
 ) -> grpc.Channel:
-    def dial(address: str, options: targets.Options | None) -> grpc.Channel:
+    def dial(address: str, options: targets.Options) -> grpc.Channel:
         if credentials is None:
             return grpc.insecure_channel(address, options, compression)
         return grpc.secure_channel(address, credentials, options, compression)
 
+    targets.check_credentials(credentials)
+    options = targets.checked_options(options)
     if (target := targets.parse(given)) is None:
-        return Channel(plans, dial(str(given), [*(options or ()), (targets.MARK, 1)]))
+        return Channel(plans, dial(str(given), options))
     transport = _Transport(partial(dial, options=target.options(options)))
     return SpreadChannel(plans, transport.open(targets.NOWHERE)[0], Pool(target, transport, pools))
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from interceptors import ClientPolicy, Hedge
+from interceptors import Bulkhead, ClientPolicy, Hedge
 from tests.replicas.model import READ, WRITE, Server, World, fails, refuses, slower, usual
 
 HEDGED = ClientPolicy(hedge=Hedge())
@@ -121,3 +121,9 @@ def test_hedging_costs_an_overloaded_backend_no_goodput(seed, rate):
         World(seed, fleet(3, workers=1), each, rate=rate) for each in (HEDGED, ClientPolicy())
     )
     assert hedged.success() >= unhedged.success() - 0.03 and hedged.extra() <= 0.02
+
+
+def test_a_probe_that_the_clients_own_limit_holds_back_goes_with_a_later_call(seed):
+    limited = ClientPolicy(bulkhead=Bulkhead(1, max_queue=0))
+    world = World(seed, fleet(3, fails(), until=8), limited, seconds=20, rate=500)
+    assert world.clients[0].changes["failing"] and world.shares(18)[0] > 0.5

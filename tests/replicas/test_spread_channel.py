@@ -1,6 +1,7 @@
 """`guard.channel` as a channel: targets, addresses that change, connectivity, TLS and closing."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import queue
@@ -12,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from interceptors import ClientGuard, PolicyError, refusal
-from interceptors._client.replicas import pool, targets
+from interceptors import ClientGuard, PolicyError, _threads, refusal
+from interceptors._client.replicas import pool, route, targets
 from interceptors._policies.replicas.replica import READY
 from tests.replicas.test_spread_calls import until
 from tests.support.components import eventually, free_port, program
@@ -310,3 +311,66 @@ def test_mutual_tls_and_call_credentials_over_a_list_of_addresses(fleet, tmp_pat
     assert fleet.open(addresses, credentials=mutual).call().code is Code.UNAVAILABLE
     anonymous = fleet.open(addresses, credentials=grpc.ssl_channel_credentials(stock[1]), options=named)
     assert anonymous.call().code is Code.UNAVAILABLE
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"credentials": [("grpc.primary_user_agent", "shop")]}, "credentials must be .*, not of type list"),
+        ({"credentials": "secret"}, "not of type str$"),
+        ({"options": {"grpc.primary_user_agent": "shop"}}, r"options must be a list of \(name, value\)"),
+        ({"options": ("grpc.primary_user_agent", "shop")}, "options must be"),
+    ],
+)
+def test_bad_credentials_or_options_get_a_clear_error(settings, message):
+    for make in (ClientGuard().channel, ClientGuard().aio_channel):
+        with pytest.raises(PolicyError, match=message):
+            make("127.0.0.1:1", **settings)
+
+
+def test_replicas_get_the_interceptors_as_they_were_given(rig):
+    server, seen = rig.server(), []
+
+    async def note(continuation, details, request):
+        seen.append(request)
+        return await continuation(details, request)
+
+    async def main():
+        interceptors = aio_interceptors(note)
+        async with ClientGuard().aio_channel([server.target], interceptors=interceptors) as channel:
+            interceptors.clear()
+            await channel.unary_unary("/rig.Service/UU")(b"request")
+
+    rig.run(main())
+    assert seen == [b"request"]
+
+
+def test_calls_that_wait_for_a_connection_share_one_poll(fleet, monkeypatch):
+    monkeypatch.setattr(route, "_FIRST_CHECK", 600)
+    address = f"127.0.0.1:{free_port()}"
+    client = fleet.open([address])
+    assert client.call().code is Code.UNAVAILABLE
+    (own,), picks, polls = client.guard._pools._open(), [], []
+    pick, wake = own.chooser.pick, own._waiters.wake
+    own.chooser.pick = lambda *arguments: picks.append(1) or pick(*arguments)
+    own._waiters.wake = lambda state: polls.append(1) or wake(state)
+    waiting = [client.start(wait_for_ready=True) for _ in range(5)]
+    eventually(lambda: len(polls) > 15)
+    assert len(picks) <= 2 * len(waiting)
+    native_server(fleet.rig, address)
+    assert {call.result().code for call in waiting} == {Code.OK}
+
+
+def test_a_loop_that_is_not_running_collects_no_work(rig, brisk):
+    async def connect():
+        channel = ClientGuard().aio_channel([f"127.0.0.1:{free_port()}"])
+        channel.get_state(True)
+        return channel
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        channel, later = loop.run_until_complete(connect()), threading.Event()
+        _threads.later(10 * pool.CHORES_EVERY, later.set)
+        later.wait(WAIT)
+        queued = len(loop._ready)
+        loop.run_until_complete(channel.close())
+    assert queued <= 2

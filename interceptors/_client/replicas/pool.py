@@ -23,11 +23,14 @@ from ... import _log as log
 from ... import _threads
 from ..._policies.replicas.chooser import Chooser
 from ..._policies.replicas.replica import CONNECTING, FAILED, READY, Link, Replica
+from ..attempt import Attempt
 from .targets import Target, dialled
+from .waiters import Waiters
 
 MOST_REPLICAS = 100
 LOOK_UP_EVERY, LOOK_UP_GAP = 5.0, 1.0  # seconds: as a rule, and at the least
 CHORES_EVERY = 1.0
+_FIRST_POLL, _RAREST_POLL = 0.001, 0.05  # seconds between looks at the connections while calls wait
 
 _State = grpc.ChannelConnectivity
 _READY = _State.READY
@@ -88,6 +91,7 @@ class Pool:
         self._failed_at: dict[str, float] = {}  # of addresses that could not be reached
         self._looking = False
         self._looked_at, self._look_at = -math.inf, math.inf
+        self._waiters = Waiters()
         self._topic = object()
         pools.add(self)
 
@@ -101,7 +105,7 @@ class Pool:
         else:
             self._looking = True
             _threads.BACKGROUND.run(self._look_up)
-        _threads.later(CHORES_EVERY, partial(_on_timer, weakref.ref(self)))
+        self._plan_chores()
 
     def close(self) -> list[Any]:
         """Returns the channels, for the caller to close."""
@@ -124,6 +128,20 @@ class Pool:
             return _State.READY
         connecting = CONNECTING in links or not (links or self.problem)
         return _State.CONNECTING if connecting else _State.TRANSIENT_FAILURE
+
+    # Calls that wait for a connection
+
+    def wake_when_connected(self, attempt: Attempt) -> None:
+        """Also once the pool has closed, or if no replica can connect and the call does not wait for one."""
+        if self._waiters.add(attempt):
+            self._poll_after(_FIRST_POLL)
+
+    def _poll_after(self, seconds: float) -> None:
+        _threads.later(seconds, partial(self._transport.soon, partial(self._poll, seconds)))
+
+    def _poll(self, waited: float) -> None:
+        if self._waiters.wake(self.state(connect=False)):
+            self._poll_after(min(_RAREST_POLL, 1.2 * waited))
 
     # Finding the addresses
 
@@ -189,7 +207,11 @@ class Pool:
 
     # Chores
 
+    def _plan_chores(self) -> None:
+        _threads.later(CHORES_EVERY, partial(_on_timer, weakref.ref(self)))
+
     def _chores(self) -> None:
+        self._plan_chores()  # only now, or they would pile up in an event loop that is not running
         now = monotonic()
         if READY not in self.chooser.links(now):
             self.look_soon()
@@ -207,7 +229,6 @@ class Pool:
 
 def _on_timer(ref: weakref.ref[Pool]) -> None:
     if (pool := ref()) is not None and not pool.closed:
-        _threads.later(CHORES_EVERY, partial(_on_timer, ref))
         pool._transport.soon(pool._chores)
 
 

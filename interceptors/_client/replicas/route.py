@@ -16,7 +16,7 @@ _FAULTS = (
     "UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN", "DATA_LOSS", "RESOURCE_EXHAUSTED",
     "UNIMPLEMENTED",
 )  # fmt: skip
-_SOONEST, _LATEST = 0.001, 0.1  # seconds until a call that waits for a connection looks again
+_FIRST_CHECK = 0.5  # seconds until a call that waits for a connection checks on its own caller; it doubles
 
 
 class Route(Stage):
@@ -44,7 +44,10 @@ class Route(Stage):
                 )
             replica = self._chooser.pick_failed(stream)
         if replica is None:
-            return None if pool.closed else min(_LATEST, _SOONEST + (now - attempt.began) / 5)
+            if pool.closed:
+                return None
+            pool.wake_when_connected(attempt)
+            return max(_FIRST_CHECK, now - attempt.began)
         attempt.permits[self] = attempt.replica = replica
         attempt.depth = replica.calls
         attempt.wants_trailers = True  # for the drain mark

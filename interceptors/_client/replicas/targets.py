@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+import grpc
+
 from ... import _checks as checks
 
 Given: TypeAlias = str | Iterable[str] | Callable[[], Iterable[str]]
 Options: TypeAlias = Sequence[tuple[str, Any]]
 
-MARK = "guards.replica"
-"""A channel option that tells a replica's channel from one that a program made."""
 NOWHERE = "dns:///unconnected.invalid"
 """The target of a channel that is never asked to connect."""
 
@@ -38,14 +38,29 @@ class Target:
     fixed: bool = False
     authority: str | None = None  # the name that the addresses stand for
 
-    def options(self, given: Options | None) -> Options:
+    def options(self, given: Options) -> Options:
         """For each replica's channel. TLS must check the name that the user gave, and not the address."""
-        options = list(given or ())
+        options = list(given)
         names = {name for name, _ in options}
         options += [pair for pair in _RECONNECTING.items() if pair[0] not in names]
         if self.authority is not None and names.isdisjoint(_NAMES_THE_SERVER):
             options.append(("grpc.default_authority", self.authority))
-        return [*options, (MARK, 1)]
+        return options
+
+
+def check_credentials(given: object) -> None:
+    """`grpc.insecure_channel` takes its options in this place, which invites a mistake."""
+    if given is not None and not isinstance(given, grpc.ChannelCredentials):
+        # Only its type is shown, since it may be a token or a key.
+        allowed = "None or a grpc.ChannelCredentials, such as grpc.ssl_channel_credentials()"
+        raise checks.PolicyError(f"credentials must be {allowed}, not of type {type(given).__name__}")
+
+
+def checked_options(given: Options | None) -> Options:
+    options = list(given or ())
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in options):
+        raise checks.wrong("options", given, "a list of (name, value) pairs")
+    return options
 
 
 def parse(given: Given) -> Target | None:

@@ -27,7 +27,7 @@ _COLDEST = 0.1
 _HELD_BACK = 1e9  # the load of a warming replica, in the draws that it sits out
 _STRAINED = 0.2  # the failure rate of replicas in service from which shunned ones may be needed
 _NEEDED_FOR = 30.0  # seconds in which none is shunned as slow, once the others could not do without one
-_TROUBLE_STEP, _RATE_STEP, _LATENCY_STEP = 0.05, 0.2, 0.1  # weights of the latest sample in moving averages
+_FLEET_STEP, _REPLICA_STEP, _LATENCY_STEP = 0.05, 0.2, 0.1  # weights of the latest sample in moving averages
 _SHARE_FADES = 10.0
 
 
@@ -41,10 +41,10 @@ class Chooser:
         self.replicas: list[Replica] = []
         self._serving: list[Replica] = []
         self._shunned: list[Replica] = []  # and connected
-        self._watched: list[Replica] = []  # not connected, or draining
+        self._unavailable: list[Replica] = []  # not connected, or draining
         self._methods: dict[str, Evidence] = {}
         self._ask_at = self._probe_at = math.inf
-        self._trouble = 0.0  # the failure rate of the replicas in service
+        self._failure_rate = 0.0  # of the replicas in service
         self._slow_needed_until = -math.inf
         self._faded_at = 0.0
         self._turn = int(random() * 1e6)
@@ -71,8 +71,8 @@ class Chooser:
     def _ask(self, replicas: list[Replica], now: float) -> None:
         if sum(self._changed(replica, now) for replica in replicas):
             self._sort()
-        connecting = any(replica.link == CONNECTING for replica in self._watched)
-        wait = _ASK_CONNECTING if connecting else _ASK_FAILED if self._watched else math.inf
+        connecting = any(replica.link == CONNECTING for replica in self._unavailable)
+        wait = _ASK_CONNECTING if connecting else _ASK_FAILED if self._unavailable else math.inf
         self._ask_at = now + wait
 
     def _changed(self, replica: Replica, now: float) -> bool:
@@ -93,10 +93,10 @@ class Chooser:
         return True
 
     def _sort(self) -> None:
-        self._serving, self._shunned, self._watched = [], [], []
+        self._serving, self._shunned, self._unavailable = [], [], []
         for replica in self.replicas:
             if replica.link != READY or replica.draining_since is not None:
-                self._watched.append(replica)
+                self._unavailable.append(replica)
             else:
                 (self._shunned if replica.shunned else self._serving).append(replica)
         self._probe_at = min((replica.probe_at for replica in self._shunned), default=math.inf)
@@ -117,7 +117,7 @@ class Chooser:
         """
         with self._lock:
             if now >= self._ask_at:
-                self._ask(self._watched, now)
+                self._ask(self._unavailable, now)
             replica = tried[-1] if again and tried[-1] in self._serving else None
             if now >= self._probe_at and not tried:
                 replica = self._probe(now, safe)
@@ -170,12 +170,13 @@ class Chooser:
 
     def _last_resorts(self) -> list[Replica]:
         slow = [replica for replica in self._shunned if replica.shunned == "slow"]
-        return slow or [replica for replica in self._watched if replica.link == READY] or self._shunned
+        return slow or [replica for replica in self._unavailable if replica.link == READY] or self._shunned
 
     def _probe(self, now: float, safe: bool) -> Replica | None:
         for replica in self._shunned:
             harmless = safe or replica.shunned == "slow"
             if now >= replica.probe_at + (0.0 if harmless else min(_WRITES_WAIT, replica.probe_every)):
+                replica.last_probe_due = replica.probe_at
                 self._put_off_probe(replica, now)
                 self._sort()
                 return replica
@@ -215,6 +216,9 @@ class Chooser:
                 replica.calls -= 1
             if not sent:
                 replica.attempts -= 1
+                if replica.shunned:  # another policy held the probe back, so it is still due
+                    replica.probe_at = replica.last_probe_due
+                    self._sort()
 
     def _evidence(self, method: str) -> Evidence:
         return self._methods.get(method) or self._methods.setdefault(method, Evidence())
@@ -224,7 +228,7 @@ class Chooser:
         with self._lock:
             if replica.removed:
                 return
-            self._note(replica, failed=False)
+            self._update_rates(replica, failed=False)
             if not replica.shunned:
                 self._evidence(method).good(replica)
             elif sent_at > replica.shunned_at:
@@ -243,10 +247,10 @@ class Chooser:
             if len(evidence.fresh) >= evidence.batch:
                 evidence.refresh()
                 self._restore_if_needed(sent_at + latency)
-            if self._trouble:
-                self._note(replica, failed=False)
+            if self._failure_rate:
+                self._update_rates(replica, failed=False)
             slow = latency > evidence.slow and evidence.is_slow(latency, depth)
-            if slow and self._slow(replica, method, sent_at + latency):
+            if slow and self._note_slow(replica, method, sent_at + latency):
                 return
             if not replica.shunned:
                 evidence.good(replica)
@@ -259,11 +263,11 @@ class Chooser:
         """A unary attempt was cancelled. Its time so far counts, and so does being `beaten` by its hedge."""
         with self._lock:
             if not replica.removed and (beaten or self._evidence(method).is_slow(now - sent_at, depth)):
-                self._slow(replica, method, now)
+                self._note_slow(replica, method, now)
 
-    def _slow(self, replica: Replica, method: str, now: float) -> bool:
+    def _note_slow(self, replica: Replica, method: str, now: float) -> bool:
         """False if slowness is no fault just now."""
-        if self._trouble > _STRAINED or now < self._slow_needed_until:
+        if self._failure_rate > _STRAINED or now < self._slow_needed_until:
             return False
         evidence = self._evidence(method)
         # Answers that come together were held up by one pause, there or here.
@@ -282,7 +286,7 @@ class Chooser:
             replica.penalize(now)
             if replica.removed or not blamed:
                 return
-            self._note(replica, failed=True)
+            self._update_rates(replica, failed=True)
             if replica.shunned:
                 replica.shunned = "failing"
                 return
@@ -292,14 +296,14 @@ class Chooser:
             if not self._is_needed(replica):
                 self._judge(replica, evidence, now, "failing")
 
-    def _note(self, replica: Replica, *, failed: bool) -> None:
-        replica.failure_rate += _RATE_STEP * (failed - replica.failure_rate)
+    def _update_rates(self, replica: Replica, *, failed: bool) -> None:
+        replica.failure_rate += _REPLICA_STEP * (failed - replica.failure_rate)
         if not replica.shunned:
-            self._trouble += _TROUBLE_STEP * (failed - self._trouble)
+            self._failure_rate += _FLEET_STEP * (failed - self._failure_rate)
 
     def _is_needed(self, replica: Replica) -> bool:
         """Those in service are failing too, and at least half as much."""
-        return self._trouble > max(_STRAINED, replica.failure_rate / 2)
+        return self._failure_rate > max(_STRAINED, replica.failure_rate / 2)
 
     def _restore_if_needed(self, now: float) -> None:
         """A slow replica is also needed once the others take twice as long as when it was shunned."""
@@ -322,6 +326,7 @@ class Chooser:
             replica.probe_every = _FIRST_PROBE if fault == "slow" else 0.0
         replica.shunned, replica.shunned_at = fault, now
         self._put_off_probe(replica, now)
+        replica.last_probe_due = replica.probe_at
         self._forget(replica)
         self._sort()
         self._on_change(replica, fault)

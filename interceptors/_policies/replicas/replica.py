@@ -48,7 +48,7 @@ class Replica:
         self.shunned: str | None = None  # "failing" or "slow"
         self.slower_than = "", math.inf  # the method and the time by which it was found slow
         self.shunned_at = self.restored_at = -math.inf
-        self.probe_at = self.probe_every = 0.0
+        self.probe_at = self.probe_every = self.last_probe_due = 0.0
 
         self.attempts = self.failures = 0
         self.faded = 0.0  # attempts that no longer count as recent
