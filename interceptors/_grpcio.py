@@ -17,6 +17,8 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   a dropped stream (`DROPPING_CANCELS`). If the name goes, a stream that is read and dropped is cancelled.
 - An intercepted aio call has an `INTERCEPTORS_TASK`. Only an older grpcio needs it watched, so that an
   attempt ends when an interceptor beneath the guard crashes.
+- An `AIO_UNARY_CALL` has a `_cython_call`, whose done callbacks take no argument and so make no reference
+  cycle. If either name goes, the public method is used, and each call is left to the collector.
 - A sync channel's `_channel` tells its connectivity at once (`connectivity_of`), where `subscribe` takes a
   thread for each channel and lags. If it goes, `guard.channel` raises AttributeError when it is made.
 - A closed channel raises with a fixed text (`is_closed_channel`). If it changes, a call that was waiting
@@ -81,6 +83,7 @@ _Class = TypeVar("_Class", bound=type)
 NO_DEADLINE = 1e9  # a sync server reports none as about 9e18 seconds
 UNKNOWN: Any = object()
 INTERCEPTORS_TASK = "_interceptors_task"
+AIO_UNARY_CALL = getattr(getattr(aio, "_call", None), "UnaryUnaryCall", None)
 STATUS_LAG = 0.025
 DROPPING_CANCELS = not hasattr(getattr(getattr(aio, "_channel", None), "Channel", None), "_register_call")
 
