@@ -31,7 +31,7 @@ class _Replica(grpc.GenericRpcHandler):
     def __init__(self, seed: str) -> None:
         self.fault = WELL
         self.arrivals: dict[str, list[float]] = defaultdict(list)
-        self._random = random.Random(seed)
+        self._draws: dict[str, random.Random] = defaultdict(lambda: random.Random(seed))  # alike for all
         self._free_at: dict[str, float] = defaultdict(float)
         self._handlers: dict[str, Any] = {}
         self._guard = ServerGuard()
@@ -51,7 +51,7 @@ class _Replica(grpc.GenericRpcHandler):
         return self._handlers[method]
 
     async def _work(self, method: str, request: bytes, context: Any) -> bytes:
-        fault, draw = self.fault, self._random
+        fault, draw = self.fault, self._draws[method]
         if fault == FAILS or (fault == FLAKY and draw.random() < 0.3):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "failing")
         if fault == HANGS or request == _HOLD:

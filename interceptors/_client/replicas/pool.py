@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
+import os
 import random
 import threading
 import weakref
@@ -34,6 +35,7 @@ _FIRST_POLL, _RAREST_POLL = 0.001, 0.05  # seconds between looks at the connecti
 
 _State = grpc.ChannelConnectivity
 _READY = _State.READY
+_ALL_POOLS: weakref.WeakSet[Pools] = weakref.WeakSet()
 _NEWS = {
     "failing": (logging.WARNING, "is shunned, as it fails more than its peers"),
     "slow": (logging.WARNING, "is shunned, as it is slower than its peers"),
@@ -60,6 +62,7 @@ class Pools:
     def __init__(self) -> None:
         self._pools: list[weakref.ref[Pool]] = []
         self.lock = threading.RLock()  # over each pool's members
+        _ALL_POOLS.add(self)
 
     def add(self, pool: Pool) -> None:
         with self.lock:
@@ -76,6 +79,11 @@ class Pools:
 
     def snapshot(self) -> list[dict[str, Any]]:
         return [entry for pool in self._open() for entry in pool.chooser.snapshot(monotonic())]
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+        for pool in self._open():
+            pool.after_fork()
 
 
 class Pool:
@@ -114,6 +122,12 @@ class Pool:
             self.closed, self._removed = True, []
             self.chooser.replace([])
         return [replica.channel for replica in replicas]
+
+    def after_fork(self) -> None:
+        """The parent's timer, connections and calls are not the child's, whose first use starts afresh."""
+        self._removed += self.chooser.replicas
+        self.chooser.after_fork()
+        self.started, self.problem, self._salt, self._waiters = False, None, random.random(), Waiters()
 
     def state(self, *, connect: bool) -> grpc.ChannelConnectivity:
         """As gRPC's round robin has it: the best of the replicas' states."""
@@ -244,3 +258,12 @@ def _on_change(ref: weakref.ref[Pool], replica: Replica, change: str) -> None:
         topic = pool._topic, replica.slot, change
         tell = partial(log.sparingly, topic, level, "Replica %s (slot %d) of %s %s", *facts)
         _threads.later(0, partial(_threads.BACKGROUND.run, tell))
+
+
+def _after_fork() -> None:
+    for pools in _ALL_POOLS:
+        pools.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

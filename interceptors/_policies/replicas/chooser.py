@@ -62,6 +62,10 @@ class Chooser:
             self._sort()
             self._ask_at = -math.inf
 
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self.replace([])
+
     def links(self, now: float) -> set[Link]:
         """Asks every replica's connection."""
         with self._lock:

@@ -1,0 +1,40 @@
+"""A channel that was in use before a fork. The test runs this file as a program, which has no server."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from interceptors import ClientGuard
+from interceptors._client.replicas import pool
+from tests.support.components import ROOT, eventually
+
+
+@pytest.mark.slow
+def test_a_forked_child_goes_on_following_the_addresses(rig):
+    command = [sys.executable, "-m", __name__, rig.server().target, rig.server().target]
+    forking = {**os.environ, "GRPC_ENABLE_FORK_SUPPORT": "1"}
+    run = subprocess.run(command, cwd=ROOT, env=forking, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stderr
+
+
+def main(first, second):
+    pool.LOOK_UP_EVERY, pool.LOOK_UP_GAP, pool.CHORES_EVERY = 0.2, 0.2, 0.2
+    guard, addresses = ClientGuard(), [first]
+    stub = guard.channel(lambda: addresses).unary_unary("/rig.Service/UU")
+    assert stub(b"") == b"ok"
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0 and stub(b"") == b"ok"
+        return
+    signal.alarm(60)
+    assert stub(b"") == b"ok"
+    addresses = [second]
+    eventually(lambda: [replica["address"] for replica in guard.snapshot()["replicas"]] == addresses)
+    assert stub(b"") == b"ok"
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
