@@ -152,16 +152,16 @@ class Soak:
             return ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items()))
 
         refusals = sum((Counter(last["refusals"]) for _, last in self.ended), Counter())
-        served, over, keyed, twice, hedges = (
+        served, over, keyed, twice, hedges, idle = (
             sum(last.get(key, 0) for _, last in self.ended)
-            for key in ("served", "over_cap", "keyed", "ran_twice", "hedges")
+            for key in ("served", "over_cap", "keyed", "ran_twice", "hedges", "idle_timeouts")
         )
         outcomes = self.load.outcomes
         yield f"calls: {outcomes.total():,} ({listed(outcomes)}); hung {len(self.load.hung)}"
         yield f"faults: {listed(self.done)}"
         yield f"refusals along the chain: {listed(refusals)}"
         yield f"handlers run: {served:,}; over the cap: {over}; with a key: {keyed:,}; twice: {twice}"
-        yield f"hedges: {hedges:,}"
+        yield f"hedges: {hedges:,}; idle timeouts: {idle:,}"
         living = dict(self.ended).values()
         yield "held at the end: " + listed({key: sum(last.get(key, 0) for last in living) for key in _HELD})
         yield "at each rest (c is killed, and d drained):"

@@ -69,17 +69,19 @@ class Vitals(SpanProcessor, logging.Handler):
     def held(self):
         snapshots = [guard.snapshot() for guard in self.guards]
         compartments = [slots for snapshot in snapshots for slots in snapshot["compartments"].values()]
-        refusals, hedges = Counter(), Counter()
+        refusals, hedges, idle = Counter(), Counter(), 0
         for snapshot in snapshots:
             for method in snapshot["methods"].values():
                 refusals.update(method["refusals"])
                 hedges.update(method.get("hedges"))
+                idle += method["idle_timeouts"]
         return {
             "slots": sum(slots["in_use"] for slots in compartments),
             "waiting": sum(slots["waiting"] for slots in compartments),
             "spans": len(self._open_spans),
             "refusals": refusals,
             "hedges": hedges.total(),
+            "idle_timeouts": idle,
             "faults": dict(self._faults),
         }
 
