@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Generator
 from functools import partial
 from time import monotonic
@@ -29,18 +30,18 @@ def send_watched(
     watch = _Watch(call)
     if call.shape == REQUEST_STREAM:
         watch.producing, watch.writes = True, request is None
-        if request is not None:
-            request = (watch.async_requests if isinstance(request, AsyncIterable) else watch.requests)(
-                request
-            )
+        if isinstance(request, AsyncIterable):
+            request = watch.async_requests(request)
+        elif request is not None:
+            request = watch.requests(itertools.chain(request))  # unlike `iter`, it leaves errors to grpcio
     sent = send(request, **options)
     return watch.follow_later(sent, loop) if inspect.iscoroutine(sent) else watch.follow(sent, loop)
 
 
 class _Watch(Watch):
     writes = False  # the caller uses `write`, and not an iterator
-    reader: asyncio.Task[Any] | None = None  # that read last
-    writer: asyncio.Task[Any] | None = None  # that waits in `write`
+    reader: asyncio.Task[Any] | None = None  # the task that read last
+    writer: asyncio.Task[Any] | None = None  # the task that waits in `write`
 
     def follow(self, rpc: Any, loop: asyncio.AbstractEventLoop) -> Any:
         assert self._plan.idle_timeout is not None
@@ -64,7 +65,7 @@ class _Watch(Watch):
         self.rpc.cancel()
 
     def raise_if_cut(self) -> None:
-        """grpcio tells of our cancelling as it would of the task's own, which must stand."""
+        """Replaces the CancelledError that a cut causes, unless the task itself is being cancelled."""
         if self.failure is not None and not ((task := asyncio.current_task()) and task.cancelling()):
             raise self.failure.error from None
 
@@ -98,7 +99,7 @@ class _Watch(Watch):
 
 
 class _Watched:
-    """Stands for grpcio's call."""
+    """Wraps grpcio's call: it notes when the caller waits, and shows a cut as DEADLINE_EXCEEDED."""
 
     _STATUS = ("done", "cancelled", "code", "details", "trailing_metadata", "debug_error_string")
 

@@ -6,7 +6,7 @@ one that failed with DEADLINE_EXCEEDED, so that retries and breakers meet an ord
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
@@ -16,13 +16,15 @@ from .._policies.idle import CLIENT, SERVER, IdleTimer
 from .._refusals import Metadatum
 from .call import ClientCall
 
+_END = object()
+
 
 class Watch(IdleTimer):
     rpc: Any = None
     failure: Any = None  # a call object that has ended with the idle status
-    responds_once = False  # then gRPC reads the response, and no slow reader can hold the stream up
+    responds_once = False  # gRPC itself reads a single response, so no slow reader can hold the stream up
     reading = False  # the caller waits for a message
-    listening = False  # or for the headers
+    listening = False  # the caller waits for the headers
     producing = False  # gRPC waits for the caller's next request
 
     def __init__(self, call: ClientCall) -> None:
@@ -50,11 +52,11 @@ class Watch(IdleTimer):
         if self._plan.enforce:
             self._cut(details, (Metadatum(_wire.IDLE, awaited),))
 
-    def requests(self, requests: Iterator[Any] | Iterable[Any]) -> Iterator[Any]:
-        """gRPC asks for the next request once it has sent the last."""
+    def requests(self, requests: Iterator[Any]) -> Iterator[Any]:
+        """grpcio asks for the next request once it has sent the last. It too uses only `next`."""
         self.producing = True
         try:
-            for request in requests:
+            while (request := next(requests, _END)) is not _END:
                 self.moved, self.producing = monotonic(), False
                 yield request
                 self.moved, self.producing = monotonic(), True

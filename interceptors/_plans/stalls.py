@@ -9,7 +9,8 @@ from .. import _threads
 from .._telemetry.reports import Report
 from .plans import Plan
 
-# A log handler may block, which the timers' thread must not. Streams often stall together, so they are few.
+# Ending a stream logs, which may block, so it is not done on the timers' thread. Two threads are the limit,
+# since thousands of streams can stall together.
 EXPIRIES = _threads.Workers("guard-idle", most=2, daemon=True)
 
 

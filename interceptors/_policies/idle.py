@@ -13,7 +13,7 @@ from . import Clock
 
 SERVER, CLIENT = "server", "client"  # the side that is awaited
 
-_SECOND_LOOK = 0.05
+_RECHECK = 0.05  # seconds after which a stream that seems idle is checked once more
 
 
 class _Timer(Protocol):
@@ -42,30 +42,30 @@ class IdleTimer:
     def start_timer(self, timeout: float, clock: Clock, later: Later) -> None:
         self._timeout, self._clock, self._later = timeout, clock, later
         self.moved = clock()
-        self._look_in(timeout)
+        self._check_in(timeout)
 
     def stop_timer(self) -> None:
         self._stopped = True
         if self._timer is not None:
             self._timer.cancel()
 
-    def _look_in(self, seconds: float) -> None:
-        self._timer = self._later(seconds, self._look)
+    def _check_in(self, seconds: float) -> None:
+        self._timer = self._later(seconds, self._check)
         if self._stopped:  # by another thread, which may have cancelled the last timer and not this one
             self._timer.cancel()
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         if self._stopped:
             return
         awaited = self.awaited()
         moved = self.moved
         if awaited is None:
-            self._look_in(self._timeout)
+            self._check_in(self._timeout)
         elif (left := moved + self._timeout - self._clock()) > 0:
-            self._look_in(left)
+            self._check_in(left)
         elif self._overdue != moved:  # if this process was held up, a message may be about to be delivered
             self._overdue = moved
-            self._look_in(min(_SECOND_LOOK, self._timeout / 4))
+            self._check_in(min(_RECHECK, self._timeout / 4))
         else:
             self._stopped = True
             self.expire(awaited)

@@ -18,8 +18,6 @@ from .._refusals import Metadatum
 from .driver import Send
 from .outcomes import Ended, as_call
 
-_END = object()
-
 
 def watching(call: ClientCall, send: Send, *, responds_once: bool) -> Send:
     """`send` itself, unless the call is a stream with an idle timeout."""
@@ -31,7 +29,7 @@ def watching(call: ClientCall, send: Send, *, responds_once: bool) -> Send:
         watch = _Watch(call)
         watch.responds_once = responds_once
         if call.shape == REQUEST_STREAM:
-            request = watch.requests(iter(partial(next, request, _END), _END))  # grpcio uses only `next`
+            request = watch.requests(request)
         watch.rpc = rpc = as_call(send(request, attempt))
         if rpc.done():
             return rpc
@@ -56,7 +54,7 @@ class _Watch(Watch):
 
 
 class _Watched:
-    """Stands for grpcio's call."""
+    """Wraps grpcio's call: it notes when the caller waits, and shows a cut as DEADLINE_EXCEEDED."""
 
     def __init__(self, watch: _Watch) -> None:
         self._watch = watch

@@ -8,7 +8,7 @@ from interceptors import Breaker, Bulkhead, ClientPolicy, ServerGuard, ServerPol
 from tests.replicas.fleet import Fleet
 from tests.streams.tools import BIG, IDLE, ROOMY, STREAMS, handlers, idle_timeouts, serve, stalling, steady
 from tests.support.components import eventually
-from tests.support.rig import WAIT, Code, Rig
+from tests.support.rig import WAIT, Code, Rig, path
 
 
 def policies(idle=IDLE, **more):
@@ -54,6 +54,22 @@ def test_a_blocking_upload_is_watched_too():
         assert rig.client(rig.server(), policies(ROOMY)).call("SU").messages == [b"ok"]
         outcome = rig.client(rig.server(stalling(rig)[0]), policies()).call("SU")
         assert (outcome.code, outcome.trailers) == (Code.DEADLINE_EXCEEDED, {"x-idle": "server"})
+
+
+def test_requests_are_not_compared_with_anything(clients):
+    class Array(bytes):
+        def __eq__(self, other):
+            raise ValueError("The truth value of an array is ambiguous")
+
+    client = clients.client(clients.server(guard=None), policies(WAIT))
+
+    async def upload():
+        return await client.channel.stream_unary(path("SU"), bytes)([Array(b"1")])
+
+    if clients.client_kind.startswith("aio"):
+        assert clients.run(upload()) == b"ok"
+    else:
+        assert client.channel.stream_unary(path("SU"), bytes)(iter([Array(b"1")])) == b"ok"
 
 
 def test_a_stalled_upload_blames_the_client_and_not_the_server(clients):
