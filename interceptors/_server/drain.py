@@ -18,6 +18,7 @@ from .. import _checks as checks
 from .. import _grpcio
 from .. import _log as log
 from .intake import MARK, Intake, OpenCall, intakes_of
+from .stream import Stream
 
 HEALTH_WATCH = "/grpc.health.v1.Health/Watch"
 TICK = 0.02
@@ -29,14 +30,14 @@ _DRAINS: weakref.WeakKeyDictionary[object, Drain] = weakref.WeakKeyDictionary()
 
 
 class Drain:
-    cut: int | None = None  # how many calls, once it is over
-    task: Any = None  # that runs it, on an aio server
+    cut: int | None = None  # how many calls were cut; None until the drain is over
+    task: Any = None  # runs the drain of an aio server
 
     def __init__(self, intakes: list[Intake]) -> None:
         self._intakes = intakes
         self._notice_ends = self._grace_ends = math.inf
         self._flushed_at: float | None = None
-        self._streams_cut = 0
+        self._streams_cut: set[Stream] = set()  # a set, since two threads may drain at once
         self._busy_at: float | None = None
 
     @classmethod
@@ -66,19 +67,17 @@ class Drain:
         return max(0.0, self._grace_ends - monotonic()) + _FLUSH + STOP_PATIENCE
 
     def in_grace(self, server: object, *, stopped: bool) -> bool:
-        """To be asked at each tick once the server is stopping. `stopped` is grpcio's word that it has."""
+        """Ends the streams that are due, and says whether to wait on. `stopped`: grpcio has finished."""
         calls, now = self._open_calls(), monotonic()
         if self.cut is not None:
             return False
         late = now >= self._grace_ends
         for call in calls:
-            if call.method == HEALTH_WATCH:
-                _end_stream(call)
-            elif late:
-                self._streams_cut += _end_stream(call)
+            if late or call.method == HEALTH_WATCH:
+                self._end_stream(call)
         if not late:
             # A handler may outlast its caller, and grpcio does not wait for that one.
-            running = any(call.started is not None for call in _work(calls))
+            running = any(call.started is not None for call in _without_watches(calls))
             if running or self._busy_at is None or _grpcio.has_open_rpcs(server):
                 self._busy_at = now
             return running or (not stopped and now < self._busy_at + _LINGER)
@@ -89,8 +88,8 @@ class Drain:
     def count(self, *, stopped: bool) -> int:
         """Settles how many calls are cut. The adapter then has grpcio cancel those that are left."""
         if self.cut is None:
-            left = [] if stopped else _work(self._open_calls())
-            self.cut = cut = self._streams_cut + sum(map(_is_awaited, left))
+            left = [] if stopped else _without_watches(self._open_calls())
+            self.cut = cut = len(self._streams_cut) + sum(map(_is_awaited, left))
             for intake in self._intakes:  # a later server may be given the same interceptor
                 intake.draining = False
             level = logging.WARNING if cut else logging.INFO
@@ -99,11 +98,18 @@ class Drain:
             )
         return self.cut
 
+    def _end_stream(self, call: OpenCall) -> None:
+        if (stream := call.stream) is not None and _is_awaited(call):
+            if call.method != HEALTH_WATCH:
+                self._streams_cut.add(stream)
+            details = f"{call.method} was ended because the server is shutting down"
+            stream.cut(grpc.StatusCode.UNAVAILABLE, details, (MARK,))
+
     def _open_calls(self) -> list[OpenCall]:
         return [call for intake in self._intakes for call in intake.calls.copy()]
 
 
-def _work(calls: list[OpenCall]) -> list[OpenCall]:
+def _without_watches(calls: list[OpenCall]) -> list[OpenCall]:
     return [call for call in calls if call.method != HEALTH_WATCH]
 
 
@@ -111,8 +117,3 @@ def _is_awaited(call: OpenCall) -> bool:
     """Whether its caller is still there, and has no status."""
     stream = call.stream
     return not call.caller_left() if stream is None else stream.cut_with is None and stream.is_open()
-
-
-def _end_stream(call: OpenCall) -> bool:
-    stream, details = call.stream, f"{call.method} was ended because the server is shutting down"
-    return stream is not None and stream.cut(grpc.StatusCode.UNAVAILABLE, details, (MARK,))

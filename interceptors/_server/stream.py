@@ -37,14 +37,12 @@ class Stream(IdleTimer):
         """False once the caller has left or has its status, though the handler may still run."""
         raise NotImplementedError
 
-    def cut(self, code: grpc.StatusCode, details: str, trailers: _wire.Pairs) -> bool:
-        """False if it was over already."""
-        if self.cut_with is not None or not self.is_open():
-            return False
-        self.cut_with = code
-        self.stop_timer()
-        self._send_status(code, details, trailers)
-        return True
+    def cut(self, code: grpc.StatusCode, details: str, trailers: _wire.Pairs) -> None:
+        """Ends the stream with this status, unless it is over already."""
+        if self.cut_with is None and self.is_open():
+            self.cut_with = code
+            self.stop_timer()
+            self._send_status(code, details, trailers)
 
     def close(self) -> None:
         self.closed = True

@@ -1,8 +1,9 @@
-"""Drains a sync server on the caller's thread. It only sleeps, so that thread may be in a signal handler."""
+"""Drains a sync server on the caller's thread, which may be in a signal handler."""
 
 from __future__ import annotations
 
 import inspect
+import threading
 import time
 from typing import Any
 
@@ -29,5 +30,17 @@ def drain(
     while drain.in_grace(server, stopped=stopped.is_set()):
         time.sleep(TICK)
     cut = drain.count(stopped=stopped.is_set())
-    server.stop(0).wait(STOP_PATIENCE)
+    if not stopped.is_set():
+        _cancel_the_rest(server)
     return cut
+
+
+def _cancel_the_rest(server: grpc.Server) -> None:
+    """Uses another thread, since `stop` may wait for a lock that the interrupted code holds.
+
+    A signal can find `wait_for_termination` holding the lock of its event. The server then cannot finish
+    stopping until the signal's handler returns.
+    """
+    stopping = threading.Thread(target=lambda: server.stop(0).wait(), name="guard-drain", daemon=True)
+    stopping.start()
+    stopping.join(STOP_PATIENCE)

@@ -199,6 +199,14 @@ def test_a_signal_may_begin_a_drain_in_the_middle_of_one():
         assert (server.guard.drain(server.native, notice=LONG), inner) == (0, [0])
 
 
+def test_a_signal_that_finds_wait_for_termination_holding_its_lock_does_not_hang_the_drain():
+    with Rig() as rig:
+        server = rig.server()
+        with server.native._state.termination_event._cond:  # which it takes ten times a second
+            assert rig.threads.submit(server.guard.drain, server.native, 0, 0.1).result(WAIT) == 0
+        assert not server.native.wait_for_termination(WAIT), "it did not time out"
+
+
 def test_an_aio_drain_goes_on_when_its_caller_is_cancelled():
     with Rig("sync", "aio") as rig:
         server = rig.server()
