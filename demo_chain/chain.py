@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import pickle
 import subprocess
 import sys
@@ -22,6 +23,7 @@ class _Process:
             [sys.executable, "-P", "-m", "demo_chain.node", hop, guard_log_level],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            env={"GRPC_VERBOSITY": "ERROR", **os.environ},  # or gRPC logs each replica that stops
             start_new_session=True,  # Ctrl-C is for the parent, which then ends the others in order
         )
         assert self.popen.stdin is not None and self.popen.stdout is not None
@@ -54,7 +56,7 @@ class _Process:
     def lost(self) -> DemoError:
         return DemoError(f"process {self.hop} (pid {self.popen.pid}) ended unexpectedly")
 
-    def dismiss(self) -> None:
+    def close_input(self) -> None:
         with suppress(BrokenPipeError):
             self._commands.close()
 
@@ -75,8 +77,8 @@ class Chain:
         self._a, self._b, first = (_Process(hop, guard_log_level) for hop in "ABC")
         self._cs = [first]  # the replicas in use, and then spare ones
         self._replicas: list[Place] = []
-        self._retired: list[_Process] = []
-        self._entries: list[Entry] = []  # of those that have retired
+        self._replaced: list[_Process] = []
+        self._entries: list[Entry] = []  # of the replicas that were replaced
         self._spans: list[Span] = []
         self._telemetry = Telemetry("client")
 
@@ -84,9 +86,9 @@ class Chain:
         return self
 
     def __exit__(self, *_: object) -> None:
-        processes = [self._a, self._b, *self._cs, *self._retired]
+        processes = [self._a, self._b, *self._cs, *self._replaced]
         for process in processes:
-            process.dismiss()
+            process.close_input()
         self._telemetry.close()
         for process in processes:
             process.reap()
@@ -123,7 +125,7 @@ class Chain:
         entries, spans = await self._cs[replica].terminate()
         self._entries += entries
         self._spans += spans
-        self._retired.append(self._cs[replica])
+        self._replaced.append(self._cs[replica])
         self._cs[replica] = self._cs.pop()
         await self._cs[replica].ask("start", self._plan, self._replicas[replica])
 

@@ -30,7 +30,7 @@ class Node:
         self._folder = folder
         self._stack = AsyncExitStack()
         self._world = World()
-        self.owes_farewell = False  # the parent waits for its entries and spans
+        self.reports_at_exit = False  # the parent sent the SIGTERM, and waits for the entries and spans
         self.telemetry = Telemetry(hop)
 
     async def start(self, plan: Plan, place: Place) -> str:
@@ -50,7 +50,7 @@ class Node:
         """Answers once the process has loaded."""
 
     async def expect_sigterm(self) -> None:
-        self.owes_farewell = True
+        self.reports_at_exit = True
 
     async def shut_down(self) -> tuple[list[Entry], list[Span]]:
         """The server first, and then the channels and the relay that its handlers use."""
@@ -68,7 +68,7 @@ def _reply(reply: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def _obey(node: Node) -> None:
+def _run_commands(node: Node) -> None:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     try:
@@ -81,9 +81,9 @@ def _obey(node: Node) -> None:
                 _reply(error)
     except KeyboardInterrupt:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        farewell = asyncio.run_coroutine_threadsafe(node.shut_down(), loop).result()
-        if node.owes_farewell:
-            _reply(farewell)
+        report = asyncio.run_coroutine_threadsafe(node.shut_down(), loop).result()
+        if node.reports_at_exit:
+            _reply(report)
 
 
 def main(hop: str, guard_log_level: str) -> None:
@@ -92,7 +92,7 @@ def main(hop: str, guard_log_level: str) -> None:
         node = Node(hop, Path(folder))
         try:
             with suppress(EOFError, BrokenPipeError):
-                _obey(node)
+                _run_commands(node)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             node.telemetry.close()
         except Exception:

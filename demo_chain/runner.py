@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .chain import Chain
 from .load import Client
-from .measures import Run
+from .measures import ANSWERED, Run
 from .plan import Plan
 from .scenarios import Scenario
 from .services import World
@@ -19,6 +19,7 @@ from .waterfall import Waterfall, lay_out
 Progress = Callable[[str, float], AbstractAsyncContextManager[None]]
 
 _BUSY_LAG = 0.01
+_LEAST_SHARE = 0.95  # of the answers that come without guards
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,21 @@ class Result:
     waterfalls: dict[str, Waterfall]  # of one request, under "off" and "on"; empty if none was sampled
 
     @property
+    def lost_answers(self) -> bool:
+        """Whether the guards answered clearly fewer calls than no guards, which misses any aim."""
+        return self.on.success() < _LEAST_SHARE * self.off.success()
+
+    @property
     def held(self) -> bool:
-        return self.scenario.holds(self.off, self.on)
+        return self.scenario.holds(self.off, self.on) and not self.lost_answers
 
     @property
     def verdict(self) -> str:
-        return self.scenario.verdict(self.off, self.on)
+        verdict = self.scenario.verdict(self.off, self.on)
+        if self.lost_answers:
+            on, off = ANSWERED.text(self.on), ANSWERED.text(self.off)
+            verdict += f" The guards answered fewer calls in all: {on}, against {off}."
+        return verdict
 
     @property
     def caveat(self) -> str:

@@ -93,10 +93,6 @@ class Flaky(Scenario):
         )
 
 
-def _keeps_up(off: Run, on: Run) -> bool:
-    return on.success() > 0 and on.success() >= 0.95 * off.success()
-
-
 class Partial(Scenario):
     name = "partial"
     title = "C fails most calls"
@@ -110,7 +106,7 @@ class Partial(Scenario):
     figures = (ANSWERED, REACHED_C)
 
     def holds(self, off: Run, on: Run) -> bool:
-        return _keeps_up(off, on)
+        return on.success() > 0  # `Result.held` compares the two runs, for every scenario
 
     def verdict(self, off: Run, on: Run) -> str:
         return f"{ANSWERED.text(on)} were answered with guards and {ANSWERED.text(off)} without."
@@ -140,9 +136,7 @@ class Outage(Scenario):
         "retries, until its breaker opens. Then callers hear at once, and a few probes a second find C's "
         "return."
     )
-    aim = (
-        "under one call to C for each request while it is down, recovery within 1 s, and 95% as many answers"
-    )
+    aim = "under one call to C for each request while it is down, and recovery within 1 s"
     traffic = (Traffic(0, 6.5, 24),)
     trouble, outage = _OUTAGE, True
     off = Plan(Plain(attempts=3), Plain(attempts=3), Plain(attempts=3), Plain())
@@ -152,7 +146,7 @@ class Outage(Scenario):
     figures = (_each, _wait, _recovery, ANSWERED, WASTED, REACHED_C)
 
     def holds(self, off: Run, on: Run) -> bool:
-        return self._each.read(on) < 1 and self._recovery.read(on) <= 1.0 and _keeps_up(off, on)
+        return self._each.read(on) < 1 and self._recovery.read(on) <= 1.0
 
     def verdict(self, off: Run, on: Run) -> str:
         return (

@@ -75,8 +75,9 @@ class Spike(Scenario):
     story = (
         "For one second traffic is three times C's capacity. Clients try up to three times, 500 ms each. "
         "Without guards their retries alone keep C overloaded after the spike has passed. "
-        "Shed() sets no limit until the spike gives it evidence of overload, and lifts the limit afterwards. "
-        "A budget bounds the retries."
+        "Shed() sets no limit until it sees calls queue behind one another. It then refuses what C cannot "
+        "answer in time, and lifts the limit once no call has waited for a second. A budget bounds the "
+        "retries."
     )
     aim = "every call is answered again within 1 s of the spike's end"
     traffic = (

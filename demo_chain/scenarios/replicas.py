@@ -33,7 +33,7 @@ class Sick(Scenario):
     title = "One of C's three replicas is sick"
     story = (
         "One replica loses its database, and fails each call after 80 ms. Round robin goes on sending it a "
-        "third of the calls. B's guard retries a failed call on another replica, and shuns the sick one."
+        "third of the calls. B's guard retries a failed call on another replica, and avoids the sick one."
     )
     aim = "at least 99% answered in time, with under 15% of the calls sent to the sick replica"
     traffic = (Traffic(0, 3, 48),)

@@ -67,6 +67,14 @@ def test_recovery_is_the_start_of_the_first_steady_stretch(fails, expected):
     assert run_of(fails).recovery(1.0) == pytest.approx(expected, abs=0.051)
 
 
+@pytest.mark.parametrize(("failing_until", "held"), [(0.1, True), (1, False)])
+def test_clearly_fewer_answers_than_without_guards_miss_any_aim(failing_until, held):
+    result = Result(SCENARIOS["deadline"], run_of(), run_of(lambda due: due < failing_until), {})
+    assert result.scenario.holds(result.off, result.on)
+    assert result.held == held
+    assert ("fewer calls" in result.verdict) != held
+
+
 def test_wasted_work_is_what_no_answer_in_time_needed():
     work = [Entry("work", 0, 0)] * 25
     assert run_of(lambda due: due > 1, work).wasted() == pytest.approx(15 * WORK)
