@@ -1,6 +1,6 @@
 """Clients that spread calls over replicas in separate processes, of which one or all are sick.
 
-The contenders of a setup run at the same time against the same replicas, each in a process of its own.
+The contenders of a setup run three to six at a time against the same replicas, each in a process of its own.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from ..tables import KIT, LATENESS, PLAIN, Column, Table, millis, percent
 _OURS, _HEDGED = (SYNC, AIO), (SYNC_HEDGED, AIO_HEDGED)
 _OTHERS = (ROUND_ROBIN, OUTLIERS, HAPROXY, KIT)
 _HEDGERS = (*_HEDGED, AIO, ROUND_ROBIN, HEDGE_PYTHON)
+_PAIRED = (SYNC, SYNC_HEDGED, ROUND_ROBIN, AIO, AIO_HEDGED, HEDGE_PYTHON)
 _ONSET = 1.0  # seconds of health before a fault
 _CALLERS = 100  # the number of the first caller's host; those below are replicas
 _CAPACITY = 1 / replica.MEDIAN / math.exp(replica.SIGMA**2 / 2)  # of one worker
@@ -40,6 +41,7 @@ class Setup(NamedTuple):
     contenders: tuple[str, ...] = (*_OURS, *_OTHERS)
     rate: float = 120
     heals: float | None = None  # seconds after the onset
+    at_once: int = 6  # contenders; fewer where a busy CPU would show in the figure
 
 
 HEALTHY, HUNG, SLOWER, HEALING = "3 healthy", "1 of 3 hangs", "1 of 3 is 10x slower", "1 of 3 fails for 9 s"
@@ -49,15 +51,15 @@ _BROKEN = {
     f"1 of {n} {fault}": Setup(n, fault, 1, 4) for fault in (FAILS, KILLED, REFUSES) for n in (2, 3, 10)
 }
 SETUPS = {
-    HEALTHY: Setup(3, WELL, 0, 8),
+    HEALTHY: Setup(3, WELL, 0, 6, at_once=3),
     **_BROKEN,
     HUNG: Setup(3, HANGS, 1, 8),
-    SLOWER: Setup(3, SLOW, 1, 12),
+    SLOWER: Setup(3, SLOW, 1, 12, at_once=3),
     ALL_FLAKY: Setup(3, FLAKY, 3, 6),
     HEALING: Setup(3, FAILS, 1, 24, (*_OURS, OUTLIERS, KIT), heals=9),
     TAILED: Setup(3, TAIL, 3, 15, _HEDGERS),
     ALL_SLOW: Setup(3, SLOW, 3, 5, _HEDGERS),
-    OVERLOADED: Setup(3, NARROW, 3, 8, (SYNC, *_HEDGERS), rate=1.3 * 3 * _CAPACITY),
+    OVERLOADED: Setup(3, NARROW, 3, 8, _PAIRED, rate=1.3 * 3 * _CAPACITY, at_once=3),
 }
 
 SUCCESS = Column("answered", "{:.2%}", 1, 0.002)
@@ -78,9 +80,11 @@ async def measure(lab: Lab) -> list[Record]:
     records: list[Record] = []
     for seed in range(lab.rounds(1)):
         for name, setup in SETUPS.items():
-            if chosen := [
+            wanted = [
                 each for each in setup.contenders if callers.installed(each) and lab.wants((name, each))
-            ]:
+            ]
+            for first in range(0, len(wanted), setup.at_once):
+                chosen = wanted[first : first + setup.at_once]
                 runs = await _run(lab, setup, chosen, seed)
                 records += [{"key": (name, each), **run} for each, run in zip(chosen, runs, strict=True)]
         for each in (*_OURS, ROUND_ROBIN):
@@ -149,17 +153,20 @@ async def _costs(lab: Lab) -> list[Record]:
         return []
     ports = tuple(await lab.hosts[0](replica.echo, max(RATIO)))
 
-    async def turn(kind: str, name: str, size: int, seed: int) -> Record:
-        return {"cpu": await lab.hosts[_CALLERS](callers.cpu, kind, name, ports[:size], 40)}
+    async def turn(kind: str, name: str, size: int, seed: int, calls: int = 40) -> Record:
+        return {"cpu": await lab.hosts[_CALLERS](callers.cpu, kind, name, ports[:size], calls)}
 
-    cells: dict[Key, Cell] = {
-        (f"{_COST}/{kind}", name, str(size)): partial(turn, kind, name, size)
+    clients = [
+        (kind, name, size)
         for kind, ours in (("sync", SYNC), ("aio", AIO))
         for name, size in ((PLAIN, 1), *((name, size) for name in (ours, ROUND_ROBIN) for size in RATIO))
+    ]
+    for kind, name, size in clients:  # until every replica is connected and has had a call
+        await turn(kind, name, size, 0, 100 + 20 * size)
+    cells: dict[Key, Cell] = {
+        (f"{_COST}/{kind}", name, str(size)): partial(turn, kind, name, size) for kind, name, size in clients
     }
-    for cell in [*cells.values()] * 5:  # to connect to every replica
-        await cell(0)
-    return await lab.interleave(cells, 25, select=False)
+    return await lab.interleave(cells, 50, select=False)
 
 
 def tables(cells: dict[Key, Rounds]) -> list[Table]:

@@ -77,6 +77,17 @@ def test_equal_replicas_get_even_shares_and_lose_nothing(seed, handler, clients)
     assert all(0.8 <= share <= 1.2 for share in world.shares())
 
 
+@pytest.mark.parametrize(("clients", "rate"), [(1, 20), (8, 400)])
+def test_a_large_fleet_gets_even_shares_too(seed, clients, rate):
+    world = World(seed, fleet(20), clients=clients, rate=rate, seconds=8000 / rate)
+    assert all(0.8 <= share <= 1.2 for share in world.shares())
+
+
+def test_one_that_fails_in_a_large_fleet_costs_few_writes(seed):
+    world = World(seed, fleet(20, fails()), methods=[WRITE], rate=30, seconds=60)
+    assert 1 - world.success(ONSET) < 1 / 20 / 4
+
+
 @pytest.mark.parametrize("share", [0.1, 0.3, 0.6])
 def test_when_all_fail_some_calls_as_many_are_answered_as_by_round_robin(seed, share):
     world = World(seed, fleet(3, fails(share), how_many=3), methods=[WRITE], seconds=30)

@@ -146,6 +146,18 @@ def test_a_draining_replica_gets_no_more_calls_until_no_other_is_left(fleet, sha
     assert client.call(shape).code is Code.OK
 
 
+def test_a_drain_that_begins_under_steady_calls_is_noticed_and_a_withdrawn_one_too(fleet):
+    server = fleet.rig.server(guard=None)
+    client, unmarked = fleet.client([server]), server.handler
+    until(client, lambda: len(server.visits) > 5)
+    server.handler = marking
+    until(client, lambda: client.replicas() == {server.target: "draining"})
+    for _ in range(5):
+        assert client.call().code is Code.OK and client.replicas() == {server.target: "draining"}
+    server.handler = unmarked
+    until(client, lambda: client.replicas() == {server.target: "ready"})
+
+
 def test_an_ending_with_the_drain_mark_does_not_count_against_the_breaker(rig):
     def cut(visit):
         yield b"first"

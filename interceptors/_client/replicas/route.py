@@ -16,6 +16,8 @@ _FAULTS = (
     "UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN", "DATA_LOSS", "RESOURCE_EXHAUSTED",
     "UNIMPLEMENTED",
 )  # fmt: skip
+# Seconds between looks for the drain mark in one replica's good unary answers. Fetching trailers costs CPU.
+LISTEN_EVERY = 0.05
 _FIRST_CHECK = 0.5  # seconds until a call that waits for a connection checks on its own caller; it doubles
 
 
@@ -50,7 +52,8 @@ class Route(Stage):
             return max(_FIRST_CHECK, now - attempt.began)
         attempt.permits[self] = attempt.replica = replica
         attempt.depth = replica.calls
-        attempt.wants_trailers = True  # for the drain mark
+        if stream or now >= replica.listen_at or replica.draining_since is not None:
+            replica.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
         attempt.via = self._made.get(replica) or self._first_use(replica)
         return None
 
@@ -69,7 +72,8 @@ class Route(Stage):
 
     def settle(self, attempt: Attempt, permit: Replica) -> None:
         chooser, call = self._chooser, attempt.call
-        if attempt.draining or (permit.draining_since is not None and attempt.code == "OK"):
+        unmarked = permit.draining_since is not None and attempt.code == "OK" and attempt.wants_trailers
+        if attempt.draining or unmarked:
             chooser.marked(permit, attempt.sent_at, call.clock(), draining=attempt.draining)
         if attempt.latency is not None and not call.shape:
             chooser.succeeded(permit, call.plan.name, attempt.sent_at, attempt.latency, attempt.depth)

@@ -22,7 +22,7 @@ _ON_PROBATION = CONVINCING / 2
 _ASK_CONNECTING, _ASK_FAILED = 0.002, 0.05  # seconds between looks at replicas that are not in service
 # In a large fleet each call would find its connection gone from the CPU's caches. So there, replicas take
 # turns at a run of calls, for as long as the one whose turn it is has none in flight.
-_LARGE, _RUN = 16, 8
+_LARGE, _RUN = 16, 16
 _COLDEST = 0.1
 _HELD_BACK = 1e9  # the load of a warming replica, in the draws that it sits out
 _STRAINED = 0.2  # the failure rate of replicas in service from which shunned ones may be needed

@@ -37,6 +37,7 @@ class Replica:
         self.cold = False  # it will need warming up once it is connected
         self.warm_at = -math.inf
         self.draining_since: float | None = None
+        self.listen_at = -math.inf  # from when an attempt will look for the drain mark again
         self.removed = False
 
         self.calls = self.streams = 0  # in flight
