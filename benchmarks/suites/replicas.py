@@ -48,15 +48,15 @@ HEALTHY, HUNG, SLOWER, HEALING = "3 healthy", "1 of 3 hangs", "1 of 3 is 10x slo
 ALL_FLAKY, TAILED = "all 3 fail 30%", "2.5% take 400 ms"
 ALL_SLOW, OVERLOADED = "all 3 turn 10x slower", "all 3 at 1.3x capacity"
 _BROKEN = {
-    f"1 of {n} {fault}": Setup(n, fault, 1, 4) for fault in (FAILS, KILLED, REFUSES) for n in (2, 3, 10)
+    f"1 of {n} {fault}": Setup(n, fault, 1, 3) for fault in (FAILS, KILLED, REFUSES) for n in (2, 3, 10)
 }
 SETUPS = {
     HEALTHY: Setup(3, WELL, 0, 6, at_once=3),
     **_BROKEN,
-    HUNG: Setup(3, HANGS, 1, 8),
-    SLOWER: Setup(3, SLOW, 1, 12, at_once=3),
+    HUNG: Setup(3, HANGS, 1, 7),
+    SLOWER: Setup(3, SLOW, 1, 10, at_once=3),
     ALL_FLAKY: Setup(3, FLAKY, 3, 6),
-    HEALING: Setup(3, FAILS, 1, 24, (*_OURS, OUTLIERS, KIT), heals=9),
+    HEALING: Setup(3, FAILS, 1, 22, (*_OURS, OUTLIERS, KIT), heals=9),
     TAILED: Setup(3, TAIL, 3, 15, _HEDGERS),
     ALL_SLOW: Setup(3, SLOW, 3, 5, _HEDGERS),
     OVERLOADED: Setup(3, NARROW, 3, 8, _PAIRED, rate=1.3 * 3 * _CAPACITY, at_once=3),
@@ -89,8 +89,8 @@ async def measure(lab: Lab) -> list[Record]:
                 records += [{"key": (name, each), **run} for each, run in zip(chosen, runs, strict=True)]
         for each in (*_OURS, ROUND_ROBIN):
             if lab.wants((_HERD, each)):  # the replicas count by contender, so each record has all arrivals
-                first, *_ = await _run(lab, Setup(10, WELL, 0, 3), [each] * 8, seed, alike=False)
-                records.append({"key": (_HERD, each), "arrivals": first["arrivals"]})
+                one, *_ = await _run(lab, Setup(10, WELL, 0, 3), [each] * 8, seed, alike=False)
+                records.append({"key": (_HERD, each), "arrivals": one["arrivals"]})
     lab.close()
     return records + await _costs(lab)
 
@@ -166,7 +166,7 @@ async def _costs(lab: Lab) -> list[Record]:
     cells: dict[Key, Cell] = {
         (f"{_COST}/{kind}", name, str(size)): partial(turn, kind, name, size) for kind, name, size in clients
     }
-    return await lab.interleave(cells, 50, select=False)
+    return await lab.interleave(cells, 40, select=False)
 
 
 def tables(cells: dict[Key, Rounds]) -> list[Table]:
