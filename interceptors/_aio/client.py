@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,11 @@ from .driver import Calls, Driver
 from .outcomes import Ended, refusing
 
 
+@functools.lru_cache(maxsize=1024)
+def _method(path: str | bytes, shape: int) -> Method:
+    return Method(path, shape, refusing)
+
+
 class _Interceptor:
     def __init__(self, plans: Plans[ClientPlan]) -> None:
         self._plans = plans
@@ -27,14 +33,16 @@ class _Interceptor:
         self, shape: int, continuation: Callable[..., Any], details: Any, request: Any
     ) -> Driver:
         name, timeout, given = details.method, details.timeout, details.metadata
-        method = Method(name, shape, refusing)
+        method = _method(name, shape)
         call = ClientCall(self._plans[name], method, request, timeout, given, details.wait_for_ready)
 
-        async def send(request: Any, *, timeout: float | None, metadata: Any) -> Any:
-            if not (metadata or given or timeout != details.timeout):
-                return await continuation(details, request)
-            rest = metadata or aio.Metadata(), details.credentials, details.wait_for_ready
-            return await continuation(aio.ClientCallDetails(name, timeout, *rest), request)
+        def send(request: Any, *, timeout: float | None, metadata: Any) -> Any:
+            if metadata is None:
+                if timeout == details.timeout and not given:
+                    return continuation(details, request)
+                metadata = aio.Metadata()
+            rest = metadata, details.credentials, details.wait_for_ready
+            return continuation(aio.ClientCallDetails(name, timeout, *rest), request)
 
         driver = Driver(call, send, request, given, asyncio.get_running_loop(), self._calls)
         if (attempt := driver.start()) is not None:

@@ -49,16 +49,24 @@ class _DoneCallback:
         self._driver: Driver | None = driver
         self._attempt: Any = attempt
 
-    def __call__(self, rpc: object) -> None:
+    def __call__(self, rpc: Any) -> None:
         driver, attempt, self._driver, self._attempt = self._driver, self._attempt, None, None
-        if driver is not None:
+        if driver is not None and (attempt is not driver.reading or rpc.cancelled()):
             driver.ended(attempt)
 
 
 class Driver:
     """An `rpc` is grpcio's call object for one attempt."""
 
+    # Few calls have their own values for these.
     options: dict[str, Any] | None = None  # further arguments of `send`
+    status: Ended | None = None  # the server's, where a failed write may replace the rpc's own
+    refusal: Refusal | None = None
+    _stopping = _has_spawned = False
+    _signal: Signal | None = None
+    _changed: asyncio.Event | None = None
+    _tasks = _NO_TASKS
+    _callbacks: tuple[Callable[[], object], ...] = ()
     _hedge_timer: asyncio.TimerHandle | None = None
 
     def __init__(
@@ -80,14 +88,8 @@ class Driver:
         self.attempt: Attempt | None = None  # that the caller's operations go to, while one is under way
         self.rpc: Any = None  # that attempt's, and at the end the one that has the last word
         self.reading: Attempt | None = None  # the caller awaits its first answer, and will report on it
-        self.over = self._stopping = self._has_spawned = False
-        self.status: Ended | None = None  # the server's, where a failed write may replace the rpc's own
-        self.refusal: Refusal | None = None
+        self.over = False
         self._failed: Any = None  # the last rpc that failed
-        self._signal: Signal | None = None
-        self._changed: asyncio.Event | None = None
-        self._tasks = _NO_TASKS
-        self._callbacks: tuple[Callable[[], object], ...] = ()
         self._variables = contextvars.copy_context()
         if call.attempt_context is not None:
             self._variables.run(otel.attach, call.attempt_context)
@@ -198,7 +200,7 @@ class Driver:
 
     async def _read_status(self, attempt: Attempt, rpc: Any) -> None:
         try:
-            if (error := await error_of(rpc)) is None:
+            if (error := await error_of(rpc, writes=self.call.shape == REQUEST_STREAM)) is None:
                 response = None if self.call.degrader is None else await rpc
                 trailers = await rpc.trailing_metadata() if attempt.wants_trailers else None
         except Exception as fault:  # of an interceptor beneath us

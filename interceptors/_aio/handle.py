@@ -134,7 +134,8 @@ class _Handle:
             driver.ended(attempt)
         if not isinstance(error, Exception) or (isinstance(error, _MISUSE) and rpc is driver.rpc):
             raise error
-        if isinstance(error, aio.AioRpcError) and _grpcio.is_failed_write(error):
+        writes = driver.call.shape == REQUEST_STREAM
+        if writes and isinstance(error, aio.AioRpcError) and _grpcio.is_failed_write(error):
             await driver.final()
             error = (driver.status and driver.status.error) or error
         elif attempt is not None:

@@ -19,10 +19,13 @@ from .. import _grpcio
 _PAUSES = tuple(0.001 * 2**step for step in range(10))  # a second in all: the status is already on its way
 
 
-async def error_of(rpc: Any) -> aio.AioRpcError | None:
-    """None if it succeeded. This suspends only after a failed write, or for a call that is not grpcio's."""
+async def error_of(rpc: Any, *, writes: bool) -> aio.AioRpcError | None:
+    """None if it succeeded. This suspends only after a failed write, or for a call that is not grpcio's.
+
+    A call with no `writes` has that status only from a server that passes on a downstream error.
+    """
     error = await _error_now(rpc)
-    for pause in _PAUSES:
+    for pause in _PAUSES if writes else ():
         if error is None or not _grpcio.is_failed_write(error):
             break
         await asyncio.sleep(pause)

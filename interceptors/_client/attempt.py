@@ -65,6 +65,13 @@ class Attempt:
     via: Any = None  # that replica's multicallable
     depth = 1  # the unary calls that the replica had from us, with this one
     draining = False  # its trailers had the drain mark
+    cut_short = False  # its timeout is `Retry.attempt_timeout`, which ends before the deadline
+    sent_wall: float | None = None  # the wall clock when it was sent, if it carries an absolute deadline
+    shift = 0.0  # seconds of clock-skew correction in that deadline
+    wants_headers = False  # a stage sets it to have `heard` called, which costs a task or a thread
+    has_headers = False
+    error: BaseException | None = None
+    failure: Failure | None = None  # None for an error with no status, whose code is UNKNOWN
 
     def __init__(self, call: Call, began: float) -> None:
         self.call = call
@@ -76,17 +83,10 @@ class Attempt:
         self.sent_at = 0.0
         self.timeout: float | None = None
         self.metadata: Any = ()
-        self.cut_short = False  # its timeout is `Retry.attempt_timeout`, which ends before the deadline
-        self.sent_wall: float | None = None  # the wall clock then, if it carries an absolute deadline
-        self.shift = 0.0  # seconds of clock-skew correction in that deadline
         self.wants_trailers = False  # of a good answer: fetching them is a large part of our cost
-        self.wants_headers = False  # a stage sets it to have `heard` called, which costs a task or a thread
 
-        self.has_headers = False
         self.latency: float | None = None  # until the response or a stream's first message, once it has come
         self.code: str | None = None  # of the status that ended it; None if it was unsent or we cancelled it
-        self.error: BaseException | None = None
-        self.failure: Failure | None = None  # None for an error with no status, whose code is UNKNOWN
 
     def give_back(self, stages: tuple[Stage, ...]) -> None:
         """Returns the permits of these stages before it has been sent."""

@@ -8,6 +8,7 @@ import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from interceptors import Bulkhead, ClientGuard, ClientPolicy, Retry, _grpcio, deadline
+from interceptors._aio import status
 from tests.support.components import eventually
 from tests.support.rig import FACTORIES, WAIT, Code, Rig, aio_interceptors, failing, path
 
@@ -325,3 +326,18 @@ def test_a_loop_that_ends_with_calls_open_leaves_no_slot(rig, way, shape):
     eventually(
         lambda: guard.snapshot()["compartments"]["rig.Service"] == {"in_use": 0, "limit": 1, "waiting": 0}
     )
+
+
+@every_way
+@pytest.mark.parametrize("shape", ["UU", "US"])
+def test_a_failed_write_that_a_server_passes_on_holds_up_no_call(rig, way, shape, monkeypatch):
+    monkeypatch.setattr(status, "_PAUSES", (10 * WAIT,))
+    server = rig.server(lambda visit: visit.context.abort(Code.INTERNAL, _grpcio._FAILED_WRITE))
+
+    async def main():
+        async with connect(way, server) as channel, asyncio.timeout(WAIT):
+            call = getattr(channel, FACTORIES[shape])(path(shape))(b"")
+            with pytest.raises(grpc.aio.AioRpcError, match="INTERNAL"):
+                await (call if shape == "UU" else call.read())
+
+    rig.run(main())

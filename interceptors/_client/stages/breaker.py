@@ -58,11 +58,18 @@ class BreakerStage(Stage):
         return cls(circuit, plan.latency)
 
     def admit(self, attempt: Attempt, now: float) -> Refused | float | None:
-        circuit, call = self.circuit, attempt.call
+        circuit = self.circuit
         if (held := attempt.permits.get(self)) is not None:  # it has waited for a later stage since
             if circuit.renew(held):
                 return None
             attempt.give_back((self,))
+        if (permit := circuit.healthy) is None:
+            return self._ask(attempt, now)
+        attempt.permits[self] = permit
+        return None
+
+    def _ask(self, attempt: Attempt, now: float) -> Refused | float | None:
+        circuit, call = self.circuit, attempt.call
         timeout = math.inf if call.at is None else call.at - now
         if (permit := circuit.admit(timeout, (lambda: attempt.number > 0) if call.shape else None)) is None:
             if call.wait_for_ready:
@@ -89,7 +96,7 @@ class BreakerStage(Stage):
         self._judge_good(attempt, permit)
 
     def settle(self, attempt: Attempt, permit: Permit | None) -> None:
-        if permit is None:
+        if permit is None or (permit is self.circuit.healthy and attempt.code == "OK"):
             return
         ending = _Ending.ALIVE if attempt.code == "OK" else self._ending(attempt)
         if ending is _Ending.ALIVE:
