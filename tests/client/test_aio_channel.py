@@ -37,7 +37,6 @@ def in_use(guard):
 
 @plain_and_wrapped
 def test_a_message_may_be_changed_once_it_is_written(rig, way):
-    """Case 31."""
     server = rig.server(lambda visit: b"".join(visit.requests))
 
     async def main():
@@ -53,7 +52,6 @@ def test_a_message_may_be_changed_once_it_is_written(rig, way):
 
 @plain_and_wrapped
 def test_a_late_write_and_a_second_read_raise(rig, way):
-    """Case 32."""
     release = rig.event()
     server = rig.server(lambda visit: release.wait(WAIT) and failing(Code.NOT_FOUND)(visit))
 
@@ -75,7 +73,6 @@ def test_a_late_write_and_a_second_read_raise(rig, way):
 
 @every_way
 def test_giving_up_on_the_code_leaves_the_call_running(rig, way):
-    """Case 33."""
     handler, release = rig.holding()
     server = rig.server(handler)
 
@@ -94,7 +91,6 @@ def test_giving_up_on_the_code_leaves_the_call_running(rig, way):
 @plain_and_wrapped
 @pytest.mark.parametrize("shape", ["UU", "US"])
 def test_cancelling_or_closing_right_after_the_call(rig, way, shape):
-    """Case 34."""
     server = rig.server()
 
     async def main():
@@ -112,7 +108,6 @@ def test_cancelling_or_closing_right_after_the_call(rig, way, shape):
 
 @plain_and_wrapped
 def test_a_call_just_before_a_graceful_close_is_answered(rig, way):
-    """Case 34."""
     server = rig.server()
 
     async def main():
@@ -138,7 +133,6 @@ def test_a_graceful_close_serves_the_queue_too(rig):
 
 @every_way
 def test_writing_works_with_an_interceptor_that_returns_its_own_responses(rig, way):
-    """Case 35."""
     server = rig.server(lambda visit: visit.requests)
 
     async def shouting(continuation, details, requests):

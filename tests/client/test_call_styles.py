@@ -62,7 +62,6 @@ def native_retries(**more):
 @pytest.mark.parametrize("kind", ["sync", "aio"])
 @each_style
 def test_a_refusal_after_grpcs_own_attempt_is_not_safe(rig, kind, style, shape):
-    """Case 30."""
     policies = {"*": ServerPolicy(rate_limit=RateLimit(per_second=0.5, burst=1))}
     server = rig.server(failing(Code.UNAVAILABLE), policies, kind=kind, clock=lambda: 0.0)
     client = rig.client(server, options=native_retries(retryableStatusCodes=["UNAVAILABLE"]))
@@ -79,7 +78,6 @@ def test_a_refusal_after_grpcs_own_attempt_is_not_safe(rig, kind, style, shape):
 def test_a_refusal_after_a_proxys_attempt_is_retried_only_where_that_is_safe(
     rig, method, count, may_have_run, retries
 ):
-    """Case 30."""
     server = rig.server(policies={"*": ServerPolicy(rate_limit=RateLimit(1000, 1))}, clock=lambda: 0.0)
     client, bare = rig.client(server, {"*": ClientPolicy(retry=Retry(2))}), rig.client(server, guard=None)
     assert client.call(method).code is Code.OK
@@ -90,7 +88,7 @@ def test_a_refusal_after_a_proxys_attempt_is_retried_only_where_that_is_safe(
 
 
 def test_a_callback_runs_in_the_context_that_added_it(rig):
-    """Case 36. The first call starts the channel's callback thread, under a deadline of its own."""
+    """The first call starts the channel's callback thread, under a deadline of its own."""
     handler, release = rig.holding()
     server = rig.server(lambda visit: handler(visit) if visit.number < 3 else b"ok")
     client, seen = rig.client(server), queue.SimpleQueue()
@@ -117,7 +115,6 @@ def test_a_callback_runs_in_the_context_that_added_it(rig):
 @sync_only
 @pytest.mark.parametrize("queued", [False, True])
 def test_a_callback_may_take_a_lock_that_the_canceller_holds(rig, queued):
-    """Case 37."""
     client = rig.client(rig.server(rig.holding()[0]), {"*": ClientPolicy(bulkhead=Bulkhead(1))})
     calls, lock, got_it = [client.stub("UU").future(b"") for _ in range(2)], threading.Lock(), queue.Queue()
     calls[queued].add_done_callback(lambda _: got_it.put(lock.acquire(timeout=WAIT / 4)))
@@ -128,7 +125,6 @@ def test_a_callback_may_take_a_lock_that_the_canceller_holds(rig, queued):
 
 @sync_only
 def test_a_dropped_streams_slow_callback_holds_up_no_backoff(rig):
-    """Case 37."""
     entered, release = rig.event(), rig.event()
     stream = rig.client(rig.server(rig.holding()[0])).stub("US")(b"")
     stream.add_callback(lambda: (entered.set(), release.wait(3 * WAIT)))
@@ -159,7 +155,6 @@ def headers_then_messages(rig, client):
 
 @pytest.mark.parametrize("first", [(("attempt", "1"),), ()], ids=["headers", "empty headers"])
 def test_a_stream_whose_headers_were_read_is_not_retried(rig, first):
-    """Case 38."""
     read = rig.event()
 
     def handler(visit):
@@ -176,7 +171,7 @@ def test_a_stream_whose_headers_were_read_is_not_retried(rig, first):
 
 
 def test_a_caller_that_waits_for_headers_gets_those_of_the_retry(rig, monkeypatch):
-    """Case 38. A status that comes alone looks like empty headers at first."""
+    """A status that comes alone looks like empty headers at first."""
     monkeypatch.setattr("interceptors._grpcio.STATUS_LAG", WAIT)  # however busy the machine is
 
     def handler(visit):
@@ -190,7 +185,6 @@ def test_a_caller_that_waits_for_headers_gets_those_of_the_retry(rig, monkeypatc
 
 @each_style
 def test_closing_the_channel_during_a_backoff(rig, style, shape):
-    """Case 39."""
     policy = ClientPolicy(retry=Retry(codes=["UNAVAILABLE"], initial_backoff=0.3, max_attempts=100))
     client = rig.client(rig.server(failing(Code.UNAVAILABLE)), {"*": policy})
     outcome = begin(rig, client, style, shape)
@@ -201,7 +195,6 @@ def test_closing_the_channel_during_a_backoff(rig, style, shape):
 
 @each_style
 def test_closing_the_channel_during_a_wait_for_a_slot(rig, style, shape):
-    """Case 39."""
     server = rig.server(rig.holding()[0])
     client = rig.client(server, {"*": ClientPolicy(bulkhead=Bulkhead(1))})
     client.start()
@@ -218,7 +211,6 @@ def test_closing_the_channel_during_a_wait_for_a_slot(rig, style, shape):
     "limit", [{"bulkhead": Bulkhead(1, 20)}, {"rate_limit": RateLimit(2, 1)}], ids=["bulkhead", "rate"]
 )
 def test_calls_that_wait_when_the_breaker_opens_are_refused(rig, style, shape, limit):
-    """Case 40."""
     handler, release = rig.holding()
     server, asked = rig.server(handler), []
     client = rig.client(server, {"*": ClientPolicy(**limit)}, clock=lambda: 0.0)
@@ -254,7 +246,6 @@ class Broken(
 @pytest.mark.parametrize("style", ["call", "start"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_an_error_of_an_interceptor_beneath_is_recorded_as_unknown(rig, style, shape):
-    """Case 41."""
     sdk, server = Sdk(), rig.server()
     guard = ClientGuard({"*": ClientPolicy(bulkhead=Bulkhead(1))}, tracer_provider=sdk.tracers)
     client, kind = rig.client(server, guard=None), rig.client_kind
@@ -282,8 +273,6 @@ def test_an_error_of_an_interceptor_beneath_is_recorded_as_unknown(rig, style, s
 
 @each_style
 def test_a_retry_that_the_breaker_refuses_is_neither_counted_nor_charged(rig, style, shape):
-    """Case 42."""
-
     def handler(visit):
         client.guard.breaker(path(shape)).open()
         raise Abort(Code.UNAVAILABLE, "the server's own")
@@ -305,7 +294,6 @@ def retry_info(**delay):
 
 @each_style
 def test_retry_info_is_obeyed_like_pushback(rig, style, shape):
-    """Case 45."""
     server = rig.server(failing(Code.UNAVAILABLE, 1, (retry_info(nanos=150_000_000),)))
     client, began = rig.client(server, RETRY), time.monotonic()
     assert begin(rig, client, style, shape)().code is Code.OK
@@ -335,20 +323,18 @@ def test_reading_retry_info(trailers, pushback):
 @sync_only
 @each_style
 def test_a_local_refusals_trailers_have_keys_and_values(rig, style, shape):
-    """Case 45."""
     (entry,) = begin(rig, rig.client(rig.server()), style, shape, timeout=0)().error.trailing_metadata()
     assert (entry.key, entry.value) == ("x-refused", f"expired {path(shape)}")
 
 
 def test_no_page_advises_switching_grpcs_retries_off():
-    """Case 46. That option also stops the transparent retries that hide a rotated connection."""
+    """That option also stops the transparent retries that hide a rotated connection."""
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     lines = [line for page in pages for line in page.read_text().splitlines() if "enable_retries" in line]
     assert lines and all("Do not set" in line for line in lines)
 
 
 def test_a_server_that_rotates_its_connections_fails_no_call(rig):
-    """Case 46."""
     options = [("grpc.max_connection_age_ms", 30), ("grpc.max_connection_age_grace_ms", 1000 * WAIT)]
     server = rig.server(lambda visit: peers.add(visit.context.peer()) or b"ok", native={"options": options})
     client, peers = rig.client(server), set()
@@ -357,7 +343,7 @@ def test_a_server_that_rotates_its_connections_fails_no_call(rig):
 
 @pytest.mark.parametrize("kind", ["aio", "aio_interceptors"])
 def test_a_deadline_in_the_queue_is_a_deadline_when_timers_fire_early(kind):
-    """Case 69. uvloop rounds its timers to milliseconds."""
+    """uvloop rounds its timers to milliseconds."""
     with Rig(kind, "sync", pytest.importorskip("uvloop").new_event_loop) as rig:
         server = rig.server(rig.holding()[0])
         client = rig.client(server, {"*": ClientPolicy(bulkhead=Bulkhead(1, max_queue=100))})
