@@ -80,8 +80,7 @@ class Retries:
         delay = 0.0 if elsewhere else retry.delay(policy, attempts, failure.pushback, self._random)
         if at is not None and now + delay + plan.latency.quantiles(now)[0] >= at:
             return self._withhold("deadline")
-        costly = policy.budget is retry.DEFAULT_BUDGET and _was_slow(attempt, now)
-        if plan.budget is not None and not plan.budget.withdraw(costly=costly):
+        if plan.budget is not None and not plan.budget.withdraw(slow=_was_slow(attempt, now)):
             return self._withhold("budget")
         plan.counts["retries" if plan.enforce else "would_retry"] += 1
         self._unsent = True

@@ -10,7 +10,7 @@ from .budget import Budget, RetryBudget
 
 JITTER = 0.2
 MAX_MULTIPLIER = 1000  # its 99th power still fits in a float
-DEFAULT_BUDGET = RetryBudget()
+_BUDGET = RetryBudget()
 
 
 @dataclass(frozen=True, init=False)
@@ -37,7 +37,7 @@ class Retry:
         initial_backoff: checks.Duration = 0.05,
         max_backoff: checks.Duration = 2.0,
         attempt_timeout: checks.Duration | None = None,
-        budget: RetryBudget | None = DEFAULT_BUDGET,
+        budget: RetryBudget | None = _BUDGET,
         backoff_multiplier: float = 2.0,
     ) -> None:
         checks.freeze(

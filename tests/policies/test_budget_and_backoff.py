@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import pytest
 from hypothesis import given
@@ -90,7 +91,21 @@ def test_the_time_needed_is_the_slow_end_unless_that_is_most_of_the_deadline(giv
     assert latency.needed(0, given) == needed
 
 
-def test_costly_retries_stop_while_failures_outrun_the_budget():
+def test_retries_of_slow_attempts_stop_while_failures_outrun_the_budget():
     budget = Budget(RetryBudget(), ManualClock())
-    made = [budget.deposit() or budget.withdraw(costly=True) for _ in range(100)]
+    made = [budget.deposit() or budget.withdraw(slow=True) for _ in range(100)]
     assert made == [True] * 6 + [False] * 94
+
+
+@pytest.mark.parametrize(
+    ("policy", "is_default"),
+    [
+        (Retry(budget=RetryBudget()), True),
+        (pickle.loads(pickle.dumps(Retry())), True),
+        (Retry(budget=RetryBudget(ratio=0.1)), False),
+    ],
+)
+def test_equal_policies_have_the_same_budget_rule(policy, is_default):
+    budget = Budget(policy.budget, ManualClock())
+    assert (policy == Retry()) is is_default
+    assert sum(budget.withdraw(slow=True) for _ in range(20)) == (5 if is_default else 10)
