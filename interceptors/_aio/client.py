@@ -32,7 +32,7 @@ class _Interceptor:
     async def _begin(
         self, shape: int, continuation: Callable[..., Any], details: Any, request: Any
     ) -> Driver:
-        name, timeout, given = details.method, details.timeout, details.metadata
+        name, timeout, given = details.method, details.timeout, details.metadata or None
         method = _method(name, shape)
         call = ClientCall(self._plans[name], method, request, timeout, given, details.wait_for_ready)
 

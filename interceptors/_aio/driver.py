@@ -41,7 +41,7 @@ class Calls:
 
 
 class _DoneCallback:
-    """Lets go once called. grpcio keeps its callbacks in a cycle, which only the collector frees."""
+    """Drops its references once called, since grpcio keeps it and the driver refers to grpcio's call."""
 
     __slots__ = ("_attempt", "_driver")
 
@@ -49,9 +49,9 @@ class _DoneCallback:
         self._driver: Driver | None = driver
         self._attempt: Any = attempt
 
-    def __call__(self, rpc: Any) -> None:
+    def __call__(self, rpc: object = None) -> None:
         driver, attempt, self._driver, self._attempt = self._driver, self._attempt, None, None
-        if driver is not None and (attempt is not driver.reading or rpc.cancelled()):
+        if driver is not None:
             driver.ended(attempt)
 
 
@@ -86,7 +86,7 @@ class Driver:
         self._calls = calls
         self._rpcs: dict[Attempt, Any] = {}  # under way
         self.attempt: Attempt | None = None  # that the caller's operations go to, while one is under way
-        self.rpc: Any = None  # that attempt's, and at the end the one that has the last word
+        self.rpc: Any = None  # that attempt's, and at the end the one with the final status
         self.reading: Attempt | None = None  # the caller awaits its first answer, and will report on it
         self.over = False
         self._failed: Any = None  # the last rpc that failed
@@ -131,12 +131,10 @@ class Driver:
             self.attempt, self.rpc = attempt, rpc
             if self._changed is not None:
                 self.notify()
-        try:
-            rpc.add_done_callback(_DoneCallback(self, attempt))
-        except NotImplementedError:  # an interceptor beneath us has answered by itself
-            self.ended(attempt)
-        if (task := getattr(rpc, _grpcio.INTERCEPTORS_TASK, None)) is not None:
-            task.add_done_callback(partial(self._intercepted, attempt))
+        if type(rpc) is _grpcio.AIO_UNARY_CALL:
+            getattr(rpc, "_cython_call", rpc).add_done_callback(_DoneCallback(self, attempt))
+        else:
+            self._watch(attempt, rpc)
         if self.call.shape and not attempt.settled:
             if attempt.wants_headers:
                 self._spawn(self._listen(attempt, rpc))
@@ -144,6 +142,15 @@ class Driver:
                 self._spawn(self.final())
         if self.call.wants_more and not self.over:  # most calls end first, and a timer costs less than a task
             self._hedge_timer = self._loop.call_later(self.call.due_in(), self._resume)
+
+    def _watch(self, attempt: Attempt, rpc: Any) -> None:
+        """Adds the done callback to a stream, or to a call that an interceptor beneath us returned."""
+        try:
+            rpc.add_done_callback(_DoneCallback(self, attempt))
+        except NotImplementedError:  # an interceptor beneath us has answered by itself
+            self.ended(attempt)
+        if (task := getattr(rpc, _grpcio.INTERCEPTORS_TASK, None)) is not None:
+            task.add_done_callback(partial(self._intercepted, attempt))
 
     def _resume(self) -> None:
         if self._signal is None:
@@ -185,12 +192,19 @@ class Driver:
     # The end of an attempt
 
     def ended(self, attempt: Attempt) -> None:
-        """Its rpc is done."""
+        """The attempt's rpc is done. A caller that is reading it reports the outcome instead."""
         rpc = self._rpcs.get(attempt)
         if rpc is None or (attempt is self.reading and not rpc.cancelled()):
             return
         if not ran_at_once(self._read_status(attempt, rpc)):
             self._spawn(self._read_status(attempt, rpc))
+
+    def ended_unread(self, attempt: Attempt) -> None:
+        """Its reader was closed before it could report, perhaps by the collector, as in `_cancelled`."""
+        try:
+            self._loop.call_soon_threadsafe(self.ended, attempt)
+        except RuntimeError:  # the loop has closed
+            self._cancelled(self.rpc)
 
     def _intercepted(self, attempt: Attempt, task: asyncio.Task[Any]) -> None:
         """An older grpcio calls no done callback when an interceptor raises an error that has no status."""
@@ -322,6 +336,7 @@ class Driver:
     # What the caller waits for
 
     def _turn_to(self, attempt: Attempt | None, rpc: Any) -> None:
+        """Directs the caller's operations to this attempt. With None, they wait for the next."""
         self.attempt, self.rpc = attempt, rpc
         self.notify()
 

@@ -20,7 +20,7 @@ _MISUSE = (aio.UsageError, asyncio.InvalidStateError)  # these say nothing of th
 
 
 class _Handle:
-    """The driver refers to it only through done callbacks, so that it can tell when it is dropped."""
+    """The driver refers to it only through done callbacks, so `__del__` runs when the caller drops it."""
 
     _channel = None  # an older grpcio's `close` looks for it on any call that a task is running
 
@@ -124,6 +124,10 @@ class _Handle:
     async def _recover(self, attempt: Attempt | None, rpc: Any, error: BaseException) -> None:
         """Returns if the operation should be done on another rpc, and else raises the caller's error."""
         driver = self._driver
+        if isinstance(error, GeneratorExit):
+            if attempt is not None and rpc.done():
+                driver.ended_unread(attempt)
+            raise error
         if isinstance(error, asyncio.CancelledError):
             task = asyncio.current_task()
             if driver.over and rpc is not driver.rpc and task is not None and not task.cancelling():
@@ -148,7 +152,7 @@ class _UnaryResponse(_Handle):
     def __await__(self) -> Generator[Any, None, Any]:
         driver = self._driver
         attempt, rpc = driver.attempt, driver.rpc
-        if attempt is not None and not driver.call.shape:  # the short way
+        if attempt is not None and not driver.call.shape:  # as `_do`, but cheaper for the common call
             driver.reading = attempt
             try:
                 response, trailers = (yield from rpc.__await__()), None
@@ -156,8 +160,6 @@ class _UnaryResponse(_Handle):
                     trailers = yield from rpc.trailing_metadata().__await__()
             except BaseException as error:
                 driver.reading = None
-                if isinstance(error, GeneratorExit):
-                    raise
                 yield from self._recover(attempt, rpc, error).__await__()
             else:
                 driver.succeeded(attempt, response, trailers)

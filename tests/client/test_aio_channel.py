@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import weakref
 
 import grpc
 import pytest
@@ -201,6 +202,44 @@ def test_a_stream_that_is_dropped_half_read_ends_when_grpcios_own_would(rig):
 
     rig.run(main())
     eventually(lambda: in_use(guard) == 0)
+
+
+@pytest.mark.parametrize("way", ["intercept", "aio_interceptors"])
+def test_a_coroutine_that_is_closed_as_its_call_ends_returns_the_slot(rig, way):
+    hold, release = rig.holding()
+    server, guard = rig.server(hold), ClientGuard(ONE_SLOT)
+
+    async def main():
+        async with connect(way, server, guard) as channel, asyncio.timeout(WAIT):
+            call = channel.unary_unary(path("UU"))(b"")
+            await asyncio.to_thread(server.visited, 1)
+            awaiting, answered = call.__await__(), asyncio.Event()
+            next(awaiting).add_done_callback(lambda _: answered.set())
+            release.set()
+            await answered.wait()
+            awaiting.close()
+            assert (await call.code(), in_use(guard)) == (Code.OK, 0)
+
+    rig.run(main())
+
+
+def test_a_unary_call_leaves_nothing_for_the_collector(rig):
+    server = rig.server()
+
+    async def main():
+        async with connect("intercept", server) as channel:
+            call = channel.unary_unary(path("UU"))(b"")
+            rpc = weakref.ref(call._driver.rpc)
+            await call
+            del call
+            await asyncio.sleep(0)
+            return rpc()
+
+    gc.disable()
+    try:
+        assert rig.run(main()) is None
+    finally:
+        gc.enable()
 
 
 def test_invalid_metadata_fails_the_call_and_returns_its_slot(rig):
