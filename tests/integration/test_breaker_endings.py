@@ -142,6 +142,17 @@ def overloaded(scene):
     hang(scene)
 
 
+@ending("An error from a [draining](kubernetes.md) server")
+def draining(scene):
+    scene.call(failing(Code.UNAVAILABLE, trailers=(("x-draining", "1"),)), Code.UNAVAILABLE)
+
+
+@ending("An idle timeout while the caller was awaited")
+def caller_stalled(scene):
+    """UNAVAILABLE, since a stream's DEADLINE_EXCEEDED would say nothing without the trailer too."""
+    scene.call(failing(Code.UNAVAILABLE, trailers=(("x-idle", "client"),)), Code.UNAVAILABLE)
+
+
 @ending("Cancelled, or the channel closes")
 def cancelled(scene):
     scene.server.handler = scene.rig.holding()[0]
@@ -173,7 +184,12 @@ def test_every_row_has_a_test():
 
 @pytest.mark.parametrize(
     ("row", "shape"),
-    [(row, shape) for row in ENDINGS for shape in SHAPES if "first message" not in row or shape[1] == "S"],
+    [
+        (row, shape)
+        for row in ENDINGS
+        for shape in SHAPES
+        if ROWS[row][shape] != "-" and ("first message" not in row or shape[1] == "S")
+    ],
 )
 def test_an_ending_counts_as_the_docs_say(rig, row, shape):
     scene, verdict = Scene(rig, shape), ROWS[row][shape]
