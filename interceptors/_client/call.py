@@ -1,8 +1,8 @@
 """One outgoing call over all its attempts: a state machine that does no I/O and takes no lock of its own.
 
 An adapter asks `next` what to do, and asks again after each wait and each `failed`. It reports on the
-attempts that it sends, and cancels any that become `settled` while they run. News of a settled attempt is
-ignored. Once the call is `finished` it holds no permit, and `cancel` finishes it from any state.
+attempts that it sends, and cancels any that become `settled` while they run. A report on a settled attempt
+is ignored. Once the call is `finished` it holds no permit, and `cancel` finishes it from any state.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class ClientCall:
         self._unsent: Attempt | None = None  # waiting for a stage
         self._running: list[Attempt] = []
         self.attempts = 0  # that have been sent
-        self._never_ran = 0  # of those: refused by a server with that promise, or stopped by a closed channel
+        self._never_ran = 0  # of those: refused before the handler ran, or stopped by a closed channel
         self._retries: Retries | None = None
         self.tried: tuple[Replica, ...] = ()
         self.same_replica = False
@@ -164,7 +164,7 @@ class ClientCall:
         now, plan, at = self.clock(), self.plan, self.at
         if (attempt := self._unsent) is None:
             if not self.wants_more or now < self._due:
-                return self._rest(now)
+                return self._wait_or_give_up(now)
             self._unsent = attempt = Attempt(self, now)
             self.wants_more = False
             if self._running:
@@ -200,27 +200,27 @@ class ClientCall:
         return attempt
 
     def _no_replica(self, verdict: Refused | float) -> float | BaseException:
-        """Even an observed call must wait for one."""
+        """No replica can take the attempt now. Even with `enforce=False`, a call must wait for one."""
         if self._running:
             self._drop_unsent()
             return math.inf
-        left, enforce = self.time_remaining(), self.plan.enforce
-        if left == 0:
+        remaining, enforce = self.time_remaining(), self.plan.enforce
+        if remaining == 0:
             verdict = Refused(_wire.EXPIRED, "not sent, as no replica was connected by its deadline")
         elif enforce and self._inbound is not None and self._inbound.caller_left():
             verdict = _CALLER_LEFT
         if not isinstance(verdict, Refused):
             self.has_waited = True
-            return verdict if left is None else min(verdict, left)
+            return verdict if remaining is None else min(verdict, remaining)
         if enforce:
             self.plan.count(verdict, self.report)
         return self._refuse(verdict)
 
     def due_in(self) -> float:
-        """The seconds until the attempt that it `wants_more` of."""
+        """The seconds until the next planned attempt."""
         return self._due - self.clock()
 
-    def _rest(self, now: float) -> float | BaseException:
+    def _wait_or_give_up(self, now: float) -> float | BaseException:
         if self.wants_more:
             return self._due - now
         return math.inf if self._running else self._give_up(local=False)
@@ -233,8 +233,8 @@ class ClientCall:
     def _hold_back(
         self, attempt: Attempt, verdict: Refused | float, now: float
     ) -> float | BaseException | None:
-        """None for a call that is only observed, and goes all the same."""
-        if self._running:  # they decide, without this one
+        """A stage refused the attempt or made it wait. None if it is sent anyway, with `enforce=False`."""
+        if self._running:  # the running attempts decide the call, without this one
             self._drop_unsent()
             return math.inf
         if not isinstance(verdict, Refused):
@@ -266,15 +266,15 @@ class ClientCall:
             if attempt.is_hedge:
                 attempt.metadata = outgoing.as_hedge(attempt.metadata)
         if at is not None:
-            attempt.timeout = left = at - now
+            attempt.timeout = remaining = at - now
             attempt.sent_wall = wall = time()
             skew = plan.skew if attempt.replica is None else attempt.replica.skew or plan.skew
             attempt.shift = shift = skew.shift
-            attempt.metadata += ((DEADLINE, str(int((wall + left + shift) * 1e6))),)
+            attempt.metadata += ((DEADLINE, str(int((wall + remaining + shift) * 1e6))),)
             if shift or now >= skew.listen_at:
                 skew.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
 
-    # News of an attempt
+    # Reports on an attempt
 
     def heard(self, attempt: Attempt) -> None:
         """A stream's headers have come, and no status with them."""

@@ -52,16 +52,16 @@ class Circuit(pybreaker.CircuitBreaker):
         self._clock = clock
         self._random = random
         self._on_change = on_change
-        self._watched = False
-        self._news: deque[Callable[[], None]] = deque()  # of changes of state, not yet told
-        self._telling = threading.Lock()
+        self._has_listeners = False
+        self._notifications: deque[Callable[[], None]] = deque()  # for listeners, not yet made
+        self._notifying = threading.Lock()
         self._probes: SteadyProbes | TimedProbes | None = None  # None while closed
         self._openings = 0
         self._streams: dict[Permit, _Stream] = {}  # that may yet count as having stayed open, earliest first
         self._overloaded_until = -math.inf
         self._shared = Permit(object())  # by all calls of a closed period that need no tracking
         self.healthy: Permit | None = None
-        """That permit, while `admit` would only return it and its success would change nothing."""
+        """The shared permit, while a call may take it and succeed without telling the breaker. Else None."""
         self.configure(policy)
 
     def configure(self, policy: settings.Breaker) -> None:
@@ -71,15 +71,15 @@ class Circuit(pybreaker.CircuitBreaker):
             self.failure_codes = settings.failure_codes(policy)
             self.reset_timeout = policy.open_for
             self.fail_max = policy.consecutive_failures or policy.min_calls
-            self._forget()
+            self._reset_counts()
             if isinstance(self._probes, TimedProbes):
                 self._probes.policy = policy
             elif self._probes is not None and settings.has_fixed_wait(policy):
                 self._probes = TimedProbes(policy, self._clock(), self._random, 0)
 
     def after_fork(self) -> None:
-        self._lock, self._telling = threading.RLock(), threading.Lock()
-        self._forget()
+        self._lock, self._notifying = threading.RLock(), threading.Lock()
+        self._reset_counts()
         if isinstance(self._probes, TimedProbes):
             self._probes.running.clear()
 
@@ -87,8 +87,10 @@ class Circuit(pybreaker.CircuitBreaker):
 
     def add_listener(self, listener: pybreaker.CircuitBreakerListener) -> None:
         with self._lock:
-            super().add_listener(cast(pybreaker.CircuitBreakerListener, Shielded(listener, self._news)))
-            self._watched, self.healthy = True, None
+            super().add_listener(
+                cast(pybreaker.CircuitBreakerListener, Shielded(listener, self._notifications))
+            )
+            self._has_listeners, self.healthy = True, None
 
     @property
     def fail_counter(self) -> int:
@@ -104,23 +106,23 @@ class Circuit(pybreaker.CircuitBreaker):
         with self._lock:
             self._openings = 0
             self._open_for_a_time()
-        self._tell()
+        self._notify()
         return True
 
     def half_open(self) -> None:
         with self._lock:
             self._enter(HALF_OPEN, TimedProbes(self.policy, self._clock(), self._random, None))
-        self._tell()
+        self._notify()
 
     def close(self) -> None:
         with self._lock:
-            self._forget()
+            self._reset_counts()
             self._close()
-        self._tell()
+        self._notify()
 
     # Changes of state
 
-    def _forget(self) -> None:
+    def _reset_counts(self) -> None:
         self.healthy = None
         self._rule = Outage() if self.adaptive else Thresholds(self.policy, self._clock())
         self._streams.clear()
@@ -140,16 +142,16 @@ class Circuit(pybreaker.CircuitBreaker):
         before = self.current_state
         {OPEN: super().open, HALF_OPEN: super().half_open, CLOSED: super().close}[state]()
         if state != before:
-            self._news.append(partial(self._on_change, state))
+            self._notifications.append(partial(self._on_change, state))
 
-    def _tell(self) -> None:
-        """One thread at a time, so that changes are heard in order. No thread waits for another."""
-        while self._news and self._telling.acquire(blocking=False):
+    def _notify(self) -> None:
+        """One thread at a time, so that listeners hear changes in order. No thread waits for another."""
+        while self._notifications and self._notifying.acquire(blocking=False):
             try:
-                while self._news:
-                    self._news.popleft()()
+                while self._notifications:
+                    self._notifications.popleft()()
             finally:
-                self._telling.release()
+                self._notifying.release()
 
     # Admission
 
@@ -160,14 +162,14 @@ class Circuit(pybreaker.CircuitBreaker):
         """
         permit: Permit | None = self._shared
         if self._probes is not None or self._rule.run:
-            permit = self._admit_in_trouble(timeout, stream)
-            self._tell()
-        if self._watched and permit is not None:
+            permit = self._admit_while_failing(timeout, stream)
+            self._notify()
+        if self._has_listeners and permit is not None:
             for listener in self.listeners:
                 listener.before_call(self, self.admit)
         return permit
 
-    def _admit_in_trouble(self, timeout: float, stream: Callable[[], bool] | None) -> Permit | None:
+    def _admit_while_failing(self, timeout: float, stream: Callable[[], bool] | None) -> Permit | None:
         with self._lock:
             now = self._clock()
             self._credit_open_streams(now)
@@ -229,11 +231,11 @@ class Circuit(pybreaker.CircuitBreaker):
             if not self._count_success(permit, self._clock()):
                 return None
             closed = was_open and self._probes is None
-            if self._probes is None and self._rule.at_rest and not self._watched:
+            if self._probes is None and self._rule.at_rest and not self._has_listeners:
                 self.healthy = self._shared
         if closed:
-            self._tell()
-        if self._watched:
+            self._notify()
+        if self._has_listeners:
             for listener in self.listeners:
                 listener.success(self)
         return CLOSED if closed else None
@@ -256,7 +258,7 @@ class Circuit(pybreaker.CircuitBreaker):
         if self.adaptive:
             self._rule.succeeded(now)  # it remembers the run, so as to be slower to open again
         else:
-            self._forget()
+            self._reset_counts()
         self._close()
         return True
 
@@ -280,5 +282,5 @@ class Circuit(pybreaker.CircuitBreaker):
                 self._enter(OPEN, SteadyProbes(now, self._random, timed_out))
         for listener in self.listeners if counts else ():
             listener.failure(self, error)
-        self._tell()
+        self._notify()
         return OPEN if opens else None

@@ -14,10 +14,10 @@ from ... import _log as log
 class Shielded:
     """A user's listener, kept from aborting a change of state or failing a call."""
 
-    def __init__(self, listener: object, news: deque[Callable[[], None]]) -> None:
+    def __init__(self, listener: object, notifications: deque[Callable[[], None]]) -> None:
         self._listener = listener
         self._log_owner = object()
-        self._news = news
+        self._notifications = notifications
 
     def __eq__(self, other: object) -> bool:
         return self._listener == other
@@ -36,5 +36,5 @@ class Shielded:
                 )
 
         if name == "state_change":  # pybreaker calls it under the lock, half way through the change
-            return lambda *arguments: self._news.append(partial(shielded, *arguments))
+            return lambda *arguments: self._notifications.append(partial(shielded, *arguments))
         return shielded

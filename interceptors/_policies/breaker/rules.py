@@ -11,11 +11,11 @@ from .permit import Permit
 from .settings import Breaker, opening_rate
 
 _EVENTS = 10  # separate failures in a row that open it
-_MOMENT = 0.05  # seconds within which overlapping calls start, or fail, as one event
-_CHANCE = 3  # a run must be this many times the longest recent one,
+_SAME_EVENT = 0.05  # seconds within which overlapping calls start, or fail, as one event
+_RUN_FACTOR = 3  # a run must be this many times the longest recent one,
 _CERTAIN_FAILURES, _CERTAIN_SECONDS = 60, 0.75  # or else have both this length and this age
 _MEMORY_SECONDS, _MEMORY_ANSWERS = 10.0, 50  # a run fades over whichever of these takes longer
-_HOPEFUL = 0.05  # slower calls in flight, for each failure, that keep it closed
+_SLOW_SHARE = 0.05  # slower calls in flight, for each failure, that keep it closed
 _BUCKETS = 10
 
 
@@ -65,10 +65,10 @@ class Outage:
         sent = self._in_flight.pop(permit, None)
         if not self.run:
             self._began = now
-        # A hang shows only as overlapping timeouts, so with short deadlines a moment is shorter too.
-        moment = min(_MOMENT, failure.took / (2 * _EVENTS)) if failure.timed_out else _MOMENT
+        # A hang shows only as overlapping timeouts, so short deadlines separate events more finely.
+        gap = min(_SAME_EVENT, failure.took / (2 * _EVENTS)) if failure.timed_out else _SAME_EVENT
         start = now - failure.took
-        apart = min(now - self._event_ended, abs(start - self._event_started)) >= moment
+        apart = min(now - self._event_ended, abs(start - self._event_started)) >= gap
         if not self.run or (sent and sent.failures == self.run) or apart:
             self._events += 1
             self._event_started, self._event_ended = start, now
@@ -78,12 +78,13 @@ class Outage:
         return self._events >= _EVENTS and not self._is_chance(now) and not self._may_be_slow(sent, now)
 
     def _is_chance(self, now: float) -> bool:
+        """Whether a partly failing backend, like the one seen lately, could have produced this run."""
         certain = self.run >= _CERTAIN_FAILURES and now - self._began >= _CERTAIN_SECONDS
-        return self.run <= _CHANCE * self._longest and not certain
+        return self.run <= _RUN_FACTOR * self._longest and not certain
 
     def _may_be_slow(self, failed: _Sent, now: float) -> bool:
         """Where failures are quick and answers slow, the answers of this run are still on their way."""
-        enough = math.ceil(_HOPEFUL * self.run)
+        enough = math.ceil(_SLOW_SHARE * self.run)
         sent = next(itertools.islice(self._in_flight.values(), enough - 1, None), None)
         return sent is not None and now - sent.at > 2 * (now - failed.at)
 
