@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import pickle
 import subprocess
 import sys
@@ -23,7 +22,6 @@ class _Process:
             [sys.executable, "-P", "-m", "demo_chain.node", hop, guard_log_level],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={"GRPC_VERBOSITY": "ERROR", **os.environ},  # or gRPC logs each replica that stops
             start_new_session=True,  # Ctrl-C is for the parent, which then ends the others in order
         )
         assert self.popen.stdin is not None and self.popen.stdout is not None
