@@ -118,7 +118,7 @@ def roll(kind, notice, rate, names=(GUARDED, HEALTH_CHECKED, UNAWARE), rounds=1)
 
 if __name__ == "__main__":
     for kind, notice in itertools.product(("sync", "aio"), (None, 0.5)):
-        statuses, runs = roll(kind, notice, rate=100, rounds=3)
+        statuses, runs = roll(kind, notice, rate=300, rounds=3)
         for name, counts in statuses.items():
             twice = sum(times > 1 for call, times in runs.items() if call.startswith(f"{name}/"))
             total, failed = counts.total(), dict(counts - Counter(OK=counts["OK"]))
