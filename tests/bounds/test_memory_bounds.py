@@ -34,7 +34,7 @@ class Context:
     def time_remaining(self):
         return None
 
-    code = trailing_metadata = time_remaining
+    code = peer = trailing_metadata = time_remaining
 
     def is_active(self):
         return True
