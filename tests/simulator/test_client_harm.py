@@ -8,7 +8,7 @@ from statistics import fmean
 
 import pytest
 
-from interceptors import Breaker, Retry, Throttle
+from interceptors import Breaker, RateLimit, Retry, Throttle
 from tests.simulator import client_workloads as workloads
 from tests.simulator.client_model import REOPEN_AFTER, guarded, plain
 
@@ -89,6 +89,16 @@ def test_retries_add_little_to_a_dead_backends_load(draws):
         workload = workloads.outage(draw, rate=100, latency=0.01, code="UNAVAILABLE")
         sent = len(guarded(workload, retry=SAFE_TO_RETRY, breaker=None).sent)
         assert sent <= 1.1 * len(workload.calls) + 10 + workload.calls[-1].at
+
+
+def test_calls_that_wait_for_a_rate_limit_keep_time_to_be_answered(draws):
+    def backend(now, call, attempt):
+        return workloads.Fate("OK", 0.02 * call.pace)
+
+    for draw in draws:
+        calls = draw.calls(draw.scale(15, 120), 30, draw.scale(0.3, 3))
+        seen = guarded(workloads.Workload(calls, lambda: backend), rate_limit=RateLimit(10, burst=1))
+        assert len(seen.answered) >= 0.9 * len(seen.sent) >= 240
 
 
 def test_a_throttle_loses_little_to_random_refusals(draws):

@@ -1,4 +1,4 @@
-"""Makes an attempt wait for its turn under a rate limit, if that comes before its deadline."""
+"""Makes an attempt wait for its turn under a rate limit, if that leaves it time to be answered."""
 
 from __future__ import annotations
 
@@ -35,12 +35,19 @@ class RateLimitStage(Stage):
         turn: _Turn | None = attempt.permits.get(self)
         if turn is None:
             enforce = self._plan.enforce
-            left = math.inf if attempt.call.at is None else attempt.call.at - now
-            booked, wait = self._pacer.book(left if enforce else min(left, _OBSERVED_BOOKING))
-            if booked is None and (enforce or wait > left):
+            max_wait = self._max_wait(attempt.call.at, now)
+            booked, wait = self._pacer.book(max_wait if enforce else min(max_wait, _OBSERVED_BOOKING))
+            if booked is None and (enforce or wait > max_wait):
                 return self._plan.over_rate(self._pacer.buckets, wait)
             turn = attempt.permits[self] = _Turn(booked if wait and enforce else None, now + wait)
         return turn.due - now if turn.due > now else None
+
+    def _max_wait(self, deadline: float | None, now: float) -> float:
+        """Under steady excess every call waits this long, so it must leave the method's usual time."""
+        if deadline is None:
+            return math.inf
+        remaining = deadline - now
+        return max(0.0, remaining - self._plan.latency.needed(now, remaining))
 
     def settle(self, attempt: Attempt, permit: _Turn) -> None:
         if not attempt.number and permit.booked is not None:
