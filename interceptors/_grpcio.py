@@ -21,6 +21,8 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   cycle. If either name goes, the public method is used, and each call is left to the collector.
 - A sync channel's `_channel` tells its connectivity at once (`connectivity_of`), where `subscribe` takes a
   thread for each channel and lags. If it goes, `guard.channel` raises AttributeError when it is made.
+- An older grpcio does a sync channel's I/O only while a thread waits in it, or else every 5 s. So one thread
+  waits (`await_change`) while a replica is not connected.
 - A closed channel raises with a fixed text (`is_closed_channel`). If it changes, a call that was waiting
   raises that error. A locally cancelled aio call has fixed details (`is_local_cancellation`). If they change,
   it counts as cancelled by the server, which is retried only if `Retry.codes` lists CANCELLED.
@@ -67,6 +69,7 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
 import inspect
 import sys
@@ -253,12 +256,22 @@ def is_closed_channel(error: BaseException) -> bool:
     return isinstance(error, ValueError | aio.UsageError) and str(error).startswith(_CLOSED_CHANNEL)
 
 
-def connectivity_of(channel: Any) -> Callable[[], grpc.ChannelConnectivity]:
-    """A function that gives an open sync channel's state, and has it connect if it is idle."""
+def _core_channel(channel: Any) -> Any:
     while not hasattr(channel, "check_connectivity_state"):  # instrumentation may have wrapped it
         channel = channel._channel
-    check = channel.check_connectivity_state
+    return channel
+
+
+def connectivity_of(channel: Any) -> Callable[[], grpc.ChannelConnectivity]:
+    """A function that gives an open sync channel's state, and has it connect if it is idle."""
+    check = _core_channel(channel).check_connectivity_state
     return lambda: _CONNECTIVITY[check(True)]
+
+
+def await_change(channel: Any, state: grpc.ChannelConnectivity, seconds: float) -> None:
+    """Blocks until a sync channel leaves this state or is closed, or the time is up."""
+    with contextlib.suppress(ValueError):
+        _core_channel(channel).watch_connectivity_state(state.value[0], time.time() + seconds)
 
 
 def loop_of(channel: aio.Channel) -> asyncio.AbstractEventLoop:

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Any, TypeAlias
 
 import grpc
@@ -18,7 +19,8 @@ from .._log import LOGGER
 from .._plans.plans import Plans
 from .client import Channel
 
-_Subscriber: TypeAlias = Callable[[grpc.ChannelConnectivity], object]
+_State: TypeAlias = grpc.ChannelConnectivity
+_Subscriber: TypeAlias = Callable[[_State], object]
 
 _POLL_CONNECTING, _POLL = 0.005, 0.05
 
@@ -47,10 +49,23 @@ def open_channel(
 class _Transport:
     def __init__(self, dial: Callable[[str], grpc.Channel]) -> None:
         self._dial = dial
+        self._watched_until = 0.0
 
-    def open(self, target: str) -> tuple[grpc.Channel, Callable[[], grpc.ChannelConnectivity]]:
+    def open(self, target: str) -> tuple[grpc.Channel, Callable[[], _State]]:
         channel = self._dial(target)
-        return channel, _grpcio.connectivity_of(channel)
+        return channel, partial(self._state, channel, _grpcio.connectivity_of(channel))
+
+    def _state(self, channel: grpc.Channel, ask: Callable[[], _State]) -> _State:
+        """Keeps one thread waiting in grpcio meanwhile, or an older one would take seconds to connect."""
+        state = ask()
+        if state is not _State.READY and monotonic() >= self._watched_until:
+            self._watched_until = monotonic() + _POLL
+            _threads.BACKGROUND.run(partial(self._watch, channel, state))
+        return state
+
+    def _watch(self, channel: grpc.Channel, state: _State) -> None:
+        _grpcio.await_change(channel, state, _POLL)
+        self._watched_until = 0.0
 
     def close(self, channel: grpc.Channel) -> None:
         channel.close()
@@ -115,7 +130,7 @@ class _Subscribers:
                 entry[0](state)
             except Exception:
                 LOGGER.exception("A channel's subscriber failed")
-        wait = _POLL_CONNECTING if state is grpc.ChannelConnectivity.CONNECTING else _POLL
+        wait = _POLL_CONNECTING if state is _State.CONNECTING else _POLL
         _threads.later(wait, partial(_poll_again, weakref.ref(self)))
 
 

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import os
 import queue
 import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -195,6 +197,15 @@ def test_500_addresses_take_100_channels_and_no_thread_each(fleet):
     client = fleet.open([f"127.0.{1 + n // 250}.{1 + n % 250}:{port}" for n in range(500)])
     assert client.call().code is Code.UNAVAILABLE
     assert len(client.replicas()) == 100 and threading.active_count() < threads + 10
+
+
+def test_a_sync_channel_connects_in_a_process_where_nothing_else_polls(rig):
+    """An older grpcio leaves that to a timer of 5 s, which is switched off here."""
+    channel = f"ClientGuard().channel([{rig.server().target!r}])"
+    code = f"from interceptors import ClientGuard; {channel}.unary_unary('/rig.Service/UU')(b'', {WAIT})"
+    environment = {**os.environ, "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "0"}
+    run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
 
 
 def test_closing_cancels_calls_that_run_or_wait_and_refuses_new_ones(fleet):
