@@ -68,7 +68,6 @@ class ServerPolicy(Policy):
     """How a server treats inbound calls. `None` switches a field off. Times are seconds or `timedelta`."""
 
     timeout: checks.Duration | Inherit | None = INHERIT
-    idle_timeout: checks.Duration | Inherit | None = INHERIT
     absolute_deadline: bool | Inherit | None = INHERIT
     max_clock_skew: checks.Duration | Inherit = INHERIT
     idempotent: bool | Inherit | None = INHERIT
@@ -77,6 +76,7 @@ class ServerPolicy(Policy):
     shed: Shed | Inherit | None = INHERIT
     bulkhead: Bulkhead | Inherit | None = INHERIT
     enforce: bool | Inherit = INHERIT
+    idle_timeout: checks.Duration | Inherit | None = INHERIT
 
     _FIELDS: ClassVar = {
         "timeout": (checks.optional_seconds, None),
@@ -97,18 +97,18 @@ class ClientPolicy(Policy):
     """How a channel treats outgoing calls. `None` switches a field off. Times are seconds or `timedelta`."""
 
     timeout: checks.Duration | Inherit | None = INHERIT
-    idle_timeout: checks.Duration | Inherit | None = INHERIT
     margin: checks.Duration | Inherit | None = INHERIT
     retry: Retry | Inherit | None = INHERIT
-    hedge: Hedge | Inherit | None = INHERIT
     breaker: Breaker | Inherit | None = INHERIT
     throttle: Throttle | Inherit | None = INHERIT
     rate_limit: RateLimit | Inherit | None = INHERIT
     bulkhead: Bulkhead | Inherit | None = INHERIT
     fallback: Fallback | Inherit | None = INHERIT
     idempotency_key: bool | Inherit | None = INHERIT
-    inherit: bool | Inherit | None = INHERIT
     enforce: bool | Inherit = INHERIT
+    idle_timeout: checks.Duration | Inherit | None = INHERIT
+    hedge: Hedge | Inherit | None = INHERIT
+    inherit: bool | Inherit | None = INHERIT
 
     _FIELDS: ClassVar = {
         "timeout": (checks.optional_seconds, None),

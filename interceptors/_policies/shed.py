@@ -5,15 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .. import _checks as checks
+from .written import DefaultInt
 
 NO_LIMIT = 1_000_000
-
-
-class _Default(int):
-    """Equal to the number, but known not to have been written by the user."""
-
-
-_MOST_THREADS = _Default(1000)
+_MOST_THREADS = DefaultInt(1000)
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -56,6 +51,6 @@ class Shed:
 
 def most_calls(policy: Shed, threads: int | None) -> int:
     """How many calls may ever run at once, on a server with a pool of `threads`, or on aio with None."""
-    if not isinstance(policy.max_limit, _Default):
+    if not isinstance(policy.max_limit, DefaultInt):
         return policy.max_limit
     return NO_LIMIT if threads is None else max(int(policy.max_limit), threads)
