@@ -123,7 +123,8 @@ class Gate:
         full = self.full_for.get(method)
         if full is None or priority < full.last.priority:
             return None
-        if self._clock() >= full.until:
+        # A call that was let by may never enter, as when its request does not parse, so openings can run out.
+        if self._clock() >= full.until or not (self.running or self.waiting):
             self.full_for.pop(method, None)
         elif full.openings:
             full.openings -= 1
