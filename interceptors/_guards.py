@@ -38,7 +38,7 @@ from ._sync import drain as sync_drain
 from ._sync import server as sync_server
 from ._sync import spread as sync_spread
 from ._sync.routes import DispatchingExecutor
-from ._telemetry.hub import Telemetry
+from ._telemetry.providers import Telemetry
 
 _Policy = TypeVar("_Policy", bound=Policy)
 _Plan = TypeVar("_Plan", bound=Plan)

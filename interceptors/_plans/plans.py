@@ -14,11 +14,11 @@ from .._config.table import EVERYTHING, Resolved, Table
 from .._policies import Clock
 from .._policies.gate import Gate
 from .._policies.latency import Latency
-from .._policies.line import Ticket
+from .._policies.queue import Ticket
 from .._policies.rate_limit import Buckets
 from .._policies.traffic import Traffic
 from .._refusals import Refused
-from .._telemetry.hub import Telemetry
+from .._telemetry.providers import Telemetry
 from .._telemetry.reports import Report
 from .._wire import SHED
 
@@ -99,7 +99,7 @@ class Plan:
         reason, lane = gate.reason(ticket), None if ticket is None else ticket.lane
         if lane is not None and reason == SHED and gate.running < gate.limit:
             limit = "" if lane.limit is None else f" (limit {lane.slots})"
-            return Refused(reason, f"{lane.running} of its calls running{limit}, {lane.line.size} waiting")
+            return Refused(reason, f"{lane.running} of its calls running{limit}, {lane.queue.size} waiting")
         why = (
             f"{gate.running} of {gate.limit} slots of {self.compartment} in use, {gate.waiting} calls waiting"
         )

@@ -12,7 +12,7 @@ from .. import _wire
 from . import Clock
 from .bulkhead import Bulkhead
 from .lane import Lane
-from .line import Caller, Line, Place, Ticket
+from .queue import Caller, Place, Queue, Ticket
 from .shed import NO_LIMIT, Shed, most_calls
 from .shedder import Change, Shedder
 
@@ -35,8 +35,8 @@ class Gate:
         self._clock = clock
         self._on_change = on_change
         self._lock = threading.Lock()
-        self._line = Line()  # of calls that came with no `Shed`, which keeps a queue for each method
-        self._queues: dict[Line, Lane | None] = {}  # those that have calls waiting
+        self._queue = Queue()  # of calls that came with no `Shed`, which keeps a queue for each method
+        self._queues: dict[Queue, Lane | None] = {}  # those that have calls waiting
         self._callers: dict[int, Caller] = {}
         self._parked: dict[Caller, None] = {}  # callers with calls in their own queue
         self._pauses = 0
@@ -139,7 +139,7 @@ class Gate:
     def _is_full(self, ticket: Ticket, now: float) -> bool:
         """Whether one more call like this waiting one would mean a refusal of its own kind."""
         if self.waiting >= self.max_queue:
-            return all(line.priorities()[-1] <= ticket.priority for line in self._queues)
+            return all(queue.priorities()[-1] <= ticket.priority for queue in self._queues)
         return ticket.lane is not None and ticket.lane.is_full(ticket.priority, now)
 
     def _note_full(self, ticket: Ticket, now: float) -> None:
@@ -194,7 +194,7 @@ class Gate:
         if caller is None or has_pass:
             self._enqueue(ticket, now)
         else:
-            caller.line.add(ticket, now)
+            caller.queue.add(ticket, now)
             self._parked[caller] = None
         if victim is not None:
             self._withdraw(victim, now)
@@ -298,14 +298,14 @@ class Gate:
         """Those who ask for more than their share make room first, and take it only from a lower priority."""
         priority, patience = ticket.priority, self._patience()
         if caller is not None:
-            own = caller.line.victim(priority, now, patience)
+            own = caller.queue.victim(priority, now, patience)
             if own is not None or caller.waiting >= self._share(self.max_queue):
                 return own
         if self._parked:
-            victim = next(iter(self._parked)).line.victim(priority, now, -math.inf if has_pass else math.inf)
+            victim = next(iter(self._parked)).queue.victim(priority, now, -math.inf if has_pass else math.inf)
             if victim is not None:
                 return victim
-        victims = (line.victim(priority, now, patience if has_pass else math.inf) for line in self._queues)
+        victims = (queue.victim(priority, now, patience if has_pass else math.inf) for queue in self._queues)
         return max(filter(None, victims), key=lambda each: (each.priority, -each.arrived), default=None)
 
     def _refuse_surplus(self, lane: Lane | None, now: float) -> list[Ticket]:
@@ -319,25 +319,25 @@ class Gate:
         return refused
 
     def _enqueue(self, ticket: Ticket, now: float) -> None:
-        line = self._line if ticket.lane is None else ticket.lane.line
-        line.add(ticket, now)
-        self._queues[line] = ticket.lane
+        queue = self._queue if ticket.lane is None else ticket.lane.queue
+        queue.add(ticket, now)
+        self._queues[queue] = ticket.lane
 
     def _dequeue(self, ticket: Ticket) -> bool:
         """True if it was competing for a slot, and not parked in its caller's own queue."""
-        line, caller = ticket.line, ticket.caller
-        assert line is not None
-        line.remove(ticket)
+        queue, caller = ticket.queue, ticket.caller
+        assert queue is not None
+        queue.remove(ticket)
         self.waiting -= 1
         self._note_opening()
         if caller is not None:
             caller.waiting -= 1
-            if line is caller.line:
-                if not line.size:
+            if queue is caller.queue:
+                if not queue.size:
                     del self._parked[caller]
                 return False
-        if not line.size:
-            del self._queues[line]
+        if not queue.size:
+            del self._queues[queue]
         return True
 
     def _withdraw(self, ticket: Ticket, now: float) -> None:
@@ -353,11 +353,11 @@ class Gate:
                 del self._callers[ticket.key]
 
     def _unpark(self, caller: Caller, now: float) -> None:
-        while caller.line.size and caller.passes < self._share(self.limit):
-            caller.line.remove(ticket := caller.line.next(now, self._patience()))
+        while caller.queue.size and caller.passes < self._share(self.limit):
+            caller.queue.remove(ticket := caller.queue.next(now, self._patience()))
             self._enqueue(ticket, now)
             caller.passes += 1
-        if not caller.line.size:
+        if not caller.queue.size:
             self._parked.pop(caller, None)
 
     # The slots
@@ -375,10 +375,10 @@ class Gate:
     def _next(self, now: float) -> Ticket | None:
         """By priority and then by age, but a method whose queue stands gets only what the others leave."""
         patience, best = self._patience(), None
-        for line, lane in self._queues.items():
-            ticket = line.next(now, patience)
+        for queue, lane in self._queues.items():
+            ticket = queue.next(now, patience)
             if self._has_room(ticket):
-                crowding = 1 + lane.running if lane and line.stands(ticket.priority, now, patience) else 0
+                crowding = 1 + lane.running if lane and queue.stands(ticket.priority, now, patience) else 0
                 order = (ticket.priority, crowding, ticket.arrived)
                 if best is None or order < best[0]:
                     best = order, ticket

@@ -14,7 +14,7 @@ from collections import deque
 from typing import NamedTuple
 
 from .limit import Reading
-from .line import Ticket
+from .queue import Ticket
 
 _FEWEST = 8  # answers that are evidence of anything
 _RECENT = 16

@@ -10,7 +10,7 @@ import math
 from .backlog import Backlog
 from .history import History
 from .limit import Limit
-from .line import Line, Ticket
+from .queue import Queue, Ticket
 
 ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
 
@@ -23,7 +23,7 @@ class Lane:
     def __init__(self, method: str, streams: bool) -> None:
         self.method = method
         self.streams = streams
-        self.line = Line()
+        self.queue = Queue()
         self.history = History()
         self.limit: Limit | None = None
         self.slots = 0  # the limit as a whole number, or 0 with none
@@ -46,7 +46,7 @@ class Lane:
             deadline = max(_PATIENCE, 10 * (self.limit or self.history).baseline)
         # A geometric mean, which neither a few very short deadlines nor a few very long ones can swing.
         self.deadline = self.deadline * (deadline / self.deadline) ** 0.1 if self.deadline else deadline
-        self._backlog.arrived(now, self.running + self.line.size)
+        self._backlog.arrived(now, self.running + self.queue.size)
 
     def due(self, now: float) -> bool:
         """Judging the evidence costs some microseconds, and it changes little from one call to the next."""
@@ -68,13 +68,13 @@ class Lane:
 
         Its throughput foretells that only if it runs nearly `alone`: another method's burst may hold it up.
         """
-        line = self.line
-        for priority in reversed(line.priorities()):
-            oldest, size = line.oldest(priority), line.count(priority)
-            if not line.stands(priority, now):
+        queue = self.queue
+        for priority in reversed(queue.priorities()):
+            oldest, size = queue.oldest(priority), queue.count(priority)
+            if not queue.stands(priority, now):
                 if not self._stands(oldest, now, alone=alone):
                     continue
-                line.stand(priority)
+                queue.stand(priority)
                 self._stood[priority] = now, size
             # Calls from before it began to stand may be the end of a burst, which can still be served.
             since, size_then = self._stood.get(priority, (-math.inf, 0))
@@ -86,15 +86,15 @@ class Lane:
 
     def is_full(self, priority: int, now: float) -> bool:
         """Whether the queue stands, and has as many calls as it keeps."""
-        standing = self.line.stands(priority, now) and priority not in self._stood
-        return standing and self.line.count(priority) >= _STANDING_QUEUE + self.slots
+        standing = self.queue.stands(priority, now) and priority not in self._stood
+        return standing and self.queue.count(priority) >= _STANDING_QUEUE + self.slots
 
     def _stands(self, oldest: Ticket, now: float, *, alone: bool) -> bool:
         waited = now - oldest.arrived
         if oldest.timeout > LONGEST_DEADLINE:
             return waited > _PATIENCE / 4 and self._backlog.keeps_growing()
-        deadline, calls = max(oldest.timeout, self.deadline), self.running + self.line.size
-        if alone and self.limit is not None and self.line.size > _STANDING_QUEUE:
+        deadline, calls = max(oldest.timeout, self.deadline), self.running + self.queue.size
+        if alone and self.limit is not None and self.queue.size > _STANDING_QUEUE:
             # Slots that were only just filled have yet to show in the answers.
             throughput = max(self.history.throughput(now), self.slots / max(self.history.latency, 1e-6))
             if calls > 2 * deadline * throughput:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .lane import LONGEST_DEADLINE, Lane
 from .limit import HEADROOM, Limit, Reading
-from .line import Ticket
+from .queue import Ticket
 from .shed import Shed, most_calls
 
 QUIET_AFTER = 0.5  # of silence, from a stream or a caller that has yet to send its request
@@ -73,8 +73,8 @@ class Shedder:
             if not lane.running or lane.history.latency < _CONTENDED * lane.limit.baseline:
                 return True
             # Overloaded methods may share a resource, so one's lower calls must not take it from another's.
-            rivals = (other.line for other in self.limited if other is not lane and other.line.size)
-            return all(line.priorities()[0] >= ticket.priority for line in rivals)
+            rivals = (other.queue for other in self.limited if other is not lane and other.queue.size)
+            return all(queue.priorities()[0] >= ticket.priority for queue in rivals)
         if self.threads is None or not ticket.threaded:
             return True
         threads = max(self.threads, self.policy.min_limit)
@@ -171,7 +171,7 @@ class Shedder:
     # The start and the end of a limit
 
     def _judge(self, lane: Lane, now: float) -> None:
-        history, calls = lane.history, lane.running + lane.line.size
+        history, calls = lane.history, lane.running + lane.queue.size
         # A few answers that came close together look like a full interpreter, so Little's law must agree.
         computing = (self.running + 1) * lane.burnt
         if self.interpreter_full and lane.burnt > LONG_BURN and computing > _FULL * history.latency:
@@ -194,7 +194,7 @@ class Shedder:
         elif history.falls_behind(now, lane.running, deadline) and history.queue_grows(now):
             if not self._waits_behind_another(lane):
                 self._start(lane, now, "growing_backlog", fits, baseline, doubted=True)
-        elif self.threads and lane.limit is None and lane.line.size > long_queue:
+        elif self.threads and lane.limit is None and lane.queue.size > long_queue:
             baseline = baseline if history.queue_grows(now) else deadline / 4
             self._start(lane, now, THREADS_BUSY, self.threads, baseline)
 
@@ -215,7 +215,7 @@ class Shedder:
             self._pooled -= lane.running
         self.limited[lane] = evidence
         figures = (
-            f"{lane.running} calls running and {lane.line.size} waiting, {throughput:.0f} answers a second, "
+            f"{lane.running} calls running and {lane.queue.size} waiting, {throughput:.0f} answers a second, "
             f"latency {latency * 1000:.0f} ms, deadline {lane.deadline * 1000:.0f} ms"
         )
         self.changes.append(Change(lane.method, lane.slots, evidence, figures))
@@ -225,7 +225,7 @@ class Shedder:
         # A quick call that was late had lost its time before it came to us.
         late = late and latency > lane.deadline / 3
         restored = limit.restore(now, Reading(ticket.concurrency, latency, in_time=not late))
-        pressed = lane.line.size > 0
+        pressed = lane.queue.size > 0
         complete = not restored and limit.record(now, latency, lane.running, late=late, pressed=pressed)
         lane.slots = self._slots(limit)
         # A second slot seldom helps a handler that keeps the interpreter busy alone, so that is seldom tried.
@@ -261,7 +261,7 @@ class Shedder:
         for lane in list(self.limited):
             # With no limit, a sync server has only its pool's threads.
             most = min(lane.slots, self.threads or lane.slots)
-            if lane.line.size or lane.running >= most or (self.interpreter_full and lane.running):
+            if lane.queue.size or lane.running >= most or (self.interpreter_full and lane.running):
                 lane.needed_at = now
             elif now - lane.needed_at > max(_LIFT_AFTER, 2 * lane.history.latency):
                 self.lift(lane, "calm", f"no call has waited for {now - lane.needed_at:.1f} s")

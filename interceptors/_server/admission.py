@@ -9,7 +9,7 @@ from time import monotonic
 from .. import _wire
 from .._plans.server import ServerPlan
 from .._policies.lane import ANSWER_TIME
-from .._policies.line import Place, Ticket
+from .._policies.queue import Place, Ticket
 from .._policies.shedder import LONG_BURN
 from .._refusals import Refused
 from .intake import Intake, Pause

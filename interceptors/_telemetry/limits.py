@@ -7,8 +7,8 @@ import logging
 from .. import _threads
 from .._log import harmless, sparingly
 from .._policies.shedder import THREADS_BUSY, Change
-from .hub import Telemetry
 from .metrics import Attributes, method_label
+from .providers import Telemetry
 
 _REPORTER = _threads.Workers("guard-limits", most=1, daemon=True)  # one thread keeps them in order
 

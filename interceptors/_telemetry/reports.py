@@ -15,9 +15,9 @@ from opentelemetry.trace import SpanKind
 from .._log import fault, harmless
 from .._wire import PRIORITIES, Pairs
 from . import official
-from .hub import Telemetry
 from .metrics import Attributes, method_label
 from .propagation import remote_context
+from .providers import Telemetry
 
 # As the semantic conventions have it, any other code is the caller's fault.
 _SERVER_ERRORS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from interceptors import Bulkhead, Shed
 from interceptors._policies.gate import Gate
-from interceptors._policies.line import Place, Ticket
+from interceptors._policies.queue import Place, Ticket
 from interceptors.testing import ManualClock
 
 CRITICAL, HIGH, NORMAL, LOW = range(4)
@@ -202,6 +202,14 @@ def test_a_full_queue_is_known_at_first_sight_until_there_is_room():
     assert known_full() == []
 
 
+def test_an_empty_gate_turns_no_call_away():
+    bench = Bench(Bulkhead(1, max_queue=0))
+    bench.enter("ab")
+    assert bench.gate.last_to_fit("", NORMAL)
+    bench.leave("a")
+    assert not any(bench.gate.last_to_fit("", NORMAL) for _ in range(3))  # those let by never entered
+
+
 def test_one_callers_full_share_says_nothing_of_other_callers():
     bench = Bench(Bulkhead(2, max_queue=2, per="id"))
     bench.enter("abc", key=1)
@@ -241,7 +249,7 @@ def test_no_limit_is_passed_and_no_slot_is_lost_or_idle(steps, slots, queue, sha
         if shared:
             assert max(Counter(waiting).values(), default=0) <= max(1, queue // 2)
             assert all(caller.waiting == waiting.count(key) for key, caller in gate._callers.items())
-            assert set(gate._parked) == {caller for caller in gate._callers.values() if caller.line.size}
+            assert set(gate._parked) == {caller for caller in gate._callers.values() if caller.queue.size}
         assert gate.running == slots or all(holding[key] == share for key in waiting)
     bench.leave(tickets)
     assert len(bench.woken) == len(set(bench.woken))

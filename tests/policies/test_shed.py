@@ -7,7 +7,7 @@ import pytest
 from benchmarks.workloads import Job, Pool, Workload, flow, of
 from interceptors import Shed
 from interceptors._policies.gate import Gate
-from interceptors._policies.line import Place, Ticket
+from interceptors._policies.queue import Place, Ticket
 from interceptors.testing import ManualClock
 from tests.simulator.server_model import Server
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.workloads import Batcher, Pool
 from interceptors._policies.gate import Gate
-from interceptors._policies.line import Place, Ticket
+from interceptors._policies.queue import Place, Ticket
 from interceptors._policies.shedder import QUIET_AFTER
 from interceptors._wire import PRIORITIES
 from tests.simulator.clock import VirtualClock

@@ -114,7 +114,7 @@ def test_rpc_names_are_those_of_the_semantic_conventions():
     from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
     from opentelemetry.semconv.metrics import rpc_metrics
 
-    used = names_in(*(f"_telemetry/{name}.py" for name in ("hub", "metrics", "reports")))
+    used = names_in(*(f"_telemetry/{name}.py" for name in ("providers", "metrics", "reports")))
     assert {name for name in used if not name.startswith("guard.")} == {
         rpc.RPC_SYSTEM_NAME,
         rpc.RPC_METHOD,

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from ..._config.table import Resolved
 from ..._plans.plans import Plan, States
 from ..._policies.gate import Gate
-from ..._policies.line import Place, Ticket
+from ..._policies.queue import Place, Ticket
 from ..._refusals import Refused
 from ..attempt import Attempt, Stage
 

@@ -29,7 +29,7 @@ class Ticket:
     unread = False  # it gets its slot before its request has come
 
     place = Place.OUTSIDE
-    line: Line | None = None  # the queue that it is in
+    queue: Queue | None = None
     caller: Caller | None = None
     lane: Any = None  # its method's state under `Shed`
     waited = False
@@ -50,16 +50,16 @@ class Ticket:
 class Caller:
     """A caller's use of a gate. `passes` of its calls compete for slots; the rest wait in its own queue."""
 
-    __slots__ = ("line", "passes", "waiting")
+    __slots__ = ("passes", "queue", "waiting")
 
     def __init__(self) -> None:
-        self.line = Line()
+        self.queue = Queue()
         self.passes = 0
         self.waiting = 0
 
 
-class Line:
-    """A queue. Highest priority first; within one, first in, first out, until that priority's queue stands.
+class Queue:
+    """Highest priority first; within one, first in, first out, until that priority's queue stands.
 
     It stands once it has not been empty for `patience`, or from `stand` until it is next empty. Such a queue
     only adds delay, and its oldest call is the least likely to be of use. So from then on the newest goes
@@ -78,12 +78,12 @@ class Line:
         if not rank:
             self._busy_since[ticket.priority] = now
         rank[ticket] = None
-        ticket.line = self
+        ticket.queue = self
         self.size += 1
 
     def remove(self, ticket: Ticket) -> None:
         del self._ranks[ticket.priority][ticket]
-        ticket.line = None
+        ticket.queue = None
         self.size -= 1
 
     def stand(self, priority: int) -> None:
