@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import inspect
 import sys
 from collections.abc import Iterator
 
@@ -43,7 +44,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 def _imported(module: str) -> str:
     try:
-        importlib.import_module(module)
+        inspect.getmembers(importlib.import_module(module))  # reading its members resolves lazy imports
     except (ImportError, TypeError, ValueError) as error:
         raise argparse.ArgumentTypeError(f"{error}. Give a module's name, such as shop.orders_pb2") from error
     return module

@@ -102,7 +102,7 @@ def test_the_largest_events_that_add_takes_fit_a_default_broker(outbox, engine, 
 
 @on_postgres
 @pytest.mark.parametrize("second_key", ["a", "b"])
-def test_case_24_a_late_commit_is_published_and_a_gap_stalls_nothing(outbox, engine, kafka, second_key):
+def test_a_late_commit_is_published_and_a_gap_stalls_nothing(outbox, engine, kafka, second_key):
     topic = kafka.new_topic(1)
     with Relay(engine, kafka.address), engine.connect() as first, engine.connect() as third:
         outbox.add(first, topic, b"1", "a")
@@ -117,7 +117,7 @@ def test_case_24_a_late_commit_is_published_and_a_gap_stalls_nothing(outbox, eng
 
 
 @on_postgres
-def test_case_25_a_paused_relay_holds_up_only_its_own_keys(outbox, engine, url, kafka, commands):
+def test_a_paused_relay_holds_up_only_its_own_keys(outbox, engine, url, kafka, commands):
     topic = kafka.new_topic()
     add(outbox, engine, topic, "held", *range(10))
     with nobody() as address:  # so that it is still holding the batch when it is paused
@@ -158,7 +158,7 @@ def test_a_stalled_relay_that_wakes_adds_only_duplicates(outbox, engine, kafka, 
 
 
 @pytest.mark.parametrize("refused", [0, 1, 2])
-def test_case_26_a_refused_record_is_kept_and_its_neighbours_go_in_order(outbox, engine, kafka, refused):
+def test_a_refused_record_is_kept_and_its_neighbours_go_in_order(outbox, engine, kafka, refused):
     topic = kafka.new_topic(1, max_message_bytes=2000)
     ids = add(outbox, engine, topic, "k", *[str(n).zfill(3000 if n == refused else 1) for n in range(3)])
     status = relay_all(outbox, engine, kafka)
@@ -194,7 +194,7 @@ def test_a_record_that_the_topic_finds_invalid_is_a_dead_letter(outbox, engine, 
 
 
 @on_postgres
-def test_case_26_a_relay_killed_before_marking_resends_the_same_ids(outbox, engine, url, kafka, commands):
+def test_a_relay_killed_before_marking_resends_the_same_ids(outbox, engine, url, kafka, commands):
     topic = kafka.new_topic(1)
     ids = add(outbox, engine, topic, "k", 0, 1, 2)
     with engine.begin() as blocker:
