@@ -19,7 +19,7 @@ except ImportError as error:
 __all__ = ["AsyncDeadlineTransport", "DeadlineTransport", "obey_deadline"]
 
 
-# A timeout that the deadline caused is still httpx's, and leaves a guarded handler as DEADLINE_EXCEEDED.
+# A timeout that the deadline caused is both httpx's own error and a `deadline.Exceeded`.
 class _ConnectExceeded(httpx.ConnectTimeout, deadline.Exceeded): ...
 
 

@@ -26,7 +26,7 @@ except ImportError as error:
 __all__ = ["DeadlineAdapter"]
 
 
-# A timeout that the deadline caused is still one of requests, and leaves a handler as DEADLINE_EXCEEDED.
+# A timeout that the deadline caused is both a `requests.Timeout` and a `deadline.Exceeded`.
 class _ConnectExceeded(requests.ConnectTimeout, deadline.Exceeded): ...
 
 

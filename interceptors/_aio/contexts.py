@@ -1,4 +1,4 @@
-"""Servicer contexts for an aio server. Its `abort` sends at once, so our trailers must go in on the way."""
+"""Servicer contexts for an aio server. Its `abort` sends at once, so they add our trailers first."""
 
 from __future__ import annotations
 

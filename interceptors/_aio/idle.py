@@ -65,7 +65,7 @@ class _Watch(Watch):
         self.rpc.cancel()
 
     def raise_if_cut(self) -> None:
-        """Replaces the CancelledError that a cut causes, unless the task itself is being cancelled."""
+        """Replaces the CancelledError of an idle timeout, unless the task itself is being cancelled."""
         if self.failure is not None and not ((task := asyncio.current_task()) and task.cancelling()):
             raise self.failure.error from None
 
@@ -99,7 +99,7 @@ class _Watch(Watch):
 
 
 class _Watched:
-    """Wraps grpcio's call: it notes when the caller waits, and shows a cut as DEADLINE_EXCEEDED."""
+    """Wraps grpcio's call: it notes when the caller waits, and reports idleness as DEADLINE_EXCEEDED."""
 
     _STATUS = ("done", "cancelled", "code", "details", "trailing_metadata", "debug_error_string")
 

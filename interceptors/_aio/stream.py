@@ -21,7 +21,7 @@ _ABORTING: set[asyncio.Task[None]] = set()  # a loop holds its tasks weakly
 
 
 class AioStream(Stream):
-    """Made on any thread. It is cut on the loop, since grpcio frees the call as soon as its task ends."""
+    """Made on any thread, but ended only on the loop, since grpcio frees the call when its task ends."""
 
     def __init__(
         self, call: ServerCall, context: AsyncContext | PlainContext, task: asyncio.Task[Any]
@@ -58,7 +58,7 @@ class AioStream(Stream):
             _threads.BACKGROUND.run(lambda: context.native.abort(code, details, trailers))
             return
         task.cancel()  # grpcio does not, once a status has been sent
-        with contextlib.suppress(Exception):  # it raises when it works, too
+        with contextlib.suppress(Exception):  # `abort` raises even when it succeeds
             await native.abort(code, details, trailers)
 
 

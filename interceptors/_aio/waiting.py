@@ -1,4 +1,4 @@
-"""Lets a loop wait for what another thread does: a gate that opens, or a timer."""
+"""Lets an event loop wait for another thread, which grants a bulkhead slot or fires a timer."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Signal:
 
 
 def later_on(loop: asyncio.AbstractEventLoop, delay: float, job: Callable[[], None]) -> _threads.Timer:
-    """Like `loop.call_later`, whose timers make each turn of the loop dearer while they are set."""
+    """Like `loop.call_later`, whose timers make each turn of the loop slower while they are set."""
 
     def hand_over() -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed

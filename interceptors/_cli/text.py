@@ -1,4 +1,4 @@
-"""Numbers and other people's text, as they are shown in a terminal."""
+"""Formats numbers, tables and untrusted text for a terminal."""
 
 from __future__ import annotations
 

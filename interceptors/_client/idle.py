@@ -1,7 +1,7 @@
 """The idle timeout of one attempt of an outgoing stream.
 
-An adapter puts it between the driver and grpcio's call. When it expires it cancels that call, and shows it as
-one that failed with DEADLINE_EXCEEDED, so that retries and breakers meet an ordinary failure.
+An adapter puts it between the driver and grpcio's call. When it expires it cancels that call, and reports it
+as failed with DEADLINE_EXCEEDED, so that retries and breakers see an ordinary failure.
 """
 
 from __future__ import annotations

@@ -134,7 +134,7 @@ class _Importer:
     def _entry(self, place: Place, data: object) -> None:
         entry = self._object(place, data, self._fields)
         fields: dict[str, Any] = {}
-        # To grpcio a timeout of zero is none. So, in effect, is one of years.
+        # grpcio reads a timeout of zero as no timeout. A timeout of years has the same effect.
         seconds = values.duration((*place, "timeout"), entry.get("timeout", 0))
         if seconds > checks.LONGEST:
             self._note((*place, "timeout"), "is over a year, so is read as no timeout")

@@ -1,4 +1,4 @@
-"""The time that an outgoing HTTP request may take, and the hosts that are told of it."""
+"""The time that an outgoing HTTP request may take, and the hosts that are sent its deadline."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What either side says and records about a stream that reached its idle timeout."""
+"""The status details, log line and telemetry for a stream that reached its idle timeout, on either side."""
 
 from __future__ import annotations
 

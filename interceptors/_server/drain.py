@@ -44,7 +44,7 @@ class Drain:
     def begin(
         cls, owner: object, server: object, notice: checks.Duration, grace: checks.Duration, health: object
     ) -> Drain:
-        """The one drain of this server. If it has begun already, the earlier of each time holds."""
+        """Starts this server's drain. If one has begun already, each phase keeps its earlier end."""
         notice_ends = monotonic() + checks.seconds("drain: notice", notice, zero=True)
         grace_ends = notice_ends + checks.seconds("drain: grace", grace, zero=True)
         if health is not None and (

@@ -54,7 +54,7 @@ class _Watch(Watch):
 
 
 class _Watched:
-    """Wraps grpcio's call: it notes when the caller waits, and shows a cut as DEADLINE_EXCEEDED."""
+    """Wraps grpcio's call: it notes when the caller waits, and reports idleness as DEADLINE_EXCEEDED."""
 
     def __init__(self, watch: _Watch) -> None:
         self._watch = watch

@@ -56,7 +56,7 @@ class _Transport:
         return channel, partial(self._state, channel, _grpcio.connectivity_of(channel))
 
     def _state(self, channel: grpc.Channel, ask: Callable[[], _State]) -> _State:
-        """Keeps one thread waiting in grpcio meanwhile, or an older one would take seconds to connect."""
+        """Keeps one thread waiting in grpcio meanwhile, or an older grpcio takes seconds to connect."""
         state = ask()
         if state is not _State.READY and monotonic() >= self._watched_until:
             self._watched_until = monotonic() + _POLL

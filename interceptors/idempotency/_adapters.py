@@ -1,4 +1,4 @@
-"""Drives a keyed call, on a thread or on the event loop."""
+"""Runs a call that has an idempotency key, on a thread or on the event loop."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ _AFTER_LEAVING = 0.05  # seconds for outer interceptors to turn an error into a 
 class Seen:
     """What a Deduplicator's interceptor has learned, from earlier calls, about the outer interceptors."""
 
-    serializer = False  # True once gRPC has used our response serializer, so none of them replaces it
+    serializer = False  # True once gRPC has used our response serializer, so no interceptor replaces it
 
 
 class Answer:

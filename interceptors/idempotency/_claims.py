@@ -1,4 +1,4 @@
-"""Runs claims on a few threads of their own, so that a call can stop waiting for a store that hangs."""
+"""Claims idempotency keys on background threads, so that a call can stop waiting for a store that hangs."""
 
 from __future__ import annotations
 

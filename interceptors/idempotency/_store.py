@@ -35,7 +35,7 @@ class Store(ABC):
 
     @abstractmethod
     def _claim(self, claim: Claim) -> Record | None:
-        """None if the key is now the claim's; otherwise the record in the way.
+        """None if the key is now the claim's; otherwise the key's existing record.
 
         A key is free if it has no record or an expired one. It is taken over if its record is of this
         version and fingerprint, has no outcome, and its lease has ended.

@@ -1,4 +1,4 @@
-"""The channel that a launched program gets in place of grpcio's. It only makes stubs, at no cost to calls."""
+"""The channel that a launched program gets in place of grpcio's. It makes stubs, adding no work to calls."""
 
 from __future__ import annotations
 

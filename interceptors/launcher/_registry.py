@@ -73,7 +73,7 @@ class Registry:
         self._on_use = on_use
         self._lock = threading.RLock()
         self._server: ServerGuard | None = None
-        # A channel keeps its guard alive. The latest are kept too, as some SDKs make a channel a call.
+        # A channel keeps its guard alive. Recent guards are kept too: some SDKs make a channel per call.
         self._clients: weakref.WeakValueDictionary[str, ClientGuard] = weakref.WeakValueDictionary()
         self._kept: collections.OrderedDict[str, ClientGuard] = collections.OrderedDict()
         self._names: set[str] = set()

@@ -1,4 +1,4 @@
-"""What a launch was asked for. The environment carries it to every process of the program."""
+"""The launcher's options. An environment variable carries them to every process of the program."""
 
 from __future__ import annotations
 

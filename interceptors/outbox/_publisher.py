@@ -1,8 +1,9 @@
 """Sends a batch so that no event overtakes an earlier one of its key, whatever fails.
 
-The fast producer has many events of a key in flight. Sequence numbers make the broker refuse whatever
-follows a gap, and the gapless setting makes the producer stop there instead of starting afresh. But a
-broker checks sequence numbers only once it knows the producer, so each key's first event goes ahead alone.
+There are two Kafka producers. The fast one has many events of a key in flight. Sequence numbers make the
+broker refuse whatever follows a gap, and `enable.gapless.guarantee` makes the producer stop there instead of
+starting afresh. But a broker checks sequence numbers only once it knows the producer, so each key's first
+event is sent alone.
 
 A broker refuses a whole Kafka batch for one bad record. So after any error the careful producer takes
 over: one record in each Kafka batch and one event of each key in flight. Only an error from the careful

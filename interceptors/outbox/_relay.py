@@ -26,7 +26,7 @@ from ._secrets import Secrets
 from ._status import OutboxStatus
 from ._store import Batch, Store
 
-_HOLD = 1.5  # times the timeout: the rest is for reading and marking the batch
+_HOLD = 1.5  # a hold lasts this many timeouts; the extra is for reading and marking the batch
 _STOP_GRACE = 2.0
 _FIRST_BACKOFF = 0.1
 _LAST_BACKOFF = 5.0

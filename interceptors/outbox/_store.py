@@ -1,4 +1,4 @@
-"""How relays share the table.
+"""The relay's queries on the outbox table, and how several relays share it.
 
 A relay always sends a stream (a topic and key) from its oldest waiting event on. That alone makes events
 first appear in order, whatever other relays do. A hold is a lease that only avoids duplicates: a relay puts
@@ -7,9 +7,9 @@ one on the first event of each stream it takes, and others leave that stream alo
 There is no cursor, so an event that commits late is simply found later. Every statement commits by
 itself, so a relay that stalls holds no lock.
 
-A position finds a row but does not identify an event: after a failover or a restore, new events reuse the
-positions of those that were lost. So a position that one statement read counts in another only together
-with the event's id. That goes for one connection too, which a pooler can move to another server.
+A position (the row's serial number) does not identify an event: after a failover or a restore, new events
+reuse the positions of those that were lost. So a statement that uses a position read earlier also checks the
+event's id. It does so even on the same connection, which a pooler can move to another server.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Keeps an ordinary grpcio channel open to each of a target's addresses, as those come and go.
 
-Nothing is looked up or connected until the first use. From then on a timer does the chores each second. It
-holds the pool weakly, so a channel that is dropped is collected.
+Nothing is looked up or connected until the first use. From then on a timer does the upkeep ("chores") each
+second. The timer holds the pool weakly, so a channel that is dropped is garbage-collected.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from .targets import Target, dialled
 from .waiters import Waiters
 
 MOST_REPLICAS = 100
-LOOK_UP_EVERY, LOOK_UP_GAP = 5.0, 1.0  # seconds: as a rule, and at the least
+LOOK_UP_EVERY, LOOK_UP_GAP = 5.0, 1.0  # seconds between address look-ups: usual, and shortest
 CHORES_EVERY = 1.0
 _FIRST_POLL, _RAREST_POLL = 0.001, 0.05  # seconds between looks at the connections while calls wait
 
@@ -61,7 +61,7 @@ class Pools:
 
     def __init__(self) -> None:
         self._pools: list[weakref.ref[Pool]] = []
-        self.lock = threading.RLock()  # over each pool's members
+        self.lock = threading.RLock()  # protects each pool's list of replicas
         _ALL_POOLS.add(self)
 
     def add(self, pool: Pool) -> None:
@@ -183,7 +183,7 @@ class Pool:
                 self.problem = None
 
     def _subset(self, addresses: list[str]) -> list[str]:
-        """Each pool has its own lasting order, so that clients spread out and a change moves few of them."""
+        """Each pool ranks addresses in its own stable order, so clients spread out and seldom move."""
         failed_at = self._failed_at
         for replica in self.chooser.replicas:
             if replica.link == FAILED:

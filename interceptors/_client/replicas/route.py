@@ -61,7 +61,7 @@ class Route(Stage):
         try:
             made = self._make(replica.channel)
         except ValueError:
-            if self._pool.closed:  # just now
+            if self._pool.closed:  # it has closed in the meantime
                 return None
             raise
         self._made = {each: kept for each, kept in self._made.items() if not each.removed} | {replica: made}

@@ -25,7 +25,7 @@ _HOST_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w-]+(?:\.[\w-]+)*\.?)
 _SOCKETS = ("unix:", "unix-abstract:", "vsock:")
 _OTHER_RESOLVERS = re.compile(r"(xds|google-c2p(-experimental)?):(?![0-9]+$).|dns://[^/]+/.")
 _NAMES_THE_SERVER = ("grpc.default_authority", "grpc.ssl_target_name_override")
-# gRPC's own wait grows to two minutes, in which a replica that is back would get no calls.
+# gRPC's reconnect backoff grows to two minutes, in which a replica that is back would get no calls.
 _RECONNECTING = {"grpc.initial_reconnect_backoff_ms": 250, "grpc.max_reconnect_backoff_ms": 3000}
 _ALLOWED = '"host:port", a list of such addresses, or a function that returns such a list'
 

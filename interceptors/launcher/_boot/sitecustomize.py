@@ -1,7 +1,7 @@
 """Python imports this at start-up, since the launcher puts its folder first on PYTHONPATH.
 
 It imports nothing of gRPC's or ours until the program imports grpc, which may be after it has set variables
-that grpc reads, or let gevent patch. Any Python that the program starts runs this, so the syntax is modest.
+that grpc reads, or let gevent patch. Any Python that the program starts runs this, so it avoids new syntax.
 """
 
 import importlib.util
