@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -58,6 +59,9 @@ class Metadatum(NamedTuple):
     value: str
 
 
+_CODE_OF = {reason: grpc.StatusCode[name] for reason, name in _wire.STATUS_OF.items()}
+
+
 class Refused(NamedTuple):
     """A guard's decision not to run or send a call."""
 
@@ -67,22 +71,28 @@ class Refused(NamedTuple):
 
     @property
     def code(self) -> grpc.StatusCode:
-        return grpc.StatusCode[_wire.STATUS_OF[self.reason]]
+        return _CODE_OF[self.reason]
 
     def details(self, method: str) -> str:
         return f"{method} refused ({self.reason}): {self.why}"
 
     def trailers(self, method: str, metadata: _wire.Pairs = ()) -> tuple[Metadatum, ...]:
         """`metadata` is the refused call's, on a server. It tells whether an earlier attempt may have run."""
-        named = method if method.isascii() and method.isprintable() else ascii(method)[1:-1]
-        if _wire.follows_an_attempt(metadata):
-            # A client that does not know the first key takes the second for a refusal that is not safe.
-            pairs = [(_wire.REFUSED_RETRY, f"{self.reason} {named}"), (_wire.REFUSED_DOWNSTREAM, self.reason)]
-        else:
-            pairs = [(_wire.REFUSED, f"{self.reason} {named}")]
-        if self.wait is not None:
-            pairs.append((_wire.PUSHBACK, f"{math.ceil(self.wait * 1e3)}"))
-        return tuple(map(Metadatum._make, pairs))
+        marks = _marks(self.reason, method, _wire.follows_an_attempt(metadata))
+        if self.wait is None:
+            return marks
+        return (*marks, Metadatum(_wire.PUSHBACK, f"{math.ceil(self.wait * 1e3)}"))
+
+
+@functools.lru_cache(maxsize=128)
+def _marks(reason: str, method: str, follows_an_attempt: bool) -> tuple[Metadatum, ...]:
+    named = method if method.isascii() and method.isprintable() else ascii(method)[1:-1]
+    if follows_an_attempt:
+        # A client that does not know the first key takes the second for a refusal that is not safe.
+        return Metadatum(_wire.REFUSED_RETRY, f"{reason} {named}"), Metadatum(
+            _wire.REFUSED_DOWNSTREAM, reason
+        )
+    return (Metadatum(_wire.REFUSED, f"{reason} {named}"),)
 
 
 def _pushback(trailers: dict[str, Any]) -> float | None:

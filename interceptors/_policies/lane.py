@@ -102,4 +102,5 @@ class Lane:
         if waited < deadline / 4:
             return False
         latency = min(self.history.median(), self.limit.baseline if self.limit else math.inf)
+        latency = max(latency, self.burnt)  # a baseline may date from when calls computed less
         return waited > deadline - 1.2 * latency - min(ANSWER_TIME, deadline / 20)

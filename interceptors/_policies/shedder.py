@@ -24,6 +24,7 @@ _FULL, _ROOMY = 0.75, 0.5  # shares of the time for which handlers hold the inte
 _CONTENDED = 1.3  # times the baseline latency
 _DEARER = 4  # times the work
 THREADS_BUSY = "threads_busy"
+_INTERPRETER_FULL = "interpreter_full"
 
 
 class Change(NamedTuple):
@@ -152,6 +153,8 @@ class Shedder:
                 if not cut:
                     history.learn_baseline(now, latency)
                 self._judge(lane, now)
+            elif self.limited[lane] != _INTERPRETER_FULL and self._fills_interpreter(lane):
+                self._limit_computing(lane, now)  # other evidence came first, and allows too many calls
             else:
                 self._follow(ticket, limit, now, late=late)
         if ticket.streams:  # from its first message on, it may stay for hours
@@ -171,18 +174,24 @@ class Shedder:
     # The start and the end of a limit
 
     def _judge(self, lane: Lane, now: float) -> None:
-        history, calls = lane.history, lane.running + lane.queue.size
+        if self._fills_interpreter(lane):
+            self._limit_computing(lane, now)
+        elif lane.running + lane.queue.size > 4 and lane.history.is_known() and lane.due(now):
+            self._weigh(lane, now)
+
+    def _fills_interpreter(self, lane: Lane) -> bool:
         # A few answers that came close together look like a full interpreter, so Little's law must agree.
         computing = (self.running + 1) * lane.burnt
-        if self.interpreter_full and lane.burnt > LONG_BURN and computing > _FULL * history.latency:
-            # Calls that shared the interpreter from the first have a baseline that is far too high.
-            baseline = max(lane.burnt, history.baseline - (computing if lane.admitted < 100 else 0))
-            knee = baseline / lane.burnt
-            # Two calls that only compute each take twice as long, and hold up an urgent one that much more.
-            share = 1 if knee > 1.5 else 0.6
-            self._start(lane, now, "interpreter_full", HEADROOM * share * knee, share * baseline)
-        elif calls > 4 and history.is_known() and lane.due(now):
-            self._weigh(lane, now)
+        return self.interpreter_full and lane.burnt > LONG_BURN and computing > _FULL * lane.history.latency
+
+    def _limit_computing(self, lane: Lane, now: float) -> None:
+        # Calls that shared the interpreter from the first have a baseline that is far too high.
+        shared = (self.running + 1) * lane.burnt if lane.admitted < 100 else 0
+        baseline = max(lane.burnt, lane.history.baseline - shared)
+        knee = baseline / lane.burnt
+        # Two calls that only compute each take twice as long, and hold up an urgent one that much more.
+        share = 1 if knee > 1.5 else 0.6
+        self._start(lane, now, _INTERPRETER_FULL, HEADROOM * share * knee, share * baseline)
 
     def _weigh(self, lane: Lane, now: float) -> None:
         history, deadline, throughput = lane.history, lane.deadline, lane.history.throughput(now)

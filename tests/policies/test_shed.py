@@ -125,6 +125,22 @@ def test_a_handler_that_computes_a_little_and_then_waits_loses_nothing(kind, rat
     assert Server(workload, kind, Shed(), burns=0.01).run().success() == 1
 
 
+def test_a_full_interpreter_replaces_a_limit_that_began_on_other_evidence():
+    job = Job(0, "Work", 0.02, 0.3, "interpreter")
+    server = Server(Workload(of(flow(1, 0, 1, 250, job)), {"interpreter": Pool(1)}, 4), "sync", Shed())
+    server.clock.later(0.3, lambda: setattr(server, "burns", 0.02))
+    assert evidence(server.run())[0] != "interpreter_full" == evidence(server)[-1]
+    assert server.changes[-1][1].limit == 1
+
+
+def test_a_queue_stands_when_its_handler_has_come_to_compute_for_longer():
+    job = Job(0, "Work", 0.02, 0.3, "interpreter")
+    flows = flow(1, 0, 2, 100, job), flow(1, 2.4, 8, 40, job._replace(seconds=0.06))
+    server = Server(Workload(of(*flows), {"interpreter": Pool(1)}, 4), "sync", Shed(), burns=0.02)
+    server.clock.later(2.4, lambda: setattr(server, "burns", 0.06))
+    assert server.run().utilization((3, 5), 1) > 0.85
+
+
 def test_a_limit_is_seen_to_end_with_no_further_call():
     server = serve("aio", flow(1, 0, 3, 300, WORK))
     assert server.gate.snapshot()["method_limits"]
