@@ -116,7 +116,7 @@ class ServerCall:
         if self.admission is not None and self.admission.blind:
             plan.last_timeout = math.inf if self.at is None else self.at - self.arrived
         if plan.telemetry.on:
-            self._begin_report(now, sent=sent, ignored=ignored)
+            self._begin_report(sent=sent, ignored=ignored)
         if left is not None and left <= 0:
             why = f"the {self.source} deadline passed {-left * 1e3:.0f} ms ago"
             self.refused = Refused(_wire.EXPIRED, why)
@@ -142,9 +142,9 @@ class ServerCall:
         if self.capped and self.at is not None and monotonic() > self.at:
             raise Exceeded
 
-    def _begin_report(self, now: float, *, sent: bool, ignored: bool) -> None:
+    def _begin_report(self, *, sent: bool, ignored: bool) -> None:
         self.report = report = ServerReport(self.plan.telemetry, self.plan.name, self.plan.enforce)
-        report.begin(self.metadata, self.behavior, now - self.arrived)
+        report.begin(self.metadata, self.behavior, self.arrived)
         left = None if self.at is None else self.at - self.arrived
         attempt = _wire.parse_attempt(_wire.value_of(self.metadata, _wire.ATTEMPT))
         report.arrived(left, self.source, self.rank, attempt, sent=sent)
@@ -259,7 +259,7 @@ class ServerCall:
         if self.report is None:
             self.at = self.at or self.likely_deadline()
             if self.plan.telemetry.on:
-                self._begin_report(monotonic(), sent=True, ignored=False)
+                self._begin_report(sent=True, ignored=False)
         late = self._ran_out(monotonic())
         refused = self.refused or (self.admission.refused if self.admission else None)
         if refused is None and late:

@@ -146,9 +146,9 @@ class Report:
 
 
 class ServerReport(Report):
-    def begin(self, metadata: Pairs, behavior: object, age: float) -> None:
+    def begin(self, metadata: Pairs, behavior: object, arrived: float) -> None:
         """`arrived` must follow. It starts the span, with all that is known by then."""
-        self._call = metadata, behavior, time.time_ns() - int(age * 1e9)
+        self._call = metadata, behavior, time.time_ns() - int((time.monotonic() - arrived) * 1e9)
 
     def arrived(self, left: float | None, source: str, priority: int, attempt: int, *, sent: bool) -> None:
         metadata, behavior, began = self._call
