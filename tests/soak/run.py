@@ -19,7 +19,7 @@ FAULTS = ("overload", "pause", "kill", "clock step", "drain", "Redis outage")
 ROUNDS = 4
 _HELD = ("slots", "waiting", "spans", "inside")
 # How far the last rest may exceed the highest of the first half. Pools still grow toward their caps.
-_GROWTH = {"threads": 40, "tasks": 0, "calls": 25, "blocks": 15_000, "rss_mb": 25}
+_GROWTH = {"threads": 40, "tasks": 0, "status_tasks": 3, "calls": 25, "blocks": 15_000, "rss_mb": 25}
 
 
 class Soak:

@@ -21,6 +21,8 @@ from interceptors._server.call import ServerCall
 
 _LIBRARY = str(Path(interceptors.__file__).parent)
 _REDIS_DOWN = re.compile("TimeoutError|ConnectionError")
+# grpcio leaves this task behind after some failed writes, with no guard too. See docs/reliability.md.
+_AWAITS_STATUS = "_AioCall._handle_status_once_received > execute_batch"
 _BUGS = (AssertionError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError)
 
 
@@ -88,10 +90,12 @@ class Vitals(SpanProcessor, logging.Handler):
     def size(self):
         self._reader.get_metrics_data()
         gc.collect()
+        places = Counter(_place(task.get_coro()) for task in asyncio.all_tasks())
         return {
             "threads": threading.active_count(),
-            "tasks": len(asyncio.all_tasks()),
-            "task_places": Counter(_place(task.get_coro()) for task in asyncio.all_tasks()),
+            "tasks": places.total() - places[_AWAITS_STATUS],
+            "status_tasks": places[_AWAITS_STATUS],
+            "task_places": places,
             "calls": sum(issubclass(type(thing), ClientCall | ServerCall) for thing in gc.get_objects()),
             "blocks": sys.getallocatedblocks(),
             "rss_mb": round(psutil.Process().memory_info().rss / 1e6),
