@@ -44,9 +44,12 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   (`end_call`). If not, the stream ends with CANCELLED.
 - The context of a plain `def` handler on an aio server holds the async one (`async_context`). If not, a
   thread sends the status of a stream that is cut.
-- That state tells whether a status has been sent (`status_sent`), and takes a subclass that keeps later
-  changes out (`fix_status`). If not, a repeat under an idempotency key gets the handler's own outcome, which
-  outer interceptors then treat as they would a first answer.
+- An aio server notes that it has sent the headers only once that send is over. Until then a status fails, and
+  the call never ends. `set_compression` raises from then on (`headers_sent`). If it stops raising, an aio
+  stream that has responded may not be cut.
+- A sync call's state tells whether a status has been sent (`status_sent`), and takes a subclass that keeps
+  later changes out (`fix_status`). If not, a repeat under an idempotency key gets the handler's own outcome,
+  which outer interceptors then treat as they would a first answer.
 - A server holds its interceptors in a list or a tuple (`interceptors_of_server`). If not, a drain marks the
   answers and cuts the streams of every server that has the guard.
 - A sync server lists its open RPCs, and an aio server runs each in a task of a known name (`has_open_rpcs`).
@@ -204,6 +207,15 @@ def async_context(plain: object) -> Any:
     """The context beneath that of an aio server's plain `def` handler, or None."""
     held = gc.get_referents(plain)  # the fields of a compiled class have no names
     return next((each for each in held if type(each).__name__ == "_ServicerContext"), None)
+
+
+def headers_sent(context: Any) -> bool:
+    """Of an aio call that is about to be ended, since asking turns its compression off."""
+    try:
+        context.set_compression(grpc.Compression.NoCompression)
+    except RuntimeError:
+        return True
+    return False
 
 
 def interceptors_of_server(server: object) -> list[object]:

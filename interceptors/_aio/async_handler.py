@@ -24,6 +24,8 @@ _CLOSING: set[asyncio.Future[None]] = set()  # a loop holds its tasks weakly
 
 class AsyncHandler:
     _responses: AsyncGenerator[Any, None] | None = None  # whoever takes it from here closes it
+    _closing = _has_left = False
+    _cap_timer: asyncio.TimerHandle | None = None
 
     def __init__(self, call: ServerCall, handler: Any) -> None:
         self.call = call
@@ -49,6 +51,7 @@ class AsyncHandler:
                     response = await call.behavior(request, context)
             except Exception as error:
                 if status := serving.raised(call, context, error):
+                    self._leave()  # the status may wait behind responses that the caller does not read
                     await context.abort(*status)
                 raise
             serving.returned(call, context)
@@ -93,6 +96,8 @@ class AsyncHandler:
                     await responses.aclose()
         except Exception as error:
             if status := serving.raised(call, context, error):
+                if not self._closing:
+                    self._leave()
                 await context.abort(*status)
             raise
         serving.returned(call, context)
@@ -112,12 +117,24 @@ class AsyncHandler:
         return AsyncRequests(self._stream, request) if self._handler.request_streaming else request
 
     def _task_done(self, _: object) -> None:
-        """Cancelled at a yield, a generator is left open. Its slot is held until it has cleaned up."""
-        responses, self._responses = self._responses, None
-        if responses is None:
+        """Cancelled at a yield, a generator is left open."""
+        if self._cap_timer is not None:
+            self._cap_timer.cancel()
+        if self._responses is not None:
+            self.call.caller_gone = True
+            self._close(self._responses)
+        elif not self._closing:
             self._leave()
-            return
-        self.call.caller_gone = True
+
+    def _time_out_at_yield(self) -> None:
+        """The caller has not taken a response. It gets its status if it ever does."""
+        if self._responses is not None:
+            self.call.finish("DEADLINE_EXCEEDED")
+            self._close(self._responses)
+
+    def _close(self, responses: AsyncGenerator[Any, None]) -> None:
+        """The slot is held until the generator has cleaned up."""
+        self._responses, self._closing = None, True
         _CLOSING.add(closing := asyncio.ensure_future(responses.aclose()))
         closing.add_done_callback(_CLOSING.discard)
         closing.add_done_callback(self._leave)
@@ -162,12 +179,22 @@ class AsyncHandler:
             raise
 
     async def _each_watched(self, responses: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        call, loop = self.call, asyncio.get_running_loop()
         while (response := await self._watched(anext(responses, _END))) is not _END:
-            self.call.check_cap()
+            if not call.capped or call.at is None:
+                yield response
+                continue
+            call.check_cap()
+            self._cap_timer = timer = loop.call_later(call.at - monotonic(), self._time_out_at_yield)
             yield response
+            timer.cancel()
+            if self._closing:
+                raise Exceeded
 
     def _leave(self, _: object = None) -> None:
-        call = self.call
+        if self._has_left:
+            return
+        call, self._has_left = self.call, True
         if not call.finished:
             call.caller_gone = True
             if call.started is None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Awaitable
 from time import monotonic
 from typing import Any
 
@@ -18,6 +20,7 @@ class _Context:
     status: str | None = None
     trailers: Pairs | None = None
     aborted = False
+    has_headers = False  # the handler has begun to send its own
 
     def __init__(self, context: Any, call: ServerCall) -> None:
         self.native = context
@@ -54,18 +57,37 @@ class _Context:
 
 
 class AsyncContext(_Context):
+    _first_send: asyncio.Future[None] | None = None
+
     async def abort(self, code: Any, details: str = "", trailing_metadata: Pairs = ()) -> None:
+        if self._first_send is not None and not self._first_send.done():
+            await asyncio.wait([self._first_send])
         await self._abort(code, details, trailing_metadata)
 
     async def abort_with_status(self, status: Any) -> None:
-        await self._abort(status.code, status.details, status.trailing_metadata or ())
+        await self.abort(status.code, status.details, status.trailing_metadata or ())
+
+    async def send_initial_metadata(self, initial_metadata: Pairs) -> None:
+        self.has_headers = True
+        await self._shielded(self.native.send_initial_metadata(initial_metadata))
+
+    async def _shielded(self, sending: Awaitable[None]) -> None:
+        """Keeps the policy's timeout from cancelling the send that has the headers (see `headers_sent`)."""
+        if not self._call.capped or self._first_send is not None:
+            return await sending
+        self._first_send = send = asyncio.ensure_future(sending)
+        send.add_done_callback(lambda send: send.cancelled() or send.exception())
+        await asyncio.wait([send])
+        return send.result()
 
 
 class WritingContext(AsyncContext):
     async def write(self, message: Any) -> None:
-        if not self._call.has_answered:
+        if self._call.has_answered:
+            await self.native.write(message)
+        else:
             self._call.answered()
-        await self.native.write(message)
+            await self._shielded(self.native.write(message))
 
 
 class WatchedContext(AsyncContext):
@@ -84,11 +106,13 @@ class WatchedContext(AsyncContext):
     async def write(self, message: Any) -> None:
         stream = self._call.stream
         assert stream is not None
-        if not self._call.has_answered:
-            self._call.answered()
         stream.writing = True
         try:
-            await self.native.write(message)
+            if self._call.has_answered:
+                await self.native.write(message)
+            else:
+                self._call.answered()
+                await self._shielded(self.native.write(message))
         finally:
             stream.moved = monotonic()
             stream.writing = False
@@ -97,6 +121,14 @@ class WatchedContext(AsyncContext):
 class PlainContext(_Context):
     def abort(self, code: Any, details: str = "", trailing_metadata: Pairs = ()) -> None:
         self._abort(code, details, trailing_metadata)
+
+    @property
+    def has_answered(self) -> bool:
+        return self._call.has_answered
+
+    def send_initial_metadata(self, metadata: Pairs) -> None:
+        self.has_headers = True
+        self.native.send_initial_metadata(metadata)
 
 
 def _name(code: Any) -> str:

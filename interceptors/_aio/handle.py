@@ -102,7 +102,7 @@ class _Handle:
             except BaseException as error:
                 if first:
                     driver.reading = None
-                await self._recover(attempt, rpc, error)
+                await self._recover(attempt, rpc, error, reads=reads)
                 continue
             if first and attempt is not None:
                 driver.reading = None
@@ -121,7 +121,7 @@ class _Handle:
             self._driver.cancel()
             raise
 
-    async def _recover(self, attempt: Attempt | None, rpc: Any, error: BaseException) -> None:
+    async def _recover(self, attempt: Attempt | None, rpc: Any, error: BaseException, *, reads: bool) -> None:
         """Returns if the operation should be done on another rpc, and else raises the caller's error."""
         driver = self._driver
         if isinstance(error, GeneratorExit):
@@ -132,7 +132,8 @@ class _Handle:
             task = asyncio.current_task()
             if driver.over and rpc is not driver.rpc and task is not None and not task.cancelling():
                 return  # it lost to another attempt
-            if rpc.done() and not driver.over:
+            # grpcio cancels the call in these cases too, but leaves it hanging if it has yet to begin.
+            if (reads or driver.call.shape != REQUEST_STREAM or rpc.done()) and not driver.over:
                 driver.cancel()
         if attempt is not None and not attempt.settled and rpc.done():
             driver.ended(attempt)
@@ -160,7 +161,7 @@ class _UnaryResponse(_Handle):
                     trailers = yield from rpc.trailing_metadata().__await__()
             except BaseException as error:
                 driver.reading = None
-                yield from self._recover(attempt, rpc, error).__await__()
+                yield from self._recover(attempt, rpc, error, reads=True).__await__()
             else:
                 driver.succeeded(attempt, response, trailers)
                 return response

@@ -18,6 +18,7 @@ from .contexts import AsyncContext, PlainContext
 from .waiting import later_on
 
 _ABORTING: set[asyncio.Task[None]] = set()  # a loop holds its tasks weakly
+_TICK = 0.05
 
 
 class AioStream(Stream):
@@ -53,10 +54,19 @@ class AioStream(Stream):
         context, task = self._context, self._task
         if context is None or task is None or not self.is_open():
             return
-        context.aborted, native = True, context.native
-        if isinstance(context, PlainContext) and (native := _grpcio.async_context(native)) is None:
+        native, plain = context.native, isinstance(context, PlainContext)
+        if plain and (native := _grpcio.async_context(native)) is None:
+            context.aborted = True
             _threads.BACKGROUND.run(lambda: context.native.abort(code, details, trailers))
             return
+        # A thread hands its responses over, so `writing` ends before grpcio has sent them.
+        while context.has_headers or (context.has_answered if plain else self.writing):
+            if _grpcio.headers_sent(native):
+                break
+            await asyncio.sleep(_TICK)
+            if not self.is_open():
+                return
+        context.aborted = True
         task.cancel()  # grpcio does not, once a status has been sent
         with contextlib.suppress(Exception):  # `abort` raises even when it succeeds
             await native.abort(code, details, trailers)

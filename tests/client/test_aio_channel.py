@@ -374,3 +374,30 @@ def test_a_failed_write_that_a_server_passes_on_holds_up_no_call(rig, way, shape
                 await (call if shape == "UU" else call.read())
 
     rig.run(main())
+
+
+@pytest.mark.parametrize("shape", ["UU", "US", "SU", "SS"])
+@pytest.mark.parametrize("operation", ["read", "wait_for_connection"])
+def test_a_task_cancelled_as_it_makes_a_call_holds_no_slot(rig, shape, operation):
+    server, guard = rig.server(), ClientGuard(ONE_SLOT)
+
+    async def make(channel):
+        stub = getattr(channel, FACTORIES[shape])(path(shape))
+        calls.append(call := stub(iter([b""]) if shape[0] == "S" else b""))
+        asyncio.current_task().cancel()  # takes effect at the next await, before grpcio's task has started
+        if operation == "wait_for_connection":
+            await call.wait_for_connection()
+        await (call if shape[1] == "U" else call.read())
+
+    async def main():
+        async with connect("intercept", server, guard) as channel:
+            await asyncio.wait([asyncio.create_task(make(channel))])
+            if goes_on and shape == "SS":
+                await calls[0].read()
+            ended = await asyncio.wait_for(calls[0].code(), WAIT)
+            await asyncio.to_thread(eventually, lambda: in_use(guard) == 0)
+            return ended
+
+    calls = []
+    goes_on = shape[0] == "S" and operation == "wait_for_connection"  # as with no guard
+    assert rig.run(main()) is (Code.OK if goes_on else Code.CANCELLED)
