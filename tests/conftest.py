@@ -1,10 +1,13 @@
 import gc
+import weakref
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 
 from interceptors import _log as log
 from interceptors import _scope
+from interceptors.idempotency._writer import Writer
 from tests.support.components import Postgres, Redis
 from tests.support.rig import Rig
 
@@ -60,3 +63,18 @@ def no_inherited_call():
     """gRPC gives each call a context of its own, but a test that calls a guarded handler itself does not."""
     yield
     _scope.CURRENT.set(_scope.EMPTY)
+
+
+@pytest.fixture(autouse=True)
+def no_writes_left_retrying():
+    """A write to a store that a test has stopped is retried for a lease, and would log in later tests."""
+    writers, make = [], Writer.__init__
+
+    def noting(writer, *arguments):
+        make(writer, *arguments)
+        writers.append(weakref.ref(writer))
+
+    with mock.patch.object(Writer, "__init__", noting):
+        yield
+    for writer in filter(None, (ref() for ref in writers)):
+        writer._put = lambda outcome: None
