@@ -50,7 +50,7 @@ async def measure(lab: Lab) -> list[Record]:
                     if change == METHODS
                     else _queue(stack, lab.hosts[host], side.split()[0], name, size)
                 )
-            records += await lab.interleave(cells, rounds=30, select=False)
+            records += await lab.interleave(cells, rounds=90, select=False)
             lab.close()
     return records
 
