@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import types
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Generator
+from contextvars import Context
 from time import monotonic
 from typing import Any
+
+import grpc
 
 from .. import _shared_limit, _threads
 from .._server.admission import Admission
@@ -50,11 +54,11 @@ class AsyncHandler:
                 else:
                     response = await call.behavior(request, context)
             except Exception as error:
-                if status := serving.raised(call, context, error):
-                    self._leave()  # the status may wait behind responses that the caller does not read
-                    await context.abort(*status)
+                await self._end(context, serving.raised(call, context, error))
                 raise
             serving.returned(call, context)
+            if context.first_send is not None:
+                await self._end(context, None)
             return response
         finally:
             if not call.finished or call.admission is not None:
@@ -83,6 +87,7 @@ class AsyncHandler:
                 async for response in self._each_watched(responses) if watched else responses:
                     if not call.has_answered:
                         call.answered()
+                        context.has_headers = True
                     if stream is None:
                         yield response
                     else:
@@ -95,12 +100,17 @@ class AsyncHandler:
                     self._responses = None
                     await responses.aclose()
         except Exception as error:
-            if status := serving.raised(call, context, error):
-                if not self._closing:
-                    self._leave()
-                await context.abort(*status)
+            await self._end(context, serving.raised(call, context, error))
             raise
         serving.returned(call, context)
+        if context.first_send is not None:
+            await self._end(context, None)
+
+    async def _end(self, context: AsyncContext, status: tuple[Any, str] | None) -> None:
+        """Sends the status, or with none waits until gRPC can send its own."""
+        if not self._closing:
+            self._leave()  # the status may wait behind responses that the caller does not read
+        await (context.abort(*status) if status else context.finish_first_send())
 
     def _open_stream(self, native: Any, kind: type[AsyncContext]) -> AsyncContext:
         call, task = self.call, asyncio.current_task()
@@ -126,16 +136,16 @@ class AsyncHandler:
         elif not self._closing:
             self._leave()
 
-    def _time_out_at_yield(self) -> None:
+    def _time_out_at_yield(self, variables: Context | None) -> None:
         """The caller has not taken a response. It gets its status if it ever does."""
         if self._responses is not None:
             self.call.finish("DEADLINE_EXCEEDED")
-            self._close(self._responses)
+            self._close(self._responses, variables)
 
-    def _close(self, responses: AsyncGenerator[Any, None]) -> None:
+    def _close(self, responses: AsyncGenerator[Any, None], variables: Context | None = None) -> None:
         """The slot is held until the generator has cleaned up."""
         self._responses, self._closing = None, True
-        _CLOSING.add(closing := asyncio.ensure_future(responses.aclose()))
+        _CLOSING.add(closing := asyncio.create_task(responses.aclose(), context=variables))
         closing.add_done_callback(_CLOSING.discard)
         closing.add_done_callback(self._leave)
 
@@ -173,19 +183,21 @@ class AsyncHandler:
         try:
             async with limit:
                 return await step
-        except TimeoutError:
+        except (TimeoutError, grpc.aio.InternalError):  # the latter from a write behind a cancelled one
             if limit.expired():
                 raise Exceeded from None
             raise
 
     async def _each_watched(self, responses: AsyncIterator[Any]) -> AsyncIterator[Any]:
-        call, loop = self.call, asyncio.get_running_loop()
+        call, loop, variables = self.call, asyncio.get_running_loop(), _variables_of_task()
         while (response := await self._watched(anext(responses, _END))) is not _END:
             if not call.capped or call.at is None:
                 yield response
                 continue
             call.check_cap()
-            self._cap_timer = timer = loop.call_later(call.at - monotonic(), self._time_out_at_yield)
+            self._cap_timer = timer = loop.call_later(
+                call.at - monotonic(), self._time_out_at_yield, variables
+            )
             yield response
             timer.cancel()
             if self._closing:
@@ -203,6 +215,13 @@ class AsyncHandler:
         if call.admission is not None and (pause := call.admission.pause(call.intake)) is not None:
             serving.sit_out(pause)
         call.release()
+
+
+def _variables_of_task() -> Context | None:
+    """The task's own context, in which alone a generator can reset the variables that it has set."""
+    if sys.version_info >= (3, 12) and (task := asyncio.current_task()) is not None:
+        return task.get_context()
+    return None
 
 
 @types.coroutine

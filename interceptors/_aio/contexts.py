@@ -20,7 +20,7 @@ class _Context:
     status: str | None = None
     trailers: Pairs | None = None
     aborted = False
-    has_headers = False  # the handler has begun to send its own
+    has_headers = False  # the send that carries them has begun, and has not failed
 
     def __init__(self, context: Any, call: ServerCall) -> None:
         self.native = context
@@ -57,37 +57,48 @@ class _Context:
 
 
 class AsyncContext(_Context):
-    _first_send: asyncio.Future[None] | None = None
+    first_send: asyncio.Future[None] | None = None  # while it is under way, a status would be lost
 
     async def abort(self, code: Any, details: str = "", trailing_metadata: Pairs = ()) -> None:
-        if self._first_send is not None and not self._first_send.done():
-            await asyncio.wait([self._first_send])
+        await self.finish_first_send()
         await self._abort(code, details, trailing_metadata)
 
     async def abort_with_status(self, status: Any) -> None:
         await self.abort(status.code, status.details, status.trailing_metadata or ())
 
-    async def send_initial_metadata(self, initial_metadata: Pairs) -> None:
-        self.has_headers = True
-        await self._shielded(self.native.send_initial_metadata(initial_metadata))
+    async def send_initial_metadata(self, metadata: Pairs) -> None:
+        sending = self.native.send_initial_metadata(metadata)
+        await (sending if self.has_headers else self._with_headers(sending))
 
-    async def _shielded(self, sending: Awaitable[None]) -> None:
+    async def finish_first_send(self) -> None:
+        if self.first_send is not None:
+            await asyncio.wait([self.first_send])
+
+    async def _with_headers(self, sending: Awaitable[None]) -> None:
         """Keeps the policy's timeout from cancelling the send that has the headers (see `headers_sent`)."""
-        if not self._call.capped or self._first_send is not None:
-            return await sending
-        self._first_send = send = asyncio.ensure_future(sending)
-        send.add_done_callback(lambda send: send.cancelled() or send.exception())
-        await asyncio.wait([send])
-        return send.result()
+        self.has_headers = True
+        if self._call.capped:
+            self.first_send = send = asyncio.ensure_future(sending)
+            send.add_done_callback(self._first_send_ended)
+            await asyncio.wait([send])
+            return send.result()
+        try:
+            await sending
+        except BaseException:
+            self.has_headers = False
+            raise
+
+    def _first_send_ended(self, send: asyncio.Future[None]) -> None:
+        self.first_send = None
+        self.has_headers = not send.cancelled() and send.exception() is None
 
 
 class WritingContext(AsyncContext):
     async def write(self, message: Any) -> None:
-        if self._call.has_answered:
-            await self.native.write(message)
-        else:
+        if not self._call.has_answered:
             self._call.answered()
-            await self._shielded(self.native.write(message))
+        sending = self.native.write(message)
+        await (sending if self.has_headers else self._with_headers(sending))
 
 
 class WatchedContext(AsyncContext):
@@ -106,13 +117,12 @@ class WatchedContext(AsyncContext):
     async def write(self, message: Any) -> None:
         stream = self._call.stream
         assert stream is not None
+        if not self._call.has_answered:
+            self._call.answered()
         stream.writing = True
         try:
-            if self._call.has_answered:
-                await self.native.write(message)
-            else:
-                self._call.answered()
-                await self._shielded(self.native.write(message))
+            sending = self.native.write(message)
+            await (sending if self.has_headers else self._with_headers(sending))
         finally:
             stream.moved = monotonic()
             stream.writing = False
@@ -122,13 +132,13 @@ class PlainContext(_Context):
     def abort(self, code: Any, details: str = "", trailing_metadata: Pairs = ()) -> None:
         self._abort(code, details, trailing_metadata)
 
-    @property
-    def has_answered(self) -> bool:
-        return self._call.has_answered
-
     def send_initial_metadata(self, metadata: Pairs) -> None:
-        self.has_headers = True
-        self.native.send_initial_metadata(metadata)
+        had_headers, self.has_headers = self.has_headers, True
+        try:
+            self.native.send_initial_metadata(metadata)
+        except BaseException:
+            self.has_headers = had_headers
+            raise
 
 
 def _name(code: Any) -> str:

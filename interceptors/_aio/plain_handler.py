@@ -117,6 +117,7 @@ class PlainHandler:
                 self.call.check_cap()
                 if not self.call.has_answered:
                     self.call.answered()
+                    context.has_headers = True
                 self._parked.put(responses)
                 try:
                     if not self.call.caller_gone:

@@ -54,15 +54,12 @@ class AioStream(Stream):
         context, task = self._context, self._task
         if context is None or task is None or not self.is_open():
             return
-        native, plain = context.native, isinstance(context, PlainContext)
-        if plain and (native := _grpcio.async_context(native)) is None:
+        native = context.native
+        if isinstance(context, PlainContext) and (native := _grpcio.async_context(native)) is None:
             context.aborted = True
             _threads.BACKGROUND.run(lambda: context.native.abort(code, details, trailers))
             return
-        # A thread hands its responses over, so `writing` ends before grpcio has sent them.
-        while context.has_headers or (context.has_answered if plain else self.writing):
-            if _grpcio.headers_sent(native):
-                break
+        while context.has_headers and not _grpcio.headers_sent(native):
             await asyncio.sleep(_TICK)
             if not self.is_open():
                 return

@@ -1,6 +1,9 @@
 """An aio server ends a stream whose caller is not reading. The caller gets the status once it does."""
 
 import asyncio
+import contextlib
+import contextvars
+import sys
 import threading
 
 import grpc
@@ -21,13 +24,18 @@ def rig():
         yield rig
 
 
+def call_to(rig, target):
+    channel = rig.stack.enter_context(grpc.insecure_channel(target, FIXED_WINDOW))
+    return channel.unary_stream(path("US"))(b"", timeout=2 * WAIT)
+
+
 def start(rig, handler, **policy):
     guard = ServerGuard({"rig.Service/US": ServerPolicy(bulkhead=Bulkhead(1), **policy)})
-    channel = rig.stack.enter_context(
-        grpc.insecure_channel(serve(rig, guard, handlers(US=handler))[1], FIXED_WINDOW)
-    )
-    call = channel.unary_stream(path("US"))(b"", timeout=2 * WAIT)
-    return guard, call
+    return guard, call_to(rig, serve(rig, guard, handlers(US=handler))[1])
+
+
+def slot_returns(guard):
+    eventually(lambda: not any(slots["in_use"] for slots in guard.snapshot()["compartments"].values()))
 
 
 def read_to_the_end(call):
@@ -60,9 +68,125 @@ def test_a_policy_timeout_frees_the_handler_and_its_status_follows_the_responses
 
     guard, call = start(rig, writer if kind == "writer" else generator, timeout=0.5)
     assert cleaned_up.wait(WAIT)
-    eventually(lambda: not any(slots["in_use"] for slots in guard.snapshot()["compartments"].values()))
+    slot_returns(guard)
     expected = [*map(len, responses)], Code.DEADLINE_EXCEEDED, f"{path('US')} ran out of time"
     assert read_to_the_end(call) == expected
+
+
+@pytest.mark.parametrize("before", [[], [b"small"]], ids=["first", "later"])
+@pytest.mark.parametrize(
+    ("reaction", "code"),
+    [
+        ("returns", Code.OK),
+        ("raises", Code.UNKNOWN),
+        ("aborts", Code.ABORTED),
+        ("writes", Code.DEADLINE_EXCEEDED),
+    ],
+)
+def test_a_handler_that_catches_the_timeout_in_a_write_still_sends_a_status(rig, before, reaction, code):
+    cancelled, responses = threading.Event(), [*before, OVER_THE_WINDOW]
+
+    async def handler(request, context):
+        with contextlib.suppress(asyncio.CancelledError):
+            for response in responses:
+                await context.write(response)
+        cancelled.set()
+        if reaction == "raises":
+            raise RuntimeError("the clean-up failed")
+        if reaction == "aborts":
+            await context.abort(Code.ABORTED, "gave up")
+        if reaction == "writes":
+            await context.write(b"bye")
+
+    guard, call = start(rig, handler, timeout=0.5)
+    assert cancelled.wait(WAIT)
+    if reaction != "aborts":  # that handler is still running, inside `abort`
+        slot_returns(guard)
+    sizes = []
+    with contextlib.suppress(grpc.RpcError):
+        sizes.extend(map(len, call))
+    assert (sizes, call.code()) == ([*map(len, responses)], code)
+    assert call.time_remaining() > 0, "the status is the server's"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="a task does not give its context")
+def test_a_generator_that_times_out_at_a_yield_cleans_up_in_its_own_context(rig):
+    variable, cleaned_up = contextvars.ContextVar("variable"), threading.Event()
+
+    async def handler(request, context):
+        token = variable.set(1)
+        try:
+            yield OVER_THE_WINDOW
+        finally:
+            variable.reset(token)
+            cleaned_up.set()
+
+    call = start(rig, handler, timeout=0.2)[1]
+    assert cleaned_up.wait(WAIT)
+    assert read_to_the_end(call)[1] == Code.DEADLINE_EXCEEDED
+
+
+@pytest.mark.parametrize("policy", [{}, {"timeout": 3 * WAIT}], ids=["default", "timeout"])
+@pytest.mark.parametrize("kind", ["writer", "generator"])
+def test_a_drain_marks_a_stream_that_it_cuts_during_the_first_response(rig, monkeypatch, kind, policy):
+    monkeypatch.setattr("interceptors._server.drain._FLUSH", WAIT)
+    sending = threading.Event()
+
+    async def writer(request, context):
+        sending.set()
+        await context.write(OVER_THE_WINDOW)
+        await asyncio.Event().wait()
+
+    async def generator(request, context):
+        sending.set()
+        yield OVER_THE_WINDOW
+        await asyncio.Event().wait()
+
+    guard = ServerGuard({"rig.Service/US": ServerPolicy(**policy)})
+    server, target = serve(rig, guard, handlers(US=writer if kind == "writer" else generator))
+    call = call_to(rig, target)
+    assert sending.wait(WAIT)
+
+    async def begin():
+        drain = asyncio.ensure_future(guard.aio_drain(server, notice=0, grace=0))
+        await asyncio.sleep(0.1)  # the cut comes first, or the test proves less
+        return drain
+
+    drain = rig.run(begin())
+    assert read_to_the_end(call)[:2] == ([len(OVER_THE_WINDOW)], Code.UNAVAILABLE)
+    assert ("x-draining", "1") in call.trailing_metadata()
+    assert rig.run(asyncio.wait_for(drain, WAIT)) == 1
+
+
+@pytest.mark.parametrize("send", ["headers", "response", "headers from a thread"])
+def test_an_idle_timeout_after_a_first_send_that_failed(rig, send):
+    release = rig.event()
+
+    async def handler(request, context):
+        with pytest.raises((TypeError, ValueError)):
+            await (context.write(5) if send == "response" else context.send_initial_metadata([("x-own", 5)]))
+        await asyncio.Event().wait()
+
+    def threaded(request, context):
+        with pytest.raises((TypeError, ValueError)):
+            context.send_initial_metadata([("x-own", 5)])
+        release.wait(3 * WAIT)
+        yield from ()
+
+    call = start(rig, threaded if "thread" in send else handler, idle_timeout=IDLE)[1]
+    assert "was idle" in read_to_the_end(call)[2]
+
+
+def test_the_context_takes_grpcios_keywords(rig):
+    async def handler(request, context):
+        await context.send_initial_metadata(metadata=[("x-own", "1")])
+        await context.write(message=b"a")
+        context.set_trailing_metadata(metadata=[("x-own", "2")])
+        await context.abort(code=Code.NOT_FOUND, details="none")
+
+    call = start(rig, handler)[1]
+    assert read_to_the_end(call) == ([1], Code.NOT_FOUND, "none")
+    assert ("x-own", "1") in call.initial_metadata()
 
 
 def test_a_policy_timeout_during_the_handlers_own_headers(rig):
