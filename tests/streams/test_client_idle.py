@@ -183,24 +183,34 @@ def test_it_is_reported_and_observing_does_no_more(rig, sdk, enforce):
 
 
 @pytest.mark.slow
-def test_thousands_of_open_streams_add_no_thread_each():
+@pytest.mark.parametrize("kind", ["sync", "aio"])
+def test_ten_thousand_open_streams_add_no_thread_each(kind):
     async def one_and_no_more(request, context):
         yield b"1"
         await asyncio.Event().wait()
 
-    async def open_streams():
-        calls = []
-        for _ in range(20):
-            calls += (batch := [client.stub("US")(b"") for _ in range(100)])
-            await asyncio.gather(*(call.read() for call in batch))
-        threads = threading.active_count()
+    def open_sync():
+        batch = [client.stub("US")(b"") for _ in range(100)]
+        return batch, [next(call) for call in batch]
+
+    async def open_aio():
+        batch = [client.stub("US")(b"") for _ in range(100)]
+        return batch, await asyncio.gather(*(call.read() for call in batch))
+
+    async def cancel():
         for call in calls:
             call.cancel()
-        return threads
 
-    with Rig("aio", "aio") as rig:
+    with Rig(kind, "aio") as rig:
         _, target = serve(
             rig, ServerGuard({"*": ServerPolicy(idle_timeout=600)}), handlers(US=one_and_no_more)
         )
         client, before = rig.client(target, {"*": ClientPolicy(idle_timeout=600)}), threading.active_count()
-        assert rig.run(open_streams()) <= before + 2
+        calls = []
+        for _ in range(100):
+            batch, messages = open_sync() if kind == "sync" else rig.run(open_aio())
+            assert messages == [b"1"] * 100
+            calls += batch
+        threads = threading.active_count()
+        rig.run(cancel())
+        assert threads <= before + 2
