@@ -9,7 +9,7 @@ import threading
 import grpc
 import pytest
 
-from interceptors import Bulkhead, ServerGuard, ServerPolicy
+from interceptors import Bulkhead, ServerGuard, ServerPolicy, _grpcio
 from tests.streams.tools import IDLE, Rig, handlers, idle_timeouts, serve
 from tests.support.components import eventually
 from tests.support.rig import WAIT, Code, path
@@ -130,7 +130,8 @@ def test_a_generator_that_times_out_at_a_yield_cleans_up_in_its_own_context(rig)
 @pytest.mark.parametrize("kind", ["writer", "generator"])
 def test_a_drain_marks_a_stream_that_it_cuts_during_the_first_response(rig, monkeypatch, kind, policy):
     monkeypatch.setattr("interceptors._server.drain._FLUSH", WAIT)
-    sending = threading.Event()
+    sending, cutting, headers_sent = threading.Event(), threading.Event(), _grpcio.headers_sent
+    monkeypatch.setattr(_grpcio, "headers_sent", lambda context: cutting.set() or headers_sent(context))
 
     async def writer(request, context):
         sending.set()
@@ -146,16 +147,11 @@ def test_a_drain_marks_a_stream_that_it_cuts_during_the_first_response(rig, monk
     server, target = serve(rig, guard, handlers(US=writer if kind == "writer" else generator))
     call = call_to(rig, target)
     assert sending.wait(WAIT)
-
-    async def begin():
-        drain = asyncio.ensure_future(guard.aio_drain(server, notice=0, grace=0))
-        await asyncio.sleep(0.1)  # the cut comes first, or the test proves less
-        return drain
-
-    drain = rig.run(begin())
+    drain = asyncio.run_coroutine_threadsafe(guard.aio_drain(server, notice=0, grace=0), rig.loop)
+    assert cutting.wait(WAIT)
     assert read_to_the_end(call)[:2] == ([len(OVER_THE_WINDOW)], Code.UNAVAILABLE)
     assert ("x-draining", "1") in call.trailing_metadata()
-    assert rig.run(asyncio.wait_for(drain, WAIT)) == 1
+    assert drain.result(WAIT) == 1
 
 
 @pytest.mark.parametrize("send", ["headers", "response", "headers from a thread"])
