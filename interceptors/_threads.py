@@ -10,8 +10,6 @@ be older than the patch, so nothing that can wait, such as starting a thread, is
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import functools
 import heapq
 import itertools
@@ -27,6 +25,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from ._exit import EXIT
+
 Job: TypeAlias = Callable[[], object]
 
 _IDLE_LIFE = 60.0
@@ -35,65 +35,33 @@ _RELIEF = 32  # threads added at a time
 _ALL_WORKERS: weakref.WeakSet[Workers] = weakref.WeakSet()
 
 
-def _run(job: Job) -> None:
+def _run(job: Callable[..., object], *args: object) -> None:
     try:
-        job()
+        job(*args)
     except BaseException:  # a handler's SystemExit must not take a pooled thread's bookkeeping with it
         logging.getLogger("interceptors").exception("A background job failed")
-
-
-class _Exit:
-    """Holds up the interpreter's exit while jobs run. The threads are daemons, so idle ones never do."""
-
-    _POLL = 0.01
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._running: set[object] = set()
-        self._closed = False
-
-    def run(self, job: Job) -> None:
-        running, token = self._running, object()
-        running.add(token)  # before `_closed` is read, so that `close` cannot miss a job that starts
-        if not self._closed:
-            _run(job)
-        running.discard(token)
-
-    def wait(self) -> None:
-        """Only for the jobs that are running now, or steady traffic would keep the process alive."""
-        tokens = self._running.copy()
-        try:
-            while tokens & self._running:
-                time.sleep(self._POLL)
-        finally:
-            self._running -= tokens  # after Ctrl-C, they are not waited for a second time
-
-    def close(self) -> None:
-        """From here on no job starts, since it would be killed halfway."""
-        self._closed = True
-        self.wait()
-
-
-_EXIT = _Exit()
-# ThreadPoolExecutor's own hook, which comes before any of `atexit`: those close what handlers still use.
-with contextlib.suppress(RuntimeError):  # imported after the main thread has ended
-    threading._register_atexit(_EXIT.wait)  # type: ignore[attr-defined]
-# A thread that is no daemon, or a later `atexit` function, may have kept a server running until this one.
-atexit.register(_EXIT.close)
 
 
 class Workers:
     """Runs jobs on up to `most` threads; further jobs wait their turn.
 
     While those threads are all stuck, it adds more, up to `if_stuck` in all. A mere burst adds none.
-    Running jobs finish before the interpreter exits, unless `daemon` is set.
+    Running jobs finish before the interpreter exits, unless `daemon` is set. If it `serves` calls,
+    the exit waits until it has no job left, and whoever hands it calls must heed `EXIT.refusing`.
     """
 
-    def __init__(self, name: str, most: int = 1_000_000, *, if_stuck: int = 0, daemon: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        most: int = 1_000_000,
+        *,
+        if_stuck: int = 0,
+        daemon: bool = False,
+        serves: bool = False,
+    ) -> None:
         self._name = name
-        self._run = _run if daemon else _EXIT.run
+        self._run: Callable[[Job], None] = _run if daemon else functools.partial(_run, EXIT.run)
+        self._busy = EXIT.serving if serves else set()
         self._most = most
         self._if_stuck = if_stuck
         self.reset()
@@ -109,7 +77,9 @@ class Workers:
     def run(self, job: Job) -> None:
         with self._lock:
             if self._idle:
-                self._idle.pop().put(job)  # the latest to rest, so that spare threads get to expire
+                inbox = self._idle.pop()  # the latest to rest, so that spare threads get to expire
+                self._busy.add(inbox)
+                inbox.put(job)
                 return
             if full := self._threads >= self._most:
                 self._backlog.append(job)
@@ -140,12 +110,14 @@ class Workers:
 
     def _start(self, job: Job) -> None:
         inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._busy.add(inbox)
         inbox.put(job)
         try:
             threading.Thread(target=self._work, args=(inbox,), name=self._name, daemon=True).start()
         except RuntimeError:  # out of threads: the job waits for one of those we have
             with self._lock:
                 self._threads -= 1
+                self._busy.discard(inbox)
                 self._backlog.append(job)
 
     def _work(self, inbox: queue.SimpleQueue[Job]) -> None:
@@ -163,6 +135,7 @@ class Workers:
                 if self._backlog:
                     inbox.put(self._backlog.popleft())
                 else:
+                    self._busy.discard(inbox)
                     self._idle.append(inbox)
 
 
@@ -253,7 +226,7 @@ def local() -> Any:
 
 
 def _after_fork() -> None:
-    _EXIT.reset()
+    EXIT.reset()
     _TIMERS.reset()
     for workers in _ALL_WORKERS:
         workers.reset()

@@ -108,7 +108,8 @@ class ServerPlan(Plan):
             self.ceilings = states.get("ceilings", self.compartment, shed, lambda: Ceilings(shed))
 
         name = f"guard-{self.compartment}"  # they start on a sync server only, as many as the gate admits
-        self.workers = states.get("workers", self.compartment, None, lambda: _threads.Workers(name))
+        new_workers = partial(_threads.Workers, name, serves=True)
+        self.workers = states.get("workers", self.compartment, None, new_workers)
         self.limited = self.gate is not None or self.buckets is not None
 
     def _new_gate(self, states: States) -> Gate:

@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from .. import _grpcio, _threads, _wire
+from .._exit import EXIT
 from .._refusals import Refused
 from .._server import answers
 from .._server.call import ServerCall
@@ -47,6 +48,8 @@ class Route(ThreadPoolExecutor):
             at = call.likely_deadline(native.time_remaining() if native else None)
             if at is not None and at <= time.monotonic():
                 admission.refused = Refused(_wire.EXPIRED, "the deadline had passed when it arrived")
+            elif EXIT.refusing and self._workers is call.plan.workers:
+                admission.refused = Refused(_wire.SHED, "the process is exiting")
             admission.check_rate(native.peer if native else None)
             if admission.refused is None and isinstance(self._workers, ThreadPoolExecutor):
                 return self._workers.submit(fn, *args, **kwargs)

@@ -57,10 +57,14 @@ def test_a_stop_without_grace_ends_the_queue(kind):
         server.reaches(0)
 
 
-def output(program, *arguments):
+def launch(program, *arguments):
     """The guards' idle threads live for 60 s, so an exit that waited for them would not be in time."""
     command = [sys.executable, "-m", f"tests.soak.programs.{program}", *arguments]
-    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=45)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=45)
+
+
+def output(program, *arguments):
+    ended = launch(program, *arguments)
     assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr
     return ended.stdout.split()
 
@@ -79,9 +83,21 @@ def test_a_running_handler_finishes_before_the_atexit_functions(threads):
     assert output("finishing", threads) == ["finished", "atexit"]
 
 
-def test_an_exit_under_traffic_cuts_no_handler_short_and_does_not_serve_the_whole_queue():
+def test_endless_traffic_does_not_hold_up_the_exit_and_no_handler_runs_beside_the_atexit_functions():
     lines = output("finishing", "traffic")
-    assert 0 < lines.count("began") == lines.count("ended") < 400
+    assert 0 < lines.count("began") == lines.count("ended")
+    assert lines[-1] == "atexit"
+
+
+def test_an_exit_serves_the_queue_before_the_atexit_functions_and_refuses_later_calls():
+    served, answers = ["began", "ended"] * 6, ["OK"] * 6 + ["RESOURCE_EXHAUSTED"]
+    assert output("finishing", "queue") == [*served, *answers, "atexit"]
+
+
+def test_one_ctrl_c_ends_the_wait_for_a_stuck_handler():
+    ended = launch("finishing", "interrupted")
+    assert ended.stdout.split() == ["began", "ended", "atexit"]
+    assert "KeyboardInterrupt" in ended.stderr
 
 
 def test_a_server_goes_on_while_a_thread_outlives_the_main_one():

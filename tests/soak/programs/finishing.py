@@ -1,6 +1,7 @@
 """Exits while a user's code runs on one of the guards' threads, and prints what then happens, in order."""
 
 import atexit
+import signal
 import sys
 import threading
 import time
@@ -9,10 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from interceptors import Bulkhead, ClientGuard, ClientPolicy, Fallback, ServerGuard, ServerPolicy, Shed
+from interceptors._exit import EXIT
+from tests.support.components import eventually
 
 case = sys.argv[1]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 inside, exiting = threading.Event(), threading.Event()
-atexit.register(print, "atexit")
+atexit.register(print, "atexit\n", end="")  # one write, so that no other thread's line splits it
 threading._register_atexit(exiting.set)  # the last to be registered is the first to run
 
 
@@ -32,11 +36,31 @@ def brief(request, context):
     return b""
 
 
+def after_exit(request, context):
+    exiting.wait()
+    return brief(request, context)
+
+
+def stuck_after_the_first(request, context):
+    if inside.is_set():
+        eventually(lambda: EXIT.refusing)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        threading.Event().wait()
+    return after_exit(request, context)
+
+
+def keep_calling(method):
+    while method.future(b"").code() is grpc.StatusCode.OK:
+        pass
+
+
 def serve(method, behavior, policy):
+    global guard
+    guard = ServerGuard({"*": policy})
     service, name = method.split("/")
     handlers = {name: grpc.unary_unary_rpc_method_handler(behavior)}
     services = [grpc.method_handlers_generic_handler(service, handlers)]
-    server = grpc.server(ThreadPoolExecutor(1), services, [ServerGuard({"*": policy}).interceptor()])
+    server = grpc.server(ThreadPoolExecutor(1), services, [guard.interceptor()])
     channel = grpc.insecure_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
     server.start()
     return server, channel, channel.unary_unary(f"/{method}")
@@ -53,8 +77,16 @@ if case in ("bulkhead", "shed", "health"):
     server.stop(0)
 elif case == "traffic":
     server, channel, method = serve("a.B/C", brief, ServerPolicy(bulkhead=Bulkhead(2, 2000)))
-    calls = [method.future(b"") for _ in range(400)]
+    for _ in range(8):
+        threading.Thread(target=keep_calling, args=(method,), daemon=True).start()
     inside.wait()
+elif case in ("queue", "interrupted"):
+    behavior = after_exit if case == "queue" else stuck_after_the_first
+    server, channel, method = serve("a.B/C", behavior, ServerPolicy(bulkhead=Bulkhead(1, 10, max_wait=600)))
+    calls = [method.future(b"") for _ in range(6)]
+    eventually(lambda: guard.snapshot()["compartments"].get("a.B", {}).get("waiting") == 5)
+    if case == "queue":
+        atexit.register(lambda: print(*(call.code().name for call in [*calls, method.future(b"")])))
 elif case == "served_by_a_thread":
     server, channel, method = serve("a.B/C", brief, ServerPolicy(bulkhead=Bulkhead(1)))
     threading.Thread(target=lambda: (threading.main_thread().join(), method(b"", timeout=20))).start()
