@@ -7,6 +7,13 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import thread as pools  # registers its exit hook first, so it runs after ours
+
+
+def _outlived() -> bool:
+    """Whether a thread goes on after the main one. A pool's workers are about to be stopped."""
+    ending = {threading.main_thread(), *getattr(pools, "_threads_queues", ())}
+    return any(not thread.daemon and thread not in ending for thread in threading.enumerate())
 
 
 class _Exit:
@@ -32,33 +39,37 @@ class _Exit:
             running.discard(token)
 
     def begin(self) -> None:
-        """The main thread has ended. Threads that are no daemons may still keep a server at work."""
-        self._wait()
-        atexit.register(self._serve_queued)  # the last to be registered is the first to run
+        """The main thread has ended, and the pools of `concurrent.futures` still take jobs."""
+        if _outlived():  # that thread may be keeping a server at work
+            self._wait()
+            atexit.register(self._serve_queued)  # the last to be registered is the first to run
+        else:
+            # Later, a call for the server's own pool would kill grpcio's serving thread, which queued
+            # calls need. And a forked `multiprocessing` child runs no `atexit` before Python 3.13.
+            self._serve_queued()
 
     def _serve_queued(self) -> None:
         """Like a server's own pool, takes no new call and serves those that it has taken.
 
         A handler hands its slot to a queued call before its own thread rests, so `serving` has no gaps.
         """
-        try:
-            self.refusing = True
-            while self.serving:
-                time.sleep(self._POLL)
-        except KeyboardInterrupt:  # so that `close` does not wait for them again
-            self._closed = True
-            self._running.clear()
-            raise
+        self.refusing = True
+        self._wait_while(lambda: self.serving)
         self._wait()
 
     def _wait(self) -> None:
         """Only for the jobs that are running now, or steady traffic would keep the process alive."""
         tokens = self._running.copy()
+        self._wait_while(lambda: tokens & self._running)
+
+    def _wait_while(self, busy: Callable[[], object]) -> None:
         try:
-            while tokens & self._running:
+            while busy():
                 time.sleep(self._POLL)
-        finally:
-            self._running -= tokens  # after Ctrl-C, they are not waited for a second time
+        except BaseException:  # after Ctrl-C, nothing is waited for a second time
+            self._closed = True
+            self._running.clear()
+            raise
 
     def close(self) -> None:
         """From here on no job starts, since it would be killed halfway."""

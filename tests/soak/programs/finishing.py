@@ -1,6 +1,7 @@
 """Exits while a user's code runs on one of the guards' threads, and prints what then happens, in order."""
 
 import atexit
+import multiprocessing
 import signal
 import sys
 import threading
@@ -49,49 +50,75 @@ def stuck_after_the_first(request, context):
     return after_exit(request, context)
 
 
+def calling_both_services(request, context):
+    """Once the exit has begun, the first handler calls its own service and one on the server's pool."""
+    if not inside.is_set():
+        inside.set()
+        eventually(lambda: EXIT.refusing)
+        for name in "/a.B/C", "/a.Pool/C":
+            print(channel.unary_unary(name).future(b"", timeout=20).code().name)
+    return brief(request, context)
+
+
 def keep_calling(method):
     while method.future(b"").code() is grpc.StatusCode.OK:
         pass
 
 
 def serve(method, behavior, policy):
-    global guard
-    guard = ServerGuard({"*": policy})
+    global guard, server, channel
     service, name = method.split("/")
+    guard = ServerGuard({service: policy})
     handlers = {name: grpc.unary_unary_rpc_method_handler(behavior)}
-    services = [grpc.method_handlers_generic_handler(service, handlers)]
+    services = [grpc.method_handlers_generic_handler(each, handlers) for each in (service, "a.Pool")]
     server = grpc.server(ThreadPoolExecutor(1), services, [guard.interceptor()])
     channel = grpc.insecure_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
     server.start()
-    return server, channel, channel.unary_unary(f"/{method}")
+    return channel.unary_unary(f"/{method}")
+
+
+def queue_up(behavior):
+    global calls
+    method = serve("a.B/C", behavior, ServerPolicy(bulkhead=Bulkhead(1, 10, max_wait=600)))
+    calls = [method.future(b"") for _ in range(6)]
+    eventually(lambda: guard.snapshot()["compartments"].get("a.B", {}).get("waiting") == 5)
+    return method
+
+
+def child():
+    queue_up(lambda *call: (eventually(lambda: EXIT.refusing), brief(*call))[1])
 
 
 if case in ("bulkhead", "shed", "health"):
     policy = ServerPolicy(shed=Shed()) if case == "shed" else ServerPolicy(bulkhead=Bulkhead(1))
-    server, channel, method = serve(
-        "grpc.health.v1.Health/Check" if case == "health" else "a.B/C", outlive, policy
-    )
+    method = serve("grpc.health.v1.Health/Check" if case == "health" else "a.B/C", outlive, policy)
     call = method.future(b"")
     inside.wait()
     call.cancel()
     server.stop(0)
 elif case == "traffic":
-    server, channel, method = serve("a.B/C", brief, ServerPolicy(bulkhead=Bulkhead(2, 2000)))
+    method = serve("a.B/C", brief, ServerPolicy(bulkhead=Bulkhead(2, 2000)))
     for _ in range(8):
         threading.Thread(target=keep_calling, args=(method,), daemon=True).start()
     inside.wait()
-elif case in ("queue", "interrupted"):
-    behavior = after_exit if case == "queue" else stuck_after_the_first
-    server, channel, method = serve("a.B/C", behavior, ServerPolicy(bulkhead=Bulkhead(1, 10, max_wait=600)))
-    calls = [method.future(b"") for _ in range(6)]
-    eventually(lambda: guard.snapshot()["compartments"].get("a.B", {}).get("waiting") == 5)
-    if case == "queue":
-        atexit.register(lambda: print(*(call.code().name for call in [*calls, method.future(b"")])))
+elif case in ("queue", "queue_and_thread"):
+    method = queue_up(after_exit)
+    atexit.register(lambda: print(*(call.code().name for call in [*calls, method.future(b"")])))
+    if case == "queue_and_thread":
+        threading.Thread(target=threading.main_thread().join).start()
+elif case == "interrupted":
+    queue_up(stuck_after_the_first)
+elif case == "late_calls":
+    queue_up(calling_both_services)
+elif case == "forked":
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
 elif case == "served_by_a_thread":
-    server, channel, method = serve("a.B/C", brief, ServerPolicy(bulkhead=Bulkhead(1)))
+    method = serve("a.B/C", brief, ServerPolicy(bulkhead=Bulkhead(1)))
     threading.Thread(target=lambda: (threading.main_thread().join(), method(b"", timeout=20))).start()
 elif case == "client_callback":
     policy = ClientPolicy(fallback=Fallback(lambda *_: (inside.set(), threading.Event().wait())))
-    server, channel, _ = serve("a.B/C", lambda _, c: c.abort(grpc.StatusCode.UNAVAILABLE, ""), ServerPolicy())
+    serve("a.B/C", lambda _, c: c.abort(grpc.StatusCode.UNAVAILABLE, ""), ServerPolicy())
     call = ClientGuard({"a.B/C": policy}).intercept(channel).unary_unary("/a.B/C").future(b"")
     inside.wait()
