@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -11,9 +12,12 @@ from concurrent.futures import thread as pools  # registers its exit hook first,
 
 
 def _outlived() -> bool:
-    """Whether a thread goes on after the main one. A pool's workers are about to be stopped."""
-    ending = {threading.main_thread(), *getattr(pools, "_threads_queues", ())}
-    return any(not thread.daemon and thread not in ending for thread in threading.enumerate())
+    """Whether a thread goes on after the main one. The threads of a pool are about to be stopped."""
+    managers = getattr(sys.modules.get("concurrent.futures.process"), "_threads_wakeups", ())
+    # A pool holds this lock while it starts a worker, and lists the worker only afterwards.
+    with getattr(pools, "_global_shutdown_lock", contextlib.nullcontext()):
+        ending = {threading.main_thread(), *getattr(pools, "_threads_queues", ()), *managers}
+        return any(not thread.daemon and thread not in ending for thread in threading.enumerate())
 
 
 class _Exit:
@@ -69,6 +73,7 @@ class _Exit:
         except BaseException:  # after Ctrl-C, nothing is waited for a second time
             self._closed = True
             self._running.clear()
+            self.serving.clear()
             raise
 
     def close(self) -> None:

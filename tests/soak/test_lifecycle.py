@@ -101,9 +101,10 @@ def test_an_exit_serves_the_queue_before_the_atexit_functions_and_refuses_later_
 
 
 @starts_threads_at_exit
-def test_while_an_exit_serves_the_queue_its_service_refuses_and_the_servers_pool_answers():
+@pytest.mark.parametrize("case", ["late_calls", "late_calls_and_process_pool"])
+def test_while_an_exit_serves_the_queue_its_service_refuses_and_the_servers_pool_answers(case):
     served = ["began", "ended"] * 7
-    assert output("finishing", "late_calls") == [
+    assert output("finishing", case) == [
         "RESOURCE_EXHAUSTED",
         *served[:2],
         "OK",

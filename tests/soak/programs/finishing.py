@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import grpc
 
@@ -108,7 +108,10 @@ elif case in ("queue", "queue_and_thread"):
         threading.Thread(target=threading.main_thread().join).start()
 elif case == "interrupted":
     queue_up(stuck_after_the_first)
-elif case == "late_calls":
+elif case in ("late_calls", "late_calls_and_process_pool"):
+    if case == "late_calls_and_process_pool":  # its manager thread is no daemon
+        processes = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        processes.submit(int).result()
     queue_up(calling_both_services)
 elif case == "forked":
     process = multiprocessing.get_context("fork").Process(target=child)
