@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 from . import _checks as checks
 from . import _wire
-from ._scope import CURRENT, Scope
+from ._scope import Scope, current
 
 TIMEOUT = "grpc-timeout"
 
@@ -61,9 +61,8 @@ def inherit(headers: Any, *, max_clock_skew: float = math.inf, trust_priority: b
     """The present scope, shortened by the earliest deadline in `headers`."""
     if isinstance(headers, str | bytes):
         raise TypeError(f"headers must be a mapping, pairs or None, not {type(headers).__name__}")
-    outer = CURRENT.get()
     relative = absolute = math.inf
-    priority = outer.priority
+    priority = None
     for key, value in headers.items() if hasattr(headers, "items") else headers or ():
         name = _text(key).lower()
         if name not in (TIMEOUT, _wire.DEADLINE, _wire.PRIORITY):
@@ -78,7 +77,5 @@ def inherit(headers: Any, *, max_clock_skew: float = math.inf, trust_priority: b
     if absolute < (0.0 if relative == math.inf else relative) - max_clock_skew:
         absolute = math.inf
     left, source = min((relative, "relative"), (absolute, "absolute"))
-    at = time.monotonic() + min(left, checks.LONGEST)
-    if left == math.inf or (outer.at is not None and outer.at <= at):
-        return Scope(outer.at, outer.source, priority, outer.inbound)
-    return Scope(at, source, priority, outer.inbound)
+    scope = current() if priority is None else current().with_priority(priority)
+    return scope if left == math.inf else scope.until(time.monotonic() + min(left, checks.LONGEST), source)

@@ -1,14 +1,26 @@
-"""What outgoing calls inherit from the code around them: a deadline, a priority, an inbound call."""
+"""What outgoing calls inherit from the code around them: a deadline, a priority, an inbound call.
+
+A task copies its creator's context, and may outlive the handler that started it. So a scope that comes from
+an inbound call names its `owner`, and gives way to `afterwards` once that has finished. Read it with
+`current`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, Protocol
 
 from . import _wire
 from ._checks import wrong
+
+
+class Owner(Protocol):
+    """A handler or an HTTP response, whose end is the end of what it passes on."""
+
+    @property
+    def finished(self) -> bool: ...
 
 
 class Inbound(Protocol):
@@ -22,17 +34,66 @@ class Inbound(Protocol):
 class Scope:
     """Never changed once current: a nested block makes a new one."""
 
-    __slots__ = ("at", "inbound", "priority", "source")
+    __slots__ = ("afterwards", "at", "inbound", "owner", "priority", "source")
 
-    def __init__(self, at: float | None, source: str, priority: int | None, inbound: Inbound | None) -> None:
+    def __init__(
+        self,
+        at: float | None,
+        source: str,
+        priority: int | None,
+        inbound: Inbound | None,
+        owner: Owner | None = None,
+        afterwards: Scope | None = None,
+    ) -> None:
         self.at = at  # on the clock of time.monotonic
         self.source = source  # who set `at`: relative, absolute, server_policy or local
         self.priority = priority
         self.inbound = inbound
+        self.owner = owner
+        self.afterwards = afterwards  # what the user's own blocks have set, if anything
+
+    def now(self) -> Scope:
+        """This scope, or what is left of it."""
+        scope = self
+        while (owner := scope.owner) is not None and owner.finished:
+            scope = scope.afterwards or ENDED
+        return scope
+
+    def caller_left(self) -> bool:
+        inbound = self.now().inbound
+        return inbound is not None and inbound.caller_left()
+
+    def changed(self, change: Callable[[Scope], Scope]) -> Scope:
+        """What a nested block makes of this scope, both now and after its owner has finished."""
+        new = change(self)
+        if self.owner is None:
+            return new
+        afterwards = (self.afterwards or ENDED).changed(change)
+        return Scope(new.at, new.source, new.priority, new.inbound, self.owner, afterwards)
+
+    def until(self, at: float, source: str) -> Scope:
+        """With this deadline, unless it has an earlier one."""
+        return self.changed(lambda each: Scope(*_earlier(each, at, source), each.priority, each.inbound))
+
+    def with_priority(self, priority: int) -> Scope:
+        return self.changed(lambda each: Scope(each.at, each.source, priority, each.inbound))
+
+    def pinned(self) -> Scope:
+        """As it is now, whenever its owner finishes."""
+        return self if self.owner is None else Scope(self.at, self.source, self.priority, self.inbound)
+
+
+def _earlier(scope: Scope, at: float, source: str) -> tuple[float, str]:
+    return (at, source) if scope.at is None or at < scope.at else (scope.at, scope.source)
 
 
 EMPTY = Scope(None, "none", None, None)
+ENDED = Scope(None, "none", None, None)  # unlike EMPTY, its code may still hold a call's stale metadata
 CURRENT: ContextVar[Scope] = ContextVar("interceptors.scope", default=EMPTY)
+
+
+def current() -> Scope:
+    return CURRENT.get().now()
 
 
 @contextmanager
@@ -49,9 +110,8 @@ def entered(scope: Scope) -> Iterator[None]:
 
 @contextmanager
 def priority(level: Literal["critical", "high", "normal", "low"]) -> Iterator[None]:
-    """Gives guarded calls in the block this priority, all the way down the chain."""
+    """Gives guarded calls in the block this priority. Servers heed a raised one only if they trust it."""
     if level not in _wire.PRIORITIES:
         raise wrong("priority", level, f"one of {', '.join(_wire.PRIORITIES)}")
-    outer = CURRENT.get()
-    with entered(Scope(outer.at, outer.source, _wire.PRIORITIES.index(level), outer.inbound)):
+    with entered(current().with_priority(_wire.PRIORITIES.index(level))):
         yield

@@ -10,6 +10,7 @@ be older than the patch, so nothing that can wait, such as starting a thread, is
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import heapq
 import itertools
@@ -40,6 +41,13 @@ def _run(job: Callable[..., object], *args: object) -> None:
         job(*args)
     except BaseException:  # a handler's SystemExit must not take a pooled thread's bookkeeping with it
         logging.getLogger("interceptors").exception("A background job failed")
+
+
+def start(name: str, job: Job, *, daemon: bool = True) -> threading.Thread:
+    """Starts a thread with an empty context. From Python 3.14 it might keep its starter's for ever."""
+    thread = threading.Thread(target=contextvars.Context().run, args=(job,), name=name, daemon=daemon)
+    thread.start()
+    return thread
 
 
 class Workers:
@@ -113,7 +121,7 @@ class Workers:
         self._busy.add(inbox)
         inbox.put(job)
         try:
-            threading.Thread(target=self._work, args=(inbox,), name=self._name, daemon=True).start()
+            start(self._name, functools.partial(self._work, inbox))
         except RuntimeError:  # out of threads: the job waits for one of those we have
             with self._lock:
                 self._threads -= 1
@@ -173,7 +181,7 @@ class _Timers:
         # While the interpreter finalizes, Python 3.11 waits for ever for a new thread to start.
         if not sys.is_finalizing() and self._running.acquire(blocking=False):
             try:
-                threading.Thread(target=self._work, name="guard-timers", daemon=True).start()
+                start("guard-timers", self._work)
             except RuntimeError:  # out of threads, or the interpreter is ending: the next timer tries again
                 self._running.release()
         return timer

@@ -11,7 +11,7 @@ from typing import ParamSpec, TypeVar
 
 from . import _checks as checks
 from . import _headers, _wire
-from ._scope import CURRENT, EMPTY, Scope, entered
+from ._scope import CURRENT, EMPTY, Scope, current, entered
 
 __all__ = ["Exceeded", "after", "bind", "check", "detached", "extract", "inject", "remaining"]
 
@@ -26,13 +26,13 @@ class Exceeded(TimeoutError):
 
 def remaining() -> float | None:
     """Seconds left, never below 0, or None with no deadline."""
-    at = CURRENT.get().at
+    at = current().at
     return None if at is None else max(0.0, at - time.monotonic())
 
 
 def check() -> None:
     """Raises `Exceeded` if the deadline has passed."""
-    at = CURRENT.get().at
+    at = current().at
     if at is not None and (late := time.monotonic() - at) >= 0:
         raise Exceeded(f"the deadline passed {late * 1000:.0f} ms ago")
 
@@ -44,9 +44,7 @@ def after(timeout: checks.Duration) -> Iterator[None]:
     The block is not interrupted: the deadline applies to guarded calls and to `check`.
     """
     at = time.monotonic() + checks.seconds("deadline.after: timeout", timeout, zero=True)
-    outer = CURRENT.get()
-    sooner = outer.at is None or at < outer.at
-    with entered(Scope(at, "local", outer.priority, outer.inbound) if sooner else outer):
+    with entered(current().until(at, "local")):
         yield
 
 
@@ -55,13 +53,17 @@ def detached(timeout: checks.Duration | None = None) -> Iterator[None]:
     """Frees the block from the request's deadline and cancellation. The priority stays."""
     limit = checks.optional_seconds("deadline.detached: timeout", timeout, zero=True)
     at = None if limit is None else time.monotonic() + limit
-    with entered(Scope(at, "local", CURRENT.get().priority, None)):
+    with entered(current().changed(lambda outer: Scope(at, "local", outer.priority, None))):
         yield
 
 
 def bind(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Makes `function` run under the present deadline, priority and trace, on any thread."""
+    """Makes `function` run under the present deadline, priority and trace, on any thread.
+
+    Unlike a task, it keeps them after the handler has ended.
+    """
     context = contextvars.copy_context()
+    context.run(CURRENT.set, current().pinned())
 
     @functools.wraps(function)
     def bound(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -75,7 +77,7 @@ def inject(headers: _H) -> _H:
 
     `headers` is a mapping, or a list of pairs such as Kafka's. Earlier entries of ours are replaced.
     """
-    scope = CURRENT.get()
+    scope = current()
     # Work that has no deadline may pass on the headers it came with, and must not pass on theirs.
     values: dict[str, str | None] = {} if scope is EMPTY else {_headers.TIMEOUT: None, _wire.DEADLINE: None}
     if scope.at is not None:

@@ -37,7 +37,7 @@ _CALLER_LEFT = Refused(_wire.CANCELLED, "not sent, as the inbound call that it s
 
 class ClientCall:
     __slots__ = (
-        "_due", "_error", "_failure", "_inbound", "_never_ran", "_random", "_retries", "_running",
+        "_due", "_error", "_failure", "_never_ran", "_random", "_retries", "_running", "_scope",
         "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context", "attempts", "began", "clock",
         "committed", "degrader", "finished", "has_waited", "metadata", "method", "on_wake", "plan",
         "priority", "report", "same_replica", "shape", "status", "tried", "wait_for_ready", "wants_more",
@@ -88,7 +88,7 @@ class ClientCall:
         self.finished = False
 
         scope = CURRENT.get() if plan.inherit else EMPTY
-        self._inbound = scope.inbound
+        self._scope = scope = scope if scope.owner is None else scope.now()
         if timeout is not None or scope.at is not None or plan.timeout is not None:
             self.at, self._source = outgoing.earliest_deadline(plan, shape, timeout, scope, now)
         if metadata or scope.priority is not None:
@@ -175,7 +175,7 @@ class ClientCall:
         verdict: Refused | float | None = None
         if at is not None and not at > now:
             verdict = self._expired(now - at)
-        elif self._inbound is not None and self._inbound.caller_left():
+        elif self._scope.inbound is not None and self._scope.caller_left():
             verdict = _CALLER_LEFT
         else:
             for stage in plan.stages:
@@ -207,7 +207,7 @@ class ClientCall:
         remaining, enforce = self.time_remaining(), self.plan.enforce
         if remaining == 0:
             verdict = Refused(_wire.EXPIRED, "not sent, as no replica was connected by its deadline")
-        elif enforce and self._inbound is not None and self._inbound.caller_left():
+        elif enforce and self._scope.inbound is not None and self._scope.caller_left():
             verdict = _CALLER_LEFT
         if not isinstance(verdict, Refused):
             self.has_waited = True
@@ -453,8 +453,9 @@ class ClientCall:
         if not self.plan.enforce:
             self._count_overrun()
         failure = self._failure
-        if failure is not None and failure.outage and failure.code == self.status and self._inbound:
-            self._inbound.blame_downstream(failure.refused or failure.downstream)
+        blames = failure is not None and failure.outage and failure.code == self.status
+        if failure is not None and blames and (inbound := self._scope.now().inbound) is not None:
+            inbound.blame_downstream(failure.refused or failure.downstream)
         self._error = None  # its traceback leads back to us
         if (traffic := self.plan.traffic) is not None:
             took = self.clock() - self.began if self.attempts > self._never_ran else None

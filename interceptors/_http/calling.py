@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import _checks as checks
 from .. import deadline
-from .._scope import CURRENT
+from .._scope import current
 
 _HOST = re.compile(r"(\*\.)?([\w-]+(?:\.[\w-]+)*|\[[0-9a-fA-F:.]+\])\.?(?::([0-9]{1,5}))?")
 _SHORTEST = 0.001  # a timeout of 0 would make the socket non-blocking
@@ -32,7 +32,7 @@ class Rules:
 
     def ends_at(self, exceeded: type[deadline.Exceeded]) -> float | None:
         """When a request that starts now must end. Raises `exceeded` if it is too late to start one."""
-        if (at := CURRENT.get().at) is None:
+        if (at := current().at) is None:
             return None
         if (late := monotonic() - (at - self._margin)) >= 0:
             raise exceeded(f"not sent, as the deadline passed {late * 1000:.0f} ms ago")

@@ -39,9 +39,7 @@ class Settings:
         """The present scope, shortened by the request's headers and by the timeout."""
         read = headers if self._inherit else None
         scope = _headers.inherit(read, max_clock_skew=self._skew, trust_priority=self._trust_priority)
-        own = None if self._timeout is None else time.monotonic() + self._timeout
-        sooner = own is not None and (scope.at is None or own < scope.at)
-        return Scope(own, "local", scope.priority, scope.inbound) if sooner else scope
+        return scope if self._timeout is None else scope.until(time.monotonic() + self._timeout, "local")
 
 
 class Answer(NamedTuple):

@@ -121,8 +121,8 @@ class ServerCall:
             why = f"the {self.source} deadline passed {-left * 1e3:.0f} ms ago"
             self.refused = Refused(_wire.EXPIRED, why)
         if plan.enforce:
-            return Scope(self.at, self.source, self.priority, self)
-        return Scope(None if relative is None else now + relative, "relative", self.priority, None)
+            return Scope(self.at, self.source, self.priority, self, self)
+        return Scope(None if relative is None else now + relative, "relative", self.priority, None, self)
 
     def likely_deadline(self, relative: float | None = None) -> float | None:
         """For a call that has no context yet, whose `relative` time left may be unknown. Reports nothing."""

@@ -16,7 +16,7 @@ from opentelemetry import trace
 
 from .. import _grpcio, _wire, deadline
 from .. import _log as log
-from .._scope import CURRENT
+from .._scope import current
 from . import _format
 from ._answer import Answer, Seen
 from ._claims import ClaimQueue
@@ -111,7 +111,7 @@ class KeyedCall:
         self._deadline_at = math.inf if remaining > _grpcio.NO_DEADLINE else monotonic() + remaining
         self._writer = Writer(self.settings.store, self.claim, self._log)
         self._kept: Outcome | None = None  # the outcome in the store, while the answer sent is not yet known
-        self._inbound = CURRENT.get().inbound
+        self._inbound = current().inbound
         return None
 
     def _caller_left(self) -> bool:

@@ -125,7 +125,8 @@ def test_a_cancelled_call_makes_no_more_calls(rig, shape):
             outcomes.append(onward.call())
         return b""
 
-    middle = rig.server(handler)
+    # An async handler ends when it is cancelled. tests/integration/test_outliving_work.py has what follows.
+    middle = rig.server(handler, kind="plain" if rig.server_kind == "aio" else None)
     pending = rig.client(middle).start(shape)
     assert entered.wait(WAIT)
     pending.cancel()
