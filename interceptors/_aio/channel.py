@@ -17,7 +17,7 @@ from .._client.call import ClientCall
 from .._client.outgoing import Method
 from .._client.plan import ClientPlan
 from .._client.replicas.pool import Pool
-from .._client.replicas.route import Route
+from .._client.replicas.stage import ReplicaStage
 from .._plans.plans import Plans
 from .._telemetry import official
 from . import handle
@@ -36,7 +36,7 @@ class _MultiCallable:
         self._inner = make(channel._guarded)
         self._path = path
         spans_below = any(map(official.wraps, _grpcio.interceptors_of(channel)))
-        route = None if channel._guard_pool is None else Route(channel._guard_pool, make)
+        route = None if channel._guard_pool is None else ReplicaStage(channel._guard_pool, make)
         self._method = Method(path, self._shape, refusing, spans_below, route)
 
     def __call__(

@@ -12,7 +12,7 @@ from .._grpcio import NO_DEADLINE
 from .._refusals import Refused
 from .._scope import EMPTY, Scope
 from .plan import ClientPlan
-from .replicas.route import Route
+from .replicas.stage import ReplicaStage
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class Method:
     """Makes the adapter's kind of error from a refusal and the path."""
     spans_below: bool = False
     """The official instrumentation makes a span for each attempt."""
-    route: Route | None = None
+    route: ReplicaStage | None = None
     """On a channel that has replicas to choose from."""
 
     @property

@@ -8,7 +8,7 @@ from .._refusals import Failure
 from .._telemetry.reports import ClientReport
 from .attempt import REQUEST_STREAM, Attempt
 from .plan import ClientPlan
-from .replicas.route import Route
+from .replicas.stage import ReplicaStage
 
 _SKEW_REPEATS = 2
 _SLOW = 0.2  # of an attempt's time
@@ -18,7 +18,7 @@ class Retries:
     """One call's retries, made at its first failure. One that is not sent after all costs nothing."""
 
     def __init__(
-        self, plan: ClientPlan, route: Route | None, report: ClientReport | None, random: Random
+        self, plan: ClientPlan, route: ReplicaStage | None, report: ClientReport | None, random: Random
     ) -> None:
         self._plan = plan
         self._route = route

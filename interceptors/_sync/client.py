@@ -19,7 +19,7 @@ from .._client.call import ClientCall
 from .._client.outgoing import Method
 from .._client.plan import ClientPlan
 from .._client.replicas.pool import Pool
-from .._client.replicas.route import Route
+from .._client.replicas.stage import ReplicaStage
 from .._plans.plans import Plans
 from .._telemetry import official
 from .driver import Driver, Send, in_callback, report_failure
@@ -51,7 +51,7 @@ class _Method:
         self._plans = channel._plans
         self._path = path
         self._inner = make(channel._channel)
-        route = None if channel._pool is None else Route(channel._pool, make)
+        route = None if channel._pool is None else ReplicaStage(channel._pool, make)
         self._method = Method(path, shape, Ended.refusing, channel._spans_below, route)
 
     def _sender(self, future: bool, options: tuple[Any, ...]) -> Send:

@@ -13,7 +13,7 @@ from interceptors import ClientGuard, ClientPolicy
 from interceptors._client.attempt import UNARY, Attempt
 from interceptors._client.call import ClientCall
 from interceptors._client.outgoing import Method
-from interceptors._client.replicas.route import Route
+from interceptors._client.replicas.stage import ReplicaStage
 from interceptors._policies.replicas.chooser import Chooser
 from interceptors._policies.replicas.replica import READY, Replica
 from interceptors._refusals import Refused
@@ -86,7 +86,7 @@ class Guarded:
         self.chooser = Chooser(world.rng.random, lambda _, change: self.changes.update([change]))
         self.chooser.replace([Replica(str(n), lambda: READY, each) for n, each in enumerate(world.servers)])
         pool = SimpleNamespace(chooser=self.chooser, started=True, closed=False, problem=None)
-        self._route = Route(pool, lambda server: server)
+        self._route = ReplicaStage(pool, lambda server: server)
 
     def call(self, path):
         world, method = self.world, Method(path, UNARY, refusing, route=self._route)

@@ -16,7 +16,7 @@ import grpc
 import pytest
 
 from interceptors import ClientGuard, PolicyError, _threads, refusal
-from interceptors._client.replicas import pool, route, targets
+from interceptors._client.replicas import pool, stage, targets
 from interceptors._policies.replicas.replica import READY
 from tests.replicas.test_spread_calls import until
 from tests.support.components import eventually, free_port, program
@@ -357,7 +357,7 @@ def test_replicas_get_the_interceptors_as_they_were_given(rig):
 
 
 def test_calls_that_wait_for_a_connection_share_one_poll(fleet, monkeypatch):
-    monkeypatch.setattr(route, "_FIRST_CHECK", 600)
+    monkeypatch.setattr(stage, "_FIRST_CHECK", 600)
     address = f"127.0.0.1:{free_port()}"
     client = fleet.open([address])
     assert client.call().code is Code.UNAVAILABLE

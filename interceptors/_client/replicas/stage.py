@@ -21,7 +21,7 @@ LISTEN_EVERY = 0.05
 _FIRST_CHECK = 0.5  # seconds until a call that waits for a connection checks on its own caller; it doubles
 
 
-class Route(Stage):
+class ReplicaStage(Stage):
     """A stage that belongs to a channel, and not to a plan. It acts even under `enforce=False`."""
 
     def __init__(self, pool: Pool, make: Callable[[Any], Any]) -> None:
