@@ -57,13 +57,13 @@ def _header(side: str, key: str) -> str:
 def _server(methods: _Methods) -> Iterator[list[str]]:
     why = "Needs no number, and limits a method only on evidence of overload."
     yield [_header("server", "*"), _comment(why), "shed = true"] if methods else ["[server]"]
-    for service in sorted({name.partition("/")[0] for name in methods}):
-        own = {name: seen for name, seen in sorted(methods.items()) if name.partition("/")[0] == service}
-        yield [_header("server", service), *_bulkhead([each for seen in own.values() for each in seen])]
-        for name, seen in own.items():
-            if endless := sum(each["total"]["no_deadline"] for each in seen):
-                need = _comment(f"{endless} of its {_calls(seen)} calls came with no deadline.")
-                yield [_header("server", name), need, *_timeout("server", seen)]
+    # A service's key would also cover methods that were not seen, whose handlers may be of any kind.
+    for name, seen in sorted(methods.items()):
+        block = [_header("server", name), *_bulkhead(seen)]
+        if endless := sum(each["total"]["no_deadline"] for each in seen):
+            block.append(_comment(f"{endless} of its {_calls(seen)} calls came with no deadline."))
+            block += _timeout("server", seen)
+        yield block
 
 
 def _client(methods: _Methods) -> Iterator[list[str]]:
@@ -112,6 +112,9 @@ def _slow_end(latency: dict[str, float]) -> float:
 
 
 def _bulkhead(seen: list[dict[str, Any]]) -> list[str]:
+    if any(each["on_executor"] for each in seen):
+        why = "its threads would take the handler off the server's executor, and change how many run at once"
+        return [_comment(f"No bulkhead: {why}.")]
     if lacking := _why_no_value(seen, "bulkhead"):
         return [_comment(lacking)]
     running, burst = (sum(each[name] for each in seen) for name in ("most_running", "most_in_a_second"))

@@ -5,6 +5,7 @@ Nothing here takes a lock, since a finalizer may end a call. A count that a race
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections import Counter
 from typing import Any
@@ -66,10 +67,12 @@ class Traffic:
         self._periods: dict[int, _Tally] = {}
         self._second = self._in_second = self._most_in_a_second = 0
         self._running = self._most_running = 0
-        self._streams = False
+        self._streams = self._on_executor = False
 
-    def started(self) -> None:
+    def started(self, handler: object) -> None:
         """A handler begins. Its `ended` must say that it `ran`."""
+        if not (self._on_executor or inspect.iscoroutinefunction(handler)):
+            self._on_executor = not inspect.isasyncgenfunction(handler)
         self._running = running = self._running + 1
         if running > self._most_running:
             self._most_running = running
@@ -114,6 +117,7 @@ class Traffic:
         recent = [tally for period, tally in self._periods.copy().items() if period >= first]
         return {
             "streams": self._streams,
+            "on_executor": self._on_executor,
             "running": self._running,
             "most_running": self._most_running,
             "most_in_a_second": self._most_in_a_second,

@@ -172,7 +172,7 @@ class ServerCall:
                 return self.refused
         self.started = now
         if plan.traffic is not None and not self.finished:
-            plan.traffic.started()
+            plan.traffic.started(self.behavior)
         return None
 
     def _too_late(self, now: float, at: float) -> Refused | None:

@@ -90,6 +90,7 @@ def test_each_shape_is_counted_on_both_sides(rig, serve, cli):
         )
         seen = {name[-2:]: method["traffic"] for name, method in methods(cli, server, side).items()}
         assert {shape: each["streams"] for shape, each in seen.items()} == {s: s != "UU" for s in SHAPES}
+        assert {each["on_executor"] for each in seen.values()} == {side == 0 and rig.server_kind != "aio"}
         total = seen["UU"]["total"]
         assert (total["statuses"], total["no_deadline"]) == ({"NOT_FOUND": 1, "OK": 1}, 1)
         assert 10 < total["time_left"]["p50"] < 32 and 0 < total["latency"]["p50"] < 20
@@ -245,6 +246,8 @@ def test_a_suggested_file_answers_the_traffic_that_it_came_from(rig, serve, cli,
     client.call("rig.Other/UU", timeout=30)
     eventually(lambda: methods(cli, server)["rig.Service/UU"]["traffic"]["total"]["calls"] == 200)
     (file := tmp_path / "suggested.toml").write_text(text := cli(server.target, "--suggest")[1])
-    assert "max_concurrent" in text and "timeout = " in text and "1 of the 200 calls" in text
+    on_executor = rig.server_kind != "aio"
+    assert "timeout = " in text and ("max_concurrent" in text) != on_executor
+    assert ("off the server's executor" if on_executor else "1 of the 200 calls") in text
     assert _main(["check", "--strict", str(file)]) == 0
     assert send(rig.client(rig.server(guard=ServerGuard.from_toml(file), workers=2), guard=None)) == {Code.OK}

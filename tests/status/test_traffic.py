@@ -14,11 +14,15 @@ from interceptors.testing import ManualClock
 TIMES = st.lists(st.floats(1e-4, 1e5), min_size=1, max_size=300)
 
 
+async def handler(request, context):
+    return request
+
+
 def traffic(latencies, status="OK", time_left=None, streams=False, at_once=1, late=0):
     made = Traffic(ManualClock())
     for start in range(0, len(latencies), at_once):
         for _ in latencies[start : start + at_once]:
-            made.started()
+            made.started(handler)
         for latency in latencies[start : start + at_once]:
             made.ended(status, latency, time_left, streams=streams, ran=True)
     for _ in range(late):
@@ -67,13 +71,12 @@ def test_each_value_has_its_evidence():
     policies, text = suggested("server", {"a.B/C": traffic([1.0] * 300, at_once=5)})
     assert policies == {
         "*": {"shed": True},
-        "a.B": {"bulkhead": {"max_concurrent": 10, "max_queue": 300}},
-        "a.B/C": {"timeout": "2s"},
+        "a.B/C": {"bulkhead": {"max_concurrent": 10, "max_queue": 300}, "timeout": "2s"},
     }
     assert (
         "at most 5 ran at once" in text and "99.9% up to 1s" in text and "300 of its 300 calls came" in text
     )
-    assert "a.B/C" not in suggested("server", {"a.B/C": traffic([1.0] * 300, time_left=5)})[0]
+    assert "timeout" not in suggested("server", {"a.B/C": traffic([1.0] * 300, time_left=5)})[0]["a.B/C"]
 
 
 def test_it_says_where_it_has_seen_too_little():
