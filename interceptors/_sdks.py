@@ -30,6 +30,13 @@ def layers(error: BaseException) -> Iterator[BaseException]:
         error = inner
 
 
+def first_of_group(error: BaseException) -> BaseException:
+    """A task group lists its errors as they happened, so this is the one that `gather` would have raised."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def unwrapped(error: BaseException) -> BaseException:
     return list(layers(error))[-1]
 

@@ -10,9 +10,11 @@ Pairs: TypeAlias = Iterable[tuple[str, str | bytes]]
 
 DEADLINE = "x-request-deadline"
 ATTEMPT = "x-request-attempt"
+TAG = "x-request-tag"
 PRIORITY = "x-request-priority"
 IDEMPOTENCY_KEY = "idempotency-key"
 REFUSED = "x-refused"
+REFUSED_FOR = "x-refused-for"
 REFUSED_RETRY = "x-refused-retry"
 REFUSED_DOWNSTREAM = "x-refused-downstream"
 SERVER_TIME = "x-server-time"
@@ -54,6 +56,7 @@ NEVER = -1.0
 
 _FIRST_ATTEMPT = {"grpc-previous-rpc-attempts": "0", "x-envoy-attempt-count": "1"}
 _REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
+_TAG = re.compile(r"([0-9a-z]{1,32})(?: [0-9]{1,15})?")
 
 
 def _digits(value: object, most: int) -> int | None:
@@ -67,6 +70,11 @@ def value_of(metadata: Pairs, key: str) -> str | bytes | None:
         if found == key:
             return value
     return None
+
+
+def first_values(metadata: Pairs) -> dict[str, str | bytes]:
+    """Of a repeated key the first value counts, where `dict` would keep the last."""
+    return dict(reversed(list(metadata)))
 
 
 def parse_time(value: object) -> float | None:
@@ -85,6 +93,19 @@ def format_time(epoch_seconds: float) -> str:
 
 def parse_attempt(value: object) -> int:
     return _digits(value, 4) or 0
+
+
+def parse_timeout(tag: object) -> float | None:
+    """The seconds in an `x-request-tag`. A caller that sends them asks for the server's time."""
+    microseconds = _digits(tag.partition(" ")[2], 15) if type(tag) is str else None
+    return None if microseconds is None else microseconds / 1e6
+
+
+def attempt_name(metadata: Pairs) -> str:
+    """What `x-refused-for` says of an attempt that has this metadata: its tag's id and its deadline."""
+    tag, deadline = value_of(metadata, TAG), value_of(metadata, DEADLINE)
+    tagged = _TAG.fullmatch(tag) if type(tag) is str else None
+    return f"{tagged[1] if tagged else ''}/{deadline if parse_time(deadline) else ''!s}"
 
 
 def follows_an_attempt(metadata: Pairs) -> bool:

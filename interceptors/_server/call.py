@@ -20,10 +20,10 @@ from .._refusals import Refused
 from .._scope import CURRENT, Scope
 from .._telemetry.propagation import remote_context
 from .._telemetry.reports import ServerReport
-from .._wire import DEADLINE, NORMAL, PRIORITY
+from .._wire import DEADLINE, NORMAL, PRIORITY, TAG
 from ..deadline import Exceeded
 from .admission import Admission
-from .deadlines import callers_time_left
+from .deadlines import callers_time_left, relative_time_left, set_by_policy
 from .intake import Intake
 from .stream import Stream
 
@@ -31,6 +31,7 @@ from .stream import Stream
 class ServerCall:
     # Defaults live on the class, so that the common call sets few of them.
     header: str | bytes | None = None  # the absolute deadline, as it came
+    timeout: float | None = None  # the relative one, from a caller that has yet to learn our clock
     priority: int | None = None
     traced = False
     at: float | None = None  # the deadline, on the monotonic clock
@@ -73,6 +74,8 @@ class ServerCall:
         for key, value in metadata:
             if key == DEADLINE:
                 self.header = value if self.header is None else "twice"
+            elif key == TAG and " " in str(value) and plan.absolute and self.timeout is None:
+                self.timeout, self.server_time = _wire.parse_timeout(value), time()
             elif key == PRIORITY:
                 self.priority = _wire.parse_priority(value) if plan.trust_priority else NORMAL
             elif key in telemetry.trace_keys:
@@ -100,6 +103,8 @@ class ServerCall:
         plan, now = self.plan, monotonic()
         if relative is not None and relative > NO_DEADLINE:
             relative = None
+        if relative is not None and self.timeout is not None:
+            relative = relative_time_left(relative, self.arrived + self.timeout - now)
         left, ignored = relative, False
         if self.header is not None:
             left, self.source, ignored, skewed = callers_time_left(plan, relative, self.header)
@@ -126,6 +131,8 @@ class ServerCall:
 
     def likely_deadline(self, relative: float | None = None) -> float | None:
         """For a call that has no context yet, whose `relative` time left may be unknown. Reports nothing."""
+        if self.timeout is not None:
+            relative = relative_time_left(relative, self.arrived + self.timeout - monotonic())
         plan, left = self.plan, relative
         if self.header is not None:
             left = callers_time_left(plan, relative, self.header)[0]
@@ -169,6 +176,9 @@ class ServerCall:
             if plan.enforce:
                 if self.source == "absolute":
                     self.server_time = time() - (now - self.arrived)
+                elif self.capped and self.refused.reason in (_wire.EXPIRED, _wire.CANNOT_FINISH):
+                    why = self.refused.why + set_by_policy(plan, streams=self.streams)
+                    self.refused = self.refused._replace(why=why)
                 return self.refused
         self.started = now
         if plan.traffic is not None and not self.finished:

@@ -10,6 +10,17 @@ from .._policies.skew import disagree
 from .._wire import parse_time
 
 
+def set_by_policy(plan: ServerPlan, *, streams: bool) -> str:
+    """To end the details of a call that the policy's timeout ended."""
+    seconds = plan.stream_timeout if streams else plan.timeout
+    return f" (the deadline was set by ServerPolicy.timeout = {seconds:g} s)"
+
+
+def relative_time_left(native: float | None, tagged: float) -> float:
+    """gRPC's own is rounded up, or unknown. A tag that is far from it was forwarded from another call."""
+    return tagged if native is None else native if disagree(native, tagged) else min(native, tagged)
+
+
 def callers_time_left(
     plan: ServerPlan, relative: float | None, header: str | bytes
 ) -> tuple[float | None, str, bool, bool]:
