@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
 from typing import Any
 
 from . import _checks as checks
 from . import deadline
 from ._http.serving import Answer, Settings, answer_to
-from ._scope import CURRENT, EMPTY, entered
+from ._scope import EMPTY, entered
 
 __all__ = ["DeadlineMiddleware", "handle_error"]
 
 
-class _Request:
-    answered = False  # its response has begun, or the app has ended
-
-
-_REQUEST: ContextVar[_Request | None] = ContextVar("interceptors.asgi", default=None)
+# The messages that can be a response's last, each with the field by which it says that it is not.
+_MORE = {
+    "http.response.body": "more_body",
+    "http.response.zerocopysend": "more_body",
+    "http.response.pathsend": None,
+}
 
 
 class DeadlineMiddleware:
@@ -46,30 +45,48 @@ class DeadlineMiddleware:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        # After a large body, uvicorn on asyncio starts a connection's next request in the last one's context.
-        earlier, request = _REQUEST.get(), _Request()
-        token = _REQUEST.set(request)
+        exchange = _Exchange(receive, send)
         try:
-            with entered(EMPTY if earlier is not None and earlier.answered else CURRENT.get()):
-                await self._serve(request, scope, receive, send)
-        finally:
-            request.answered = True
-            with contextlib.suppress(ValueError):  # an abandoned coroutine is closed in another context
-                _REQUEST.reset(token)
-
-    async def _serve(self, request: _Request, scope: Any, receive: Any, send: Any) -> None:
-        async def noting_send(message: Any) -> None:
-            request.answered = request.answered or message["type"] == "http.response.start"
-            await send(message)
-
-        try:
-            with entered(self._settings.scope(scope["headers"])):
+            with entered(self._settings.scope(scope["headers"], exchange)):
                 deadline.check()
-                await self.app(scope, receive, noting_send)
+                await self.app(scope, exchange.receive, exchange.send)
         except Exception as error:
-            if request.answered or (answer := answer_to(error, scope.get("method"))) is None:
+            if exchange.begun or (answer := answer_to(error, scope.get("method"))) is None:
                 raise
-            await _respond(answer, scope, receive, noting_send)
+            await _respond(answer, scope, receive, exchange.send)
+        finally:
+            exchange.finished = True
+
+
+class _Exchange:
+    """One request, which is finished when its response ends. The app may go on, with background tasks.
+
+    The server is called with an empty scope, since uvicorn can start a connection's next request in the
+    context of whoever last called it.
+    """
+
+    def __init__(self, receive: Any, send: Any) -> None:
+        self._receive, self._send = receive, send
+        self.begun = self.finished = self._disconnected = False
+
+    async def receive(self) -> Any:
+        with entered(EMPTY):
+            message = await self._receive()
+        if message["type"] == "http.disconnect":  # a handler that has yet to answer keeps its deadline
+            self._disconnected = True
+            self.finished |= self.begun
+        return message
+
+    async def send(self, message: Any) -> None:
+        kind = message["type"]
+        self.begun |= kind == "http.response.start"
+        self.finished |= self._disconnected or (kind in _MORE and not message.get(_MORE[kind]))
+        try:
+            with entered(EMPTY):
+                await self._send(message)
+        except OSError:  # how a server may tell of a disconnect
+            self.finished = True
+            raise
 
 
 async def handle_error(request: Any, error: Exception) -> Any:

@@ -12,7 +12,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from . import _checks as checks
 from . import _headers, _wire, deadline
 from ._http.serving import Answer, Settings, answer_to
-from ._scope import CURRENT, Scope
+from ._scope import CURRENT
 
 __all__ = ["DeadlineMiddleware", "DjangoErrors", "handle_error"]
 
@@ -45,16 +45,16 @@ class DeadlineMiddleware:
         self._settings = Settings(timeout, inherit, max_clock_skew, trust_priority)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        headers = {name: environ[key] for name, key in _HEADERS.items() if key in environ}
-        exchange = _Exchange(self._settings.scope(headers), environ.get("REQUEST_METHOD"), start_response)
+        exchange = _Exchange(self._settings, environ, start_response)
         try:
             exchange.run(deadline.check)
             body = exchange.run(self.app, environ, exchange.start_response)
-        except Exception as error:
+        except BaseException as error:
             return exchange.answer(error)
         # These bodies run no more app code. Left unwrapped, they let a server set a length or use sendfile.
         files = environ.get("wsgi.file_wrapper")
         if type(body) in (list, tuple) or (isinstance(files, type) and isinstance(body, files)):
+            exchange.finished = True
             exchange.begin()
             return body
         return _Body(exchange, body)
@@ -63,9 +63,11 @@ class DeadlineMiddleware:
 class _Exchange:
     """One request. Its status is held back until its body begins, so that an error can still replace it."""
 
-    def __init__(self, scope: Scope, method: str | None, start_response: StartResponse) -> None:
-        self._scope = scope
-        self._method = method
+    def __init__(self, settings: Settings, environ: WSGIEnvironment, start_response: StartResponse) -> None:
+        self.finished = False  # the response has ended
+        headers = {name: environ[key] for name, key in _HEADERS.items() if key in environ}
+        self._scope = settings.scope(headers, self)
+        self._method = environ.get("REQUEST_METHOD")
         self._start_response = start_response
         self._held: tuple[Any, ...] | None = None
         self._write: Callable[[bytes], object] | None = None
@@ -99,7 +101,8 @@ class _Exchange:
             self._begun = True
             self._write = self._start_response(*self._held)
 
-    def answer(self, error: Exception) -> Iterable[bytes]:
+    def answer(self, error: BaseException) -> Iterable[bytes]:
+        self.finished = True
         if self._begun or (answer := answer_to(error, self._method)) is None:
             raise error
         self._begun = True
@@ -120,9 +123,12 @@ class _Body:
                 yield chunk
         except Exception as error:
             yield from exchange.answer(error)
+        finally:
+            exchange.finished = True
         exchange.begin()
 
     def close(self) -> None:
+        self._exchange.finished = True
         if hasattr(self._body, "close"):
             self._exchange.run(self._body.close)
 

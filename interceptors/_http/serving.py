@@ -12,7 +12,7 @@ from .. import _checks as checks
 from .. import _headers, _sdks, deadline
 from .._log import sparingly
 from .._refusals import Failure
-from .._scope import Scope
+from .._scope import EMPTY, Owner, Scope, current
 
 # Proxies repeat a request that gets 503, and the handler may have had an effect.
 _IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE")
@@ -35,11 +35,14 @@ class Settings:
         self._skew = checks.seconds("DeadlineMiddleware.max_clock_skew", max_clock_skew, zero=True)
         self._trust_priority = checks.flag("DeadlineMiddleware.trust_priority", trust_priority)
 
-    def scope(self, headers: Any) -> Scope:
-        """The present scope, shortened by the request's headers and by the timeout."""
-        read = headers if self._inherit else None
+    def scope(self, headers: Any, owner: Owner) -> Scope:
+        """The present scope, shortened by the request's headers and by the timeout until `owner` finishes."""
+        read, outer = headers if self._inherit else None, current()
         scope = _headers.inherit(read, max_clock_skew=self._skew, trust_priority=self._trust_priority)
-        return scope if self._timeout is None else scope.until(time.monotonic() + self._timeout, "local")
+        if self._timeout is not None:
+            scope = scope.until(time.monotonic() + self._timeout, "local")
+        afterwards = None if outer is EMPTY else outer
+        return Scope(scope.at, scope.source, scope.priority, scope.inbound, owner, afterwards)
 
 
 class Answer(NamedTuple):

@@ -108,8 +108,10 @@ def test_a_request_does_not_get_the_deadline_of_the_last_on_its_connection():
     """asyncio goes on reading a large body, and all that follows, in the context of the app that asked."""
 
     async def upload(request):
-        await request.body()
-        return JSONResponse(deadline.remaining())
+        left = deadline.remaining()
+        with deadline.after(50):
+            await request.body()
+        return JSONResponse(left)
 
     app = DeadlineMiddleware(Starlette(routes=[Route("/", upload, methods=["POST"])]))
     with serve_http(app) as url, httpx.Client() as client:

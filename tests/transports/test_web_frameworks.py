@@ -95,7 +95,7 @@ def call(app, environ=(), **settings):
 TEXT = [("content-type", "text/plain")]
 
 
-def test_a_streamed_body_keeps_its_own_block_and_is_closed_under_the_deadline():
+def test_a_streamed_body_keeps_its_own_block():
     left = []
 
     def app(environ, start_response):
