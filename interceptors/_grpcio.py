@@ -256,6 +256,11 @@ def is_callers_fault(error: Any) -> bool:
     return hasattr(error, "details") and str(error.details()).startswith((*_CALLERS_FAULTS, _FAILED_WRITE))
 
 
+def is_too_large(error: Any) -> bool:
+    """A message was over a size limit, at either end. Its status is that of an overload."""
+    return hasattr(error, "details") and "message larger than max" in str(error.details())
+
+
 def is_failed_write(error: Any) -> bool:
     return bool(error.details() == _FAILED_WRITE)
 

@@ -8,6 +8,7 @@ from .._config import protos
 from .._config.table import Resolved
 from .._plans.plans import Plan, States
 from .._policies import retry
+from .._policies.budget import Budget
 from .._policies.fallback import Fallback, LastGood
 from .._policies.skew import Skew
 from .attempt import Stage
@@ -32,14 +33,12 @@ class ClientPlan(Plan):
         self.retry: retry.Retry | None = values["retry"]
         self.safe_codes: frozenset[str] = frozenset()
         self.attempt_timeout: float | None = None
-        self.budget: retry.RefundableBudget | None = None
+        self.budget: Budget | None = None
         if self.retry is not None:
             self.safe_codes = retry.safe_codes(self.retry, protos.declared_idempotent(name))
             self.attempt_timeout = self.retry.attempt_timeout if self.enforce else None
             if (budget := self.retry.budget) is not None:
-                self.budget = states.get(
-                    "budget", name, budget, lambda: retry.RefundableBudget(budget, clock)
-                )
+                self.budget = states.get("budget", name, budget, lambda: Budget(budget, clock))
 
         self.retries_outages = self.enforce and "UNAVAILABLE" in self.safe_codes
 

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 from .. import _checks as checks
 from .._policies import hedge
 from .._policies import retry as retries
+from .._policies.breaker.settings import MIN_CALLS, WINDOW, opening_rate
+from .._policies.throttle import Throttle
 from . import protos
 from .durations import spell
 from .spelling import Place
@@ -23,7 +25,7 @@ def conflicts(side: str, table: Table) -> Iterator[tuple[Place, str]]:
     """Each conflict is reported once, at the key that sets one of the fields involved."""
     for key in table.policies:
         resolved = table.resolve(key)
-        for rule in (_retry, _hedge, _breaker, _limits):
+        for rule in (_retry, _hedge, _breaker, _throttle, _limits):
             for fields, text in rule(resolved.values):
                 if own := [field for field in fields if resolved.keys.get(field) == key]:
                     yield (side, key, own[0]), text
@@ -120,9 +122,7 @@ def _breaker(values: dict[str, Any]) -> _Doubts:
     breaker, limit = values.get("breaker"), values["rate_limit"]
     if breaker is None:
         return
-    if breaker.failure_rate is None and breaker.consecutive_failures is None:
-        yield ("breaker",), "with failure_rate and consecutive_failures both off, it never opens by itself"
-    if not breaker.codes and breaker.slow_call is None:
+    if breaker.codes == frozenset() and breaker.slow_call is None:
         yield ("breaker",), "with no codes and no slow_call, nothing counts as a failure"
     cuts = {"timeout": values["timeout"], "retry": values["retry"] and values["retry"].attempt_timeout}
     for field, cut in cuts.items():
@@ -130,11 +130,16 @@ def _breaker(values: dict[str, Any]) -> _Doubts:
             name = "the timeout" if field == "timeout" else "attempt_timeout"
             text = f"slow_call ({spell(breaker.slow_call)}) is not under {name} ({spell(cut)})"
             yield ("breaker", field), f"{text}, so no call counts as slow"
-    if limit is not None and breaker.consecutive_failures is None:
-        most = int(limit.burst + limit.per_second * breaker.window)
-        if most < breaker.min_calls:
-            text = f"the rate limit allows {most} calls in the window, under min_calls ({breaker.min_calls})"
+    if limit is not None and opening_rate(breaker) and breaker.consecutive_failures is None:
+        most = int(limit.burst + limit.per_second * (breaker.window or WINDOW))
+        if most < (least := breaker.min_calls or MIN_CALLS):
+            text = f"the rate limit allows {most} calls in the window, under min_calls ({least})"
             yield ("breaker", "rate_limit"), f"{text}, so the breaker never opens"
+
+
+def _throttle(values: dict[str, Any]) -> _Doubts:
+    if (throttle := values.get("throttle")) and throttle.ratio is None and throttle != Throttle():
+        yield ("throttle",), "window and min_calls apply only with a ratio"
 
 
 def _limits(values: dict[str, Any]) -> _Doubts:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
 from collections.abc import Mapping
 from typing import TypeAlias
 
 from .. import _checks as checks
-from .._policies.written import KnowsWritten, written
 from . import durations
 from .schema import Field, fields_of
 
@@ -49,13 +49,12 @@ def setting(field: Field, item: object) -> str:
     if item is None:
         return "false"
     if field.table is not None:
-        fields = fields_of(field.table)
-        names = written(item) if isinstance(item, KnowsWritten) else fields
-        pairs = [(name, fields[name], getattr(item, name)) for name in names]
+        parameters = inspect.signature(field.table).parameters
+        pairs = [(name, each, getattr(item, name)) for name, each in fields_of(field.table).items()]
         given = [
             f"{name} = {setting(each, inner)}"
             for name, each, inner in pairs
-            if (inner is not None or each.can_be_off) and not _is_marked_default(inner)
+            if (inner is not None or parameters[name].default is not None) and not _is_marked_default(inner)
         ]
         return f"{{ {', '.join(given)} }}" if given else "true"
     if field.is_duration and isinstance(item, float):

@@ -7,37 +7,31 @@ from dataclasses import dataclass
 
 from .. import _checks as checks
 from . import Clock
-from .written import DefaultFloat, DefaultInt, KnowsWritten, written
-
-_RATIO, _MIN_PER_SECOND, _BURST = DefaultFloat(0.1), DefaultInt(1), DefaultInt(10)
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
-class RetryBudget(KnowsWritten):
+@dataclass(frozen=True, init=False)
+class RetryBudget:
     """In any stretch of time, retries stay under burst + ratio x calls + min_per_second x seconds.
 
-    With no arguments, it also stops retrying attempts that were slow to fail while many calls are failing.
+    It also stops retrying attempts that were slow to fail while many calls are failing.
     """
 
     ratio: float
     min_per_second: float
     burst: int
 
-    def __init__(
-        self, ratio: float = _RATIO, min_per_second: float = _MIN_PER_SECOND, burst: int = _BURST
-    ) -> None:
-        self._fill(
-            dict(locals()),
+    def __init__(self, ratio: float = 0.1, min_per_second: float = 1.0, burst: int = 10) -> None:
+        checks.freeze(
+            self,
             ratio=checks.number("RetryBudget.ratio", ratio, 0, 100),
             min_per_second=checks.number("RetryBudget.min_per_second", min_per_second, 0),
-            burst=int(checks.whole("RetryBudget.burst", burst, 1)),
+            burst=checks.whole("RetryBudget.burst", burst, 1),
         )
 
 
 class Budget:
     def __init__(self, policy: RetryBudget, clock: Clock) -> None:
         self._policy = policy
-        self._adaptive = not written(policy)
         self._clock = clock
         self._lock = threading.Lock()
         self._tokens = float(policy.burst)
@@ -51,12 +45,12 @@ class Budget:
     def withdraw(self, *, slow: bool = False) -> bool:
         """Takes a token for a retry, if there is one. `slow` says that the attempt was slow to fail.
 
-        With no written setting, such a retry needs over half of the burst, and spends a token even when it is
-        withheld. So these retries stop altogether while failures outrun the budget.
+        Such a retry needs over half of the burst, and spends a token even when it is withheld. So these
+        retries stop altogether while failures outrun the budget.
         """
         with self._lock:
             self._add(0)
-            if slow and self._adaptive and self._tokens <= self._policy.burst / 2:
+            if slow and self._tokens <= self._policy.burst / 2:
                 self._tokens = max(0.0, self._tokens - 1)
                 return False
             if self._tokens < 1 - 1e-9:  # ten deposits of 0.1 make a whole token
@@ -64,6 +58,11 @@ class Budget:
             self._tokens -= 1
             self.full = False
             return True
+
+    def refund(self) -> None:
+        """Returns the token of a retry that was not sent after all."""
+        with self._lock:
+            self._add(1)
 
     def tokens(self) -> float:
         with self._lock:

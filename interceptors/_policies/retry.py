@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .. import _checks as checks
 from . import Random
-from .budget import Budget, RetryBudget
+from .budget import RetryBudget
 
 JITTER = 0.2
 MAX_MULTIPLIER = 1000  # its 99th power still fits in a float
@@ -55,13 +55,6 @@ class Retry:
         if self.initial_backoff > self.max_backoff:
             allowed = f"at most max_backoff ({self.max_backoff:g} s)"
             raise checks.wrong("Retry.initial_backoff", initial_backoff, allowed)
-
-
-class RefundableBudget(Budget):
-    def refund(self) -> None:
-        """Returns the token of a retry that was not sent after all."""
-        with self._lock:
-            self._add(1)
 
 
 def safe_codes(policy: Retry, idempotent: bool) -> frozenset[str]:

@@ -169,7 +169,9 @@ def test_a_client_rate_limit_waits_only_for_a_token_that_comes_in_time(rig, shap
 
 def test_a_throttle_holds_back_what_would_be_refused(rig, shape):
     server = rig.server(failing(Code.RESOURCE_EXHAUSTED))
-    client = rig.client(server, {"*": ClientPolicy(throttle=Throttle(min_calls=0))}, clock=ManualClock())
+    client = rig.client(
+        server, {"*": ClientPolicy(throttle=Throttle(ratio=2, min_calls=0))}, clock=ManualClock()
+    )
     outcomes = [client.call(shape) for _ in range(60)]
     assert {outcome.code for outcome in outcomes} == {Code.RESOURCE_EXHAUSTED}
     assert client.state(shape)["refusals"] == {"throttled": 60 - len(server.visits)}

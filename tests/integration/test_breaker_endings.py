@@ -80,15 +80,21 @@ def broken_stream(scene):
     scene.call(handler, Code.UNAVAILABLE)
 
 
-@ending("UNAVAILABLE, INTERNAL or DATA_LOSS")
-def server_failures(scene):
-    for code in (Code.UNAVAILABLE, Code.INTERNAL, Code.DATA_LOSS):
+@ending("UNAVAILABLE")
+def unavailable(scene):
+    scene.call(failing(Code.UNAVAILABLE), Code.UNAVAILABLE)
+
+
+@ending("INTERNAL or DATA_LOSS")
+def handlers_errors(scene):
+    for code in (Code.INTERNAL, Code.DATA_LOSS):
         scene.call(failing(code), code)
 
 
-@ending("One of those after half a second")
+@ending("One of those three after half a second")
 def late_failure(scene):
-    scene.call(after(STAYS_OPEN, failing(Code.UNAVAILABLE)), Code.UNAVAILABLE)
+    for code in (Code.UNAVAILABLE, Code.INTERNAL):
+        scene.call(after(STAYS_OPEN, failing(code)), code)
 
 
 @ending("No connection")

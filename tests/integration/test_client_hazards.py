@@ -247,5 +247,5 @@ def test_a_breaker_that_is_opened_again_by_hand_probes_after_open_for(rig):
     client = rig.client(rig.server(), clock=(clock := Clock()))
     for _ in range(4):
         client.guard.breaker(METHOD).open()
-    clock.now += Breaker().open_for
+    clock.now += 5  # the default `open_for`
     assert client.call().code is Code.OK

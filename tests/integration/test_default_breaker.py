@@ -4,7 +4,7 @@ import grpc
 import pybreaker
 import pytest
 
-from interceptors import Breaker, Bulkhead, ClientGuard, ClientPolicy, refusal
+from interceptors import Breaker, Bulkhead, ClientGuard, ClientPolicy, Throttle, refusal
 from interceptors._policies.breaker import STAYS_OPEN
 from interceptors.testing import ManualClock
 from tests.support.components import eventually
@@ -43,20 +43,69 @@ def test_calls_that_fail_together_cost_no_later_call(rig, shape):
     assert client.call(shape).code is Code.OK
 
 
-def test_silence_leaves_a_unary_breaker_open_and_the_oldest_probes_answer_closes_it(rig):
+def test_a_probe_that_stays_open_after_quick_failures_closes_it(rig):
     client, server, clock = opened(rig, "UU")
-    slow, release = rig.holding()
-    never = rig.holding()[0]
-    server.handler = lambda visit: (slow if visit.number == 1 else never)(visit)
+    server.handler = rig.holding()[0]
     clock.advance(0.2)
     probe = client.start()
     server.visited(1)
-    clock.advance(60)
-    assert not is_refused(client.call(timeout=0.05))
-    clock.advance(0.25)  # past the calls that all go after a pause
-    eventually(lambda: is_refused(client.call(timeout=0.05)))
+    assert is_refused(client.call())
+    clock.advance(1.9)  # far longer than a failure takes on a busy machine, and no pause in the calls
+    for _ in range(15):
+        client.start()
+    server.visited(16)
+    assert client.state()["breaker"] == "closed" and not probe.done()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_one_tenants_internal_errors_cost_another_nothing(rig, shape):
+    server = rig.server(failing(Code.INTERNAL))
+    client = rig.client(server, clock=ManualClock())
+    assert {client.call(shape).code for _ in range(40)} == {Code.INTERNAL}
+    server.handler = lambda visit: b"ok"
+    assert client.call(shape).code is Code.OK
+
+
+def test_once_one_call_has_succeeded_among_many_failures_none_is_refused(rig):
+    client, server, clock = opened(rig, "UU")
+    server.handler = lambda visit: b"ok" if visit.number % 40 == 1 else failing(Code.UNAVAILABLE)(visit)
+    clock.advance(0.2)
+    assert [client.call().code for _ in range(121)].count(Code.OK) == 4
+
+
+@pytest.mark.parametrize(
+    "breaker",
+    [Breaker(), Breaker(open_for=5), Breaker(consecutive_failures=5)],
+    ids=["default", "wait", "run"],
+)
+def test_short_deadlines_cost_a_caller_with_more_time_nothing(rig, breaker):
+    server = rig.server(rig.holding()[0], workers=64)
+    client = rig.client(server, {"*": ClientPolicy(breaker=breaker)}, clock=ManualClock())
+    eventually(lambda: is_refused(client.call(timeout=0.03)))
+    server.handler, release = rig.holding()
+    page = [client.start(timeout=WAIT) for _ in range(5)]
     release.set()
-    assert probe.result().code is Code.OK and client.state()["breaker"] == "closed"
+    assert [call.result().code for call in page] == [Code.OK] * 5
+
+
+def test_refusals_for_short_deadlines_throttle_no_call_with_more_time(rig):
+    refusing = failing(Code.DEADLINE_EXCEEDED, trailers=(("x-refused", f"cannot_finish {path('UU')}"),))
+    server, policy = (
+        rig.server(refusing, guard=None),
+        ClientPolicy(throttle=Throttle(2, min_calls=0), retry=None),
+    )
+    client = rig.client(server, {"*": policy}, clock=ManualClock())
+    reasons = [refusal(client.call(timeout=5).error).reason for _ in range(200)]
+    server.handler = lambda visit: b"ok"
+    assert "throttled" in reasons and {client.call(timeout=30).code for _ in range(10)} == {Code.OK}
+
+
+def test_answers_that_are_too_large_throttle_nothing(rig):
+    policies = {"*": ClientPolicy(throttle=Throttle(2, min_calls=0))}
+    server, options = rig.server(lambda visit: bytes(1000)), [("grpc.max_receive_message_length", 100)]
+    client = rig.client(server, policies, options=options, clock=ManualClock())
+    outcomes = [client.call() for _ in range(20)]
+    assert {(each.code, refusal(each.error)) for each in outcomes} == {(Code.RESOURCE_EXHAUSTED, None)}
 
 
 @pytest.mark.parametrize("shape", SHAPES[1:])

@@ -28,7 +28,7 @@ class Bench:
 
 
 def test_a_run_of_failures_opens_it():
-    bench = Bench(failure_rate=None, consecutive_failures=10)
+    bench = Bench(consecutive_failures=10)
     assert bench.play("x" * 9 + "." + "x" * 9 + "?" * 30) == "closed" and bench.circuit.fail_counter == 9
     assert bench.circuit.failed(bench.circuit.admit(), ERROR, Failed()) == "open"
     assert bench.circuit.admit() is None and bench.changes == ["open"]
@@ -44,14 +44,14 @@ def test_half_of_twenty_calls_open_it(outcomes, state):
 
 @pytest.mark.parametrize(("pause", "state"), [(0.5, "open"), (9.9, "open"), (10.1, "closed")])
 def test_failures_count_for_one_window(pause, state):
-    bench = Bench(consecutive_failures=None)
+    bench = Bench(failure_rate=0.5)
     bench.play("x" * 19)
     bench.clock.advance(pause)
     assert bench.play("x") == state
 
 
 def test_successes_count_for_one_window_too():
-    bench = Bench(consecutive_failures=None, min_calls=4)
+    bench = Bench(min_calls=4)
     bench.play("." * 10)
     bench.clock.advance(6)
     assert bench.play("..xxxx") == "closed"
@@ -60,7 +60,7 @@ def test_successes_count_for_one_window_too():
 
 
 def test_the_window_moves_with_successes_alone():
-    bench = Bench(consecutive_failures=None, min_calls=4)
+    bench = Bench(min_calls=4)
     bench.play("xxx")
     for _ in range(11):
         bench.clock.advance(1)

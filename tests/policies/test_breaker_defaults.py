@@ -2,19 +2,37 @@
 
 import copy
 import dataclasses
+import math
 import pickle
+import tomllib
 
 import pybreaker
 import pytest
 
-from interceptors import Breaker, ClientGuard, Throttle
+from interceptors import Breaker, ClientGuard, ClientPolicy, Retry, RetryBudget, Throttle
 from interceptors.__main__ import _main
+from interceptors._config import spelling, values
+from interceptors._config.schema import fields_of
 from interceptors._policies.breaker import Failed
 from tests.policies.test_breaker import ERROR, Bench
 
 
 def fail(bench, permit, took=0.0, timed_out=False):
-    return bench.circuit.failed(permit, ERROR, Failed(took, timed_out))
+    return bench.circuit.failed(permit, ERROR, Failed(took, timed_out, reach=took if timed_out else math.inf))
+
+
+def until_open(bench, pause=0.0, timeout=None):
+    """How many failures that takes. With a `timeout`, they are timeouts."""
+    for failures in range(1, 10_000):
+        bench.clock.advance(pause)
+        if fail(bench, bench.circuit.admit(timeout or math.inf), timeout or 0, bool(timeout)):
+            return failures
+
+
+def answer(bench, count, pause):
+    for _ in range(count):
+        bench.clock.advance(pause)
+        bench.play(".")
 
 
 def test_ten_in_a_row_open_a_healthy_backends_breaker():
@@ -22,22 +40,54 @@ def test_ten_in_a_row_open_a_healthy_backends_breaker():
     assert bench.play("." * 100 + "x" * 9) == "closed" and bench.play("x") == "open"
 
 
-def test_a_run_must_be_three_times_the_longest_recent_one_until_that_fades():
+@pytest.mark.parametrize(
+    ("history", "failures"), [("x.", 100), ("x" * 8 + ".", 800), ("x." * 200, 18), ("xxxx." * 200, 71)]
+)
+def test_answers_among_failures_are_remembered(history, failures):
     bench = Bench()
-    assert bench.play("x" * 8 + "." + "x" * 24) == "closed" and bench.play("x") == "open"
-    bench.clock.advance(1)
-    for _ in range(200):
-        bench.play(".")
-        bench.clock.advance(0.2)
-    assert bench.play("x" * 10) == "open"
+    bench.play(history)
+    assert until_open(bench) == failures
 
 
-def test_no_history_explains_a_long_run_that_lasts():
+def test_they_are_forgotten_after_a_healthy_second():
     bench = Bench()
-    bench.play("x" * 9 + "." + "x" * 27 + ".")
-    assert bench.play("x" * 60) == "closed"
-    bench.clock.advance(0.75)
-    assert bench.play("x") == "open"
+    until_open(bench)
+    answer(bench, 10, 0.25)
+    assert bench.circuit.healthy and until_open(bench) == 10
+
+
+def test_a_batch_of_answers_is_no_healthy_second():
+    bench = Bench()
+    bench.play("x" * 9 + "." * 100)
+    assert until_open(bench) == 900
+
+
+def test_an_answer_to_a_call_from_before_the_failures_is_not_remembered():
+    bench = Bench()
+    early = bench.circuit.admit()
+    bench.play("xxx")
+    bench.circuit.succeeded(early)
+    assert until_open(bench) == 10
+
+
+def test_no_history_explains_a_run_of_half_a_minute():
+    bench = Bench()
+    bench.play("x" * 9 + ".")
+    assert until_open(bench, pause=1) == 31
+
+
+@pytest.mark.parametrize(("took", "patience"), [(0.001, 0.5), (2, 4)])
+def test_a_probe_that_stays_open_far_longer_than_the_failures_closes_it(took, patience):
+    bench = Bench()
+    for _ in range(10):
+        fail(bench, bench.circuit.admit(), took)
+    bench.clock.advance(0.25)
+    assert bench.circuit.admit(is_sent=lambda: True).probe
+    for pause, state in [(patience - 0.125, "open"), (0.125, "closed")]:
+        bench.clock.advance(pause)
+        bench.circuit.admit()
+        assert bench.circuit.current_state == state
+    assert until_open(bench) == 10
 
 
 def test_calls_in_flight_at_the_first_failure_never_open_it():
@@ -120,11 +170,35 @@ def test_answers_reach_the_rule_while_it_has_a_use_for_them():
         assert bench.circuit.healthy is None
 
 
-def test_after_timeouts_a_call_with_much_more_time_is_a_probe():
-    bench = Bench()
+RULES = [{}, {"open_for": 5}, {"consecutive_failures": 10}, {"min_calls": 10}]
+
+
+@pytest.mark.parametrize("settings", RULES, ids=str)
+def test_timeouts_open_it_only_for_calls_with_no_more_time(settings):
+    bench = Bench(**settings)
+    assert until_open(bench, timeout=0.1) == 10
+    sent = [bench.circuit.admit(timeout) is not None for timeout in (0.05, 0.101, 0.15, 1, 1, math.inf)]
+    assert sent == [False, False, True, True, True, True]
+
+
+@pytest.mark.parametrize("settings", RULES, ids=str)
+def test_calls_with_more_time_are_refused_once_enough_of_them_have_failed(settings):
+    bench = Bench(**settings)
+    until_open(bench, timeout=0.1)
     for _ in range(10):
-        fail(bench, bench.circuit.admit(), 0.1, timed_out=True)
-    assert [bench.circuit.admit(timeout) is not None for timeout in (0.15, 1, 1)] == [False, True, False]
+        permit = bench.circuit.admit(1)
+        assert permit is not None
+        fail(bench, permit, 1, timed_out=True)
+    assert bench.circuit.admit(1) is None and bench.circuit.admit(2) is not None
+
+
+@pytest.mark.parametrize("settings", RULES, ids=str)
+def test_a_probe_that_times_out_does_not_use_up_the_turn_of_a_call_with_more_time(settings):
+    bench = Bench(**settings)
+    until_open(bench)
+    bench.clock.advance(bench.circuit.reopens_in())
+    fail(bench, bench.circuit.admit(0.1), 0.1, timed_out=True)
+    assert bench.circuit.admit(0.1) is None and bench.circuit.admit(1) is not None
 
 
 def test_a_failure_from_before_it_closed_is_ignored():
@@ -149,36 +223,49 @@ def test_a_timed_probes_success_counts_however_late():
     [
         ({}, False, False, 0.2),
         ({"codes": ["UNAVAILABLE"]}, False, False, 0.2),
-        ({"failure_rate": None}, False, False, 0.2),
         ({"open_for": 5}, False, False, 5),
         ({"probes": 1}, False, False, 5),
         ({"consecutive_failures": 10}, False, True, 5),
-        ({"consecutive_failures": None}, True, False, 5),
-        ({"failure_rate": 0.5, "open_for": 5}, True, True, 5),
-        ({"window": 10}, True, True, 5),
-        ({"min_calls": 50}, True, True, 5),
-        ({"slow_call": 0.5}, True, True, 5),
+        ({"failure_rate": 0.5, "consecutive_failures": 10}, True, True, 5),
+        ({"failure_rate": 0.5, "open_for": 5}, True, False, 5),
+        ({"window": 10}, True, False, 5),
+        ({"min_calls": 15}, True, False, 5),
+        ({"slow_call": 0.5}, True, False, 5),
+        ({"slow_call": 0.5, "consecutive_failures": 10}, False, True, 5),
     ],
     ids=str,
 )
-def test_what_is_written_selects_the_rules(settings, at_half, at_once, wait):
+def test_the_settings_select_the_rules(settings, at_half, at_once, wait):
     half, together, dead = Bench(**settings), Bench(**settings), Bench(**settings)
     assert any(half.play(".x") == "open" for _ in range(25)) is at_half
     assert any(fail(together, permit) for permit in [together.circuit.admit() for _ in range(10)]) is at_once
     assert any(dead.play("x") == "open" for _ in range(20)) and dead.circuit.reopens_in() == wait
 
 
-@pytest.mark.parametrize(("kind", "field", "default"), [(Breaker, "open_for", 5.0), (Throttle, "ratio", 2.0)])
-def test_a_written_default_differs_from_none_and_copies_keep_that(kind, field, default):
-    bare, spelled = kind(), kind(**{field: default})
-    assert getattr(bare, field) == default and len({bare, kind(), spelled}) == 2
-    assert (repr(bare), repr(spelled)) == (f"{kind.__name__}()", f"{kind.__name__}({field}={default})")
-    assert dataclasses.replace(bare, **{field: default}) == spelled
-    for each in (bare, spelled):
-        assert dataclasses.replace(each) == copy.deepcopy(each) == pickle.loads(pickle.dumps(each)) == each
+SETTINGS = [
+    *(Breaker(), Breaker(open_for=5), Breaker(0.5), Breaker(0.5, window=10), Breaker(codes=["INTERNAL"])),
+    *(Throttle(), Throttle(ratio=2), Throttle(ratio=2, window=3), RetryBudget(), RetryBudget(burst=5)),
+]
 
 
-def test_writing_a_default_is_a_live_update():
+@pytest.mark.parametrize("value", SETTINGS)
+def test_settings_are_plain_values(value):
+    kind = type(value)
+    copies = [dataclasses.replace(value), kind(**dataclasses.asdict(value)), copy.deepcopy(value)]
+    assert {*copies, pickle.loads(pickle.dumps(value))} == {value}
+    assert [repr(each) == repr(value) for each in SETTINGS] == [each is value for each in SETTINGS]
+    assert kind(**dataclasses.asdict(kind())) == kind()
+
+
+@pytest.mark.parametrize("value", SETTINGS)
+def test_settings_survive_a_policy_file(value):
+    name = type(value).__name__.removeprefix("Retry").lower()
+    field = fields_of(Retry if name == "budget" else ClientPolicy)[name]
+    loaded = tomllib.loads(f"{name} = {spelling.setting(field, value)}")[name]
+    assert values.convert((name,), field, loaded, []) == value
+
+
+def test_setting_a_threshold_is_a_live_update():
     guard = ClientGuard.from_dict({"*": {"breaker": True}})
     breaker = guard.breaker("a.B/C")
     guard.update_from_dict({"*": {"breaker": {"failure_rate": 0.5}}})
@@ -194,10 +281,8 @@ def test_a_wait_that_is_written_during_an_outage_applies_at_once():
     assert (bench.circuit.current_state, bench.circuit.reopens_in()) == ("open", 60)
 
 
-@pytest.mark.parametrize(
-    "value", ["true", '{ failure_rate = 0.5, open_for = "5s" }', "{ failure_rate = false }"]
-)
-def test_explain_prints_what_was_written(tmp_path, capsys, value):
+@pytest.mark.parametrize("value", ["true", '{ failure_rate = 0.5, open_for = "5s" }'])
+def test_explain_prints_the_thresholds_that_are_set(tmp_path, capsys, value):
     file = tmp_path / "policies.toml"
     file.write_text(f'[client."*"]\nbreaker = {value}')
     assert _main(["explain", str(file), "a.B/C"]) == _main(["check", "--strict", str(file)]) == 0

@@ -1,5 +1,4 @@
 import itertools
-import pickle
 
 import pytest
 from hypothesis import given
@@ -97,15 +96,7 @@ def test_retries_of_slow_attempts_stop_while_failures_outrun_the_budget():
     assert made == [True] * 6 + [False] * 94
 
 
-@pytest.mark.parametrize(
-    ("policy", "is_default"),
-    [
-        (Retry(budget=RetryBudget()), True),
-        (pickle.loads(pickle.dumps(Retry())), True),
-        (Retry(budget=RetryBudget(ratio=0.1)), False),
-    ],
-)
-def test_equal_policies_have_the_same_budget_rule(policy, is_default):
-    budget = Budget(policy.budget, ManualClock())
-    assert (policy == Retry()) is is_default
-    assert sum(budget.withdraw(slow=True) for _ in range(20)) == (5 if is_default else 10)
+@pytest.mark.parametrize("policy", [RetryBudget(), RetryBudget(burst=10), RetryBudget(ratio=0.2)])
+def test_no_setting_switches_the_rule_for_slow_attempts_off(policy):
+    budget = Budget(policy, ManualClock())
+    assert sum(budget.withdraw(slow=True) for _ in range(20)) == 5

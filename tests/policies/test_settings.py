@@ -19,13 +19,13 @@ NUMBERS = [
     (i.RetryBudget, {}, "ratio", 0.1, [0, 100], [-0.1, 101]),
     (i.RetryBudget, {}, "min_per_second", 1, [0], [-1]),
     (i.RetryBudget, {}, "burst", 10, [1], [0, 1.5]),
-    (i.Breaker, {}, "failure_rate", 0.5, [0.01, 1, None], [0, 1.5, 50]),
-    (i.Breaker, {}, "window", 10, [0.001], [0]),
-    (i.Breaker, {}, "min_calls", 20, [1], [0]),
-    (i.Breaker, {}, "consecutive_failures", 10, [1, None], [0]),
+    (i.Breaker, {}, "failure_rate", None, [0.01, 1, None], [0, 1.5, 50]),
+    (i.Breaker, {}, "window", None, [0.001], [0]),
+    (i.Breaker, {}, "min_calls", None, [1], [0]),
+    (i.Breaker, {}, "consecutive_failures", None, [1, None], [0]),
     (i.Breaker, {}, "slow_call", None, [0.001], [0]),
-    (i.Breaker, {}, "open_for", 5, [0.001], [0]),
-    (i.Breaker, {}, "probes", 1, [1000], [0, 1001]),
+    (i.Breaker, {}, "open_for", None, [0.001], [0]),
+    (i.Breaker, {}, "probes", None, [1000], [0, 1001]),
     (i.Bulkhead, {"max_concurrent": 3}, "max_concurrent", 3, [1, 1_000_000], [0, 1_000_001]),
     (i.Bulkhead, {"max_concurrent": 3}, "max_queue", 12, [0], [-1]),
     (i.Bulkhead, {"max_concurrent": 3}, "max_wait", None, [0.001], [0]),
@@ -40,7 +40,7 @@ NUMBERS = [
     (i.Fallback, {"function": max}, "max_entries", 1000, [1], [0]),
     (i.Fallback, {"function": max}, "max_bytes", 16_000_000, [1, 1 << 40], [0, 1 << 41]),
     (i.Fallback, {"function": max}, "reserve", 0.02, [0], [-1]),
-    (i.Throttle, {}, "ratio", 2, [1.1, 100], [1, 101]),
+    (i.Throttle, {}, "ratio", None, [1.1, 100], [1, 101]),
     (i.Throttle, {}, "window", 2, [0.001], [0]),
     (i.Throttle, {}, "min_calls", 10, [0], [-1]),
 ]
@@ -99,7 +99,6 @@ def test_policies_are_frozen_values():
     assert {spelled} == {i.Retry(codes=["aborted"], max_backoff=1)}
     assert dataclasses.replace(spelled, max_attempts=9).codes == {"ABORTED"}
     assert i.Bulkhead(1, per="X-Client-Id").per == i.RateLimit(1, per="X-Client-Id").per == "x-client-id"
-    assert i.Breaker().codes == {"UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN", "DATA_LOSS"}
     assert "secret" not in repr(i.RateLimit(1, redis="redis://:secret@localhost"))
     with pytest.raises(dataclasses.FrozenInstanceError):
         spelled.max_attempts = 9

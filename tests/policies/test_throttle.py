@@ -28,7 +28,7 @@ def test_a_written_ratio_sends_that_many_times_what_is_accepted(capacity, sent):
     assert offer(throttler, clock, 5, capacity) == pytest.approx(sent, rel=0.1)
 
 
-@pytest.mark.parametrize(("policy", "recovery"), [(Throttle(), 0.4), (Throttle(window=2), 5)])
+@pytest.mark.parametrize(("policy", "recovery"), [(Throttle(), 0.4), (Throttle(ratio=2, window=2), 5)])
 @pytest.mark.parametrize("capacity", [0, 100])
 def test_it_holds_back_one_priority_and_recovers(policy, recovery, capacity):
     clock = ManualClock()
@@ -42,12 +42,12 @@ def test_it_holds_back_one_priority_and_recovers(policy, recovery, capacity):
 
 def test_one_call_a_second_always_goes():
     clock = ManualClock()
-    stubborn = Throttler(Throttle(min_calls=0), clock, lambda: 0.0)
+    stubborn = Throttler(Throttle(ratio=2, min_calls=0), clock, lambda: 0.0)
     assert offer(stubborn, clock, 10, 0) == pytest.approx(1, abs=0.11)
 
 
 def test_a_few_refusals_throttle_nothing():
-    throttler = Throttler(Throttle(min_calls=3), ManualClock(), lambda: 0.19)
+    throttler = Throttler(Throttle(ratio=2, min_calls=3), ManualClock(), lambda: 0.19)
     for _ in range(4):
         throttler.record(0, sent_in := throttler.admit(0), accepted=False)
         assert sent_in is not None
@@ -57,7 +57,9 @@ def test_a_few_refusals_throttle_nothing():
 @pytest.mark.parametrize(("margin", "held"), [(-0.01, True), (0.01, False)])
 def test_counts_fade_over_the_window(margin, held):
     clock = ManualClock()
-    throttler = Throttler(Throttle(window=0.5, min_calls=0), clock, lambda: 1 / (1 + math.e) + margin)
+    throttler = Throttler(
+        Throttle(ratio=2, window=0.5, min_calls=0), clock, lambda: 1 / (1 + math.e) + margin
+    )
     throttler.record(0, throttler.admit(0), accepted=False)
     clock.advance(0.5)
     assert (throttler.admit(0) is None) is held

@@ -129,7 +129,7 @@ def flapping(draw):
     return Workload(draw.calls(draw.scale(2, 200), 60, 1), _stateless(backend), (up, up + down))
 
 
-def bad_tenant(draw, codes=("UNKNOWN", "INVALID_ARGUMENT", "hurried"), most=100):
+def bad_tenant(draw, codes=("UNKNOWN", "INTERNAL", "INVALID_ARGUMENT", "hurried")):
     """A busy tenant's calls all fail on a healthy backend: bad requests, or deadlines that are too short."""
     latency, code, rate = draw.scale(0.01, 0.5), draw.choice(codes), draw.scale(10, 200)
 
@@ -138,7 +138,59 @@ def bad_tenant(draw, codes=("UNKNOWN", "INVALID_ARGUMENT", "hurried"), most=100)
         return Fate(code, 0.001) if bad else Fate("OK", latency * max(0.5, call.pace))
 
     bad = draw.calls(rate, 60, latency / 4 if code == "hurried" else 5, tenant="bad")
-    return Workload([*bad, *draw.calls(max(1, rate / draw.scale(1, most)), 60, 5)], _stateless(backend))
+    return Workload([*bad, *draw.calls(max(1, rate / draw.scale(1, 100)), 60, 5)], _stateless(backend))
+
+
+def mostly_failing(draw):
+    """90 to 98% of calls fail at once, perhaps after a healthy spell. The others may come in batches."""
+    rate, start, latency = draw.scale(30, 300), draw.choice([0, 5]), draw.scale(0.002, 0.5)
+    batch = draw.choice([1, 1, 5])
+
+    def backend(now, call, attempt):
+        bad = call.tenant == "bad" and now >= start
+        return Fate("UNAVAILABLE", 0.001) if bad else Fate("OK", latency * call.pace)
+
+    good = draw.calls(max(batch, rate * draw.scale(0.02, 0.1)), 60, 5, batch=batch)
+    return Workload([*draw.calls(rate, 60, 5, tenant="bad"), *good], _stateless(backend), (start, 60))
+
+
+def slow_after_outage(draw):
+    """An outage of quick failures, of a method whose calls take seconds."""
+    return outage(draw, draw.scale(10, 200), draw.choice([3, 11, draw.scale(1, 15)]), "UNAVAILABLE")
+
+
+def unlike_deadlines(draw, refused=None):
+    """Busy callers ask for more work than their deadlines allow. Another has more time, and calls seldom.
+
+    With `refused`, the server refuses the calls that it cannot finish. Only the last caller is ever answered.
+    """
+    work, calls = draw.scale(0.1, 2), []
+    for _ in range(draw.choice([1, 3])):
+        timeout = work * draw.uniform(0.05, 0.5)
+        hurried = draw.calls(draw.scale(20, 200), 30, timeout, tenant="bad")
+        calls += [call._replace(timeout=timeout * draw.uniform(0.9, 1)) for call in hurried]
+    takes = work * draw.choice([0.01, 0.2])
+    calls += draw.calls(
+        draw.scale(0.5, 10), 30, draw.choice([None, 0.7 * work, 20 * work]), draw.choice([1, 5])
+    )
+
+    def backend(now, call, attempt):
+        if call.tenant == "good":
+            return Fate("OK", takes * call.pace)
+        return Fate("DEADLINE_EXCEEDED", 0.001, refused) if refused else Fate("OK", work)
+
+    return Workload(calls, _stateless(backend))
+
+
+def hung_with_unlike_deadlines(draw):
+    """100 calls a second, with deadlines of up to `timeout`, meet a backend that hangs for good."""
+    longest = draw.scale(0.5, 3)
+    end, spread = 3 * longest + 10, draw.choice([True, False])
+    calls = [
+        call._replace(timeout=longest * (draw.uniform(0.1, 1) if spread else draw.choice([0.1, 0.3, 1])))
+        for call in draw.calls(100, end, None)
+    ]
+    return Workload(calls, _stateless(lambda now, call, attempt: HANG), (0, end), timeout=longest)
 
 
 def subscriptions(draw):

@@ -73,6 +73,46 @@ def test_one_tenant_does_not_shut_out_another(draws):
     assert min(kept(workloads.bad_tenant(draw)) for draw in draws) >= 0.95
 
 
+def test_once_a_call_has_succeeded_among_the_failures_the_rest_are_answered(draws):
+    for workload in map(workloads.mostly_failing, draws):
+        ours, (start, end) = guarded(workload).answered, workload.trouble
+        # The calls that were refused before that answer would have ended within another 1.5 s.
+        since = min((at for at in ours if at > start + 1.5), default=end) + 1.5
+        assert between(ours, since, 1000) >= 0.95 * between(plain(workload).answered, since, 1000)
+
+
+def test_a_slow_method_loses_under_a_second_of_calls_after_quick_failures(draws):
+    for workload in map(workloads.slow_after_outage, draws):
+        assert not between(guarded(workload).refused, workload.trouble[1] + 1, 1000)
+
+
+@pytest.mark.parametrize(
+    "breaker",
+    [
+        Breaker(),
+        Breaker(open_for=5),
+        Breaker(failure_rate=0.5, probes=3),
+        Breaker(consecutive_failures=3),
+    ],
+    ids=["default", "fixed wait", "rate", "run"],
+)
+def test_short_deadlines_cost_a_caller_with_more_time_nothing(draws, breaker):
+    assert min(kept(workloads.unlike_deadlines(draw), breaker=breaker) for draw in draws) == 1
+
+
+@pytest.mark.parametrize("throttle", [Throttle(), Throttle(ratio=2)], ids=["default", "ratio"])
+def test_refusals_for_short_deadlines_hold_back_no_call_with_more_time(draws, throttle):
+    for draw in draws:
+        workload = workloads.unlike_deadlines(draw, "cannot_finish")
+        assert kept(workload, throttle=throttle) == 1
+
+
+def test_a_hung_backend_is_cut_off_for_every_deadline(draws):
+    for workload in map(workloads.hung_with_unlike_deadlines, draws):
+        since, end = 2 * workload.timeout + 0.7, workload.trouble[1]
+        assert between(guarded(workload).sent, since, end) < 0.1 * between(plain(workload).sent, since, end)
+
+
 def test_quiet_streams_all_reopen_within_a_second(draws):
     for workload in map(workloads.subscriptions, draws):
         opened = guarded(workload).opened
@@ -117,9 +157,8 @@ def test_a_throttle_lets_go_within_a_second(draws):
         assert not between(guarded(workload, throttle=Throttle()).refused, workload.trouble[1] + 1, 1000)
 
 
-def test_a_throttle_seldom_holds_back_one_tenant_for_anothers_quota(draws):
-    shares = [kept(workloads.bad_tenant(draw, [EXHAUSTED], 10), throttle=Throttle()) for draw in draws]
-    assert fmean(shares) >= 0.95 and min(shares) >= 0.85
+def test_a_throttle_does_not_hold_back_one_tenant_for_anothers_quota(draws):
+    assert min(kept(workloads.bad_tenant(draw, [EXHAUSTED]), throttle=Throttle()) for draw in draws) >= 0.95
 
 
 def test_a_throttle_spares_a_flooded_server(draws):

@@ -46,7 +46,7 @@ def client(rng):
             timeout=1,
             retry=Retry(codes=["UNAVAILABLE"], initial_backoff=0.01, attempt_timeout=rng.choice([None, 0.2])),
             breaker=Breaker(consecutive_failures=rng.choice([3, 10]), slow_call=0.5, open_for=0.1),
-            throttle=Throttle(window=0.5),
+            throttle=Throttle(ratio=2, window=0.5),
             rate_limit=RateLimit(rng.choice([100, 1000])),
             bulkhead=Bulkhead(rng.choice([3, 40, 40]), max_wait=rng.choice([None, 0.1])),
             idempotency_key=rng.random() < 0.5,

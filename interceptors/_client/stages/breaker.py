@@ -19,6 +19,7 @@ from ..attempt import REQUEST_STREAM, Attempt, Stage
 
 _SHEDDING = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH)
 _CLIENTS_REFUSALS = (_wire.BREAKER_OPEN, _wire.THROTTLED)  # from another guard beneath this one
+_HANDLERS_ERRORS = ("INTERNAL", "DATA_LOSS")  # if quick, they cost little and may be one caller's doing
 _ASK_AGAIN = 0.2  # seconds, for a `wait_for_ready` call
 
 
@@ -71,7 +72,9 @@ class BreakerStage(Stage):
     def _ask(self, attempt: Attempt, now: float) -> Refused | float | None:
         circuit, call = self.circuit, attempt.call
         timeout = math.inf if call.at is None else call.at - now
-        if (permit := circuit.admit(timeout, (lambda: attempt.number > 0) if call.shape else None)) is None:
+        # A unary call that waits for a connection stays open on a dead backend too.
+        is_sent = None if call.wait_for_ready and not call.shape else lambda: attempt.number > 0
+        if (permit := circuit.admit(timeout, is_sent, stream=bool(call.shape))) is None:
             if call.wait_for_ready:
                 return _ASK_AGAIN
             why = f"the circuit breaker is open; next probe in {circuit.reopens_in():.1f} s"
@@ -98,17 +101,17 @@ class BreakerStage(Stage):
     def settle(self, attempt: Attempt, permit: Permit | None) -> None:
         if permit is None or (permit is self.circuit.healthy and attempt.code == "OK"):
             return
-        ending = _Ending.ALIVE if attempt.code == "OK" else self._ending(attempt)
+        ending = _Ending.ALIVE if attempt.code == "OK" else self._ending(attempt, permit)
         if ending is _Ending.ALIVE:
             self._judge_good(attempt, permit)
         elif ending is _Ending.SAYS_NOTHING or attempt.error is None or attempt.call.others_answer(attempt):
             self.circuit.release(permit)
         else:
             in_run, timed_out = attempt.code != "UNKNOWN", attempt.code == "DEADLINE_EXCEEDED"
-            failed = Failed(_age(attempt), timed_out, in_run)
+            failed = Failed(_age(attempt), timed_out, in_run, _reach(attempt))
             _report(attempt, self.circuit.failed(permit, attempt.error, failed))
 
-    def _ending(self, attempt: Attempt) -> _Ending:
+    def _ending(self, attempt: Attempt, permit: Permit) -> _Ending:
         """The table of endings in docs/breakers.md."""
         circuit, failure = self.circuit, attempt.failure
         if failure is None or failure.code == "CANCELLED" or _grpcio.is_callers_fault(attempt.error):
@@ -123,12 +126,16 @@ class BreakerStage(Stage):
         stream = attempt.call.shape and circuit.adaptive
         if failure.code == "DEADLINE_EXCEEDED":
             usual = self._latency.quantiles(attempt.call.clock())[1]
-            hurried = attempt.timeout is not None and attempt.timeout < usual
+            # A probe's timeout must count, or callers in a hurry could keep every probe to themselves.
+            hurried = attempt.timeout is not None and attempt.timeout < usual and not permit.probe
             if stream or attempt.latency is not None or hurried or circuit.overloaded():
                 return _Ending.SAYS_NOTHING
         if failure.code not in circuit.failure_codes:
             return _Ending.ALIVE
-        return _Ending.SAYS_NOTHING if stream and _age(attempt) >= STAYS_OPEN else _Ending.FAILED
+        if _age(attempt) >= STAYS_OPEN:
+            return _Ending.SAYS_NOTHING if stream else _Ending.FAILED
+        is_answer = failure.code in _HANDLERS_ERRORS and circuit.adaptive and circuit.policy.codes is None
+        return _Ending.ALIVE if is_answer else _Ending.FAILED
 
     def _judge_good(self, attempt: Attempt, permit: Permit) -> None:
         circuit = self.circuit
@@ -147,6 +154,14 @@ class BreakerStage(Stage):
 
 def _age(attempt: Attempt) -> float:
     return attempt.call.clock() - attempt.sent_at
+
+
+def _reach(attempt: Attempt) -> float:
+    """The time that it had, if it ran out of that. A policy's own cuts are the same for every caller."""
+    stalled = attempt.failure is not None and _wire.IDLE in attempt.failure.trailers
+    if attempt.code != "DEADLINE_EXCEEDED" or attempt.timeout is None or attempt.cut_short or stalled:
+        return math.inf
+    return attempt.timeout
 
 
 def _report(attempt: Attempt, state: str | None) -> None:

@@ -11,7 +11,7 @@ from ..._config.table import Resolved
 from ..._plans.plans import Plan, States
 from ..._policies import hedge
 from ..._policies.breaker import CLOSED
-from ..._policies.retry import RefundableBudget
+from ..._policies.budget import Budget
 from ..._refusals import Refused
 from ..attempt import Attempt, Stage
 
@@ -27,7 +27,7 @@ class HedgeStage(Stage):
         self._hedger = states.get("hedger", name, values["hedge"], lambda: hedge.Hedger(values["hedge"]))
         self._outcomes: Counter[str] = states.get("hedges", name, None, Counter)
         self._circuit = states.each("circuit").get(name)
-        self._retries: RefundableBudget | None = states.each("budget").get(name)
+        self._retries: Budget | None = states.each("budget").get(name)
         self._reserve = 0.0 if self._retries is None else values["retry"].budget.burst / 2
 
     @classmethod

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import random
 from typing import Self
 
-from ... import _wire
+from ... import _grpcio, _wire
 from ..._config.table import Resolved
 from ..._plans.plans import Plan, States
 from ..._policies.throttle import Slice, Throttler
@@ -30,7 +31,9 @@ class ThrottleStage(Stage):
 
     def admit(self, attempt: Attempt, now: float) -> Refused | None:
         if self not in attempt.permits:
-            if (sent_in := self._throttler.admit(attempt.call.priority)) is None:
+            call = attempt.call
+            timeout = math.inf if call.at is None else call.at - now
+            if (sent_in := self._throttler.admit(call.priority, timeout)) is None:
                 return Refused(_wire.THROTTLED, "held back, as the server is refusing most calls")
             attempt.permits[self] = sent_in
         return None
@@ -41,5 +44,9 @@ class ThrottleStage(Stage):
             self._throttler.record(priority, permit, accepted=True)
         elif (failure := attempt.failure) is not None and failure.code != "CANCELLED":
             refusal = failure.refused or failure.downstream
-            overloaded = refusal in _OVERLOAD or failure.code == "RESOURCE_EXHAUSTED"
-            self._throttler.record(priority, permit, accepted=not overloaded, shed=refusal == _wire.SHED)
+            exhausted = failure.code == "RESOURCE_EXHAUSTED" and not _grpcio.is_too_large(attempt.error)
+            overloaded = refusal in _OVERLOAD or exhausted
+            shed, reach = refusal == _wire.SHED, math.inf
+            if refusal == _wire.CANNOT_FINISH and attempt.timeout is not None and not attempt.cut_short:
+                reach = attempt.timeout
+            self._throttler.record(priority, permit, accepted=not overloaded, shed=shed, reach=reach)

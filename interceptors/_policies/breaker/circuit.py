@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import pybreaker
 
 from .. import Clock, Random
+from ..reach import has_more_time
 from . import settings
 from .listeners import Shielded
 from .permit import Permit
@@ -25,16 +26,20 @@ from .rules import Failed, Outage, Thresholds
 CLOSED, OPEN, HALF_OPEN = pybreaker.STATE_CLOSED, pybreaker.STATE_OPEN, pybreaker.STATE_HALF_OPEN
 
 STAYS_OPEN = 0.5
-"""Seconds after which a stream that has not failed counts as answered, since a quiet one sends nothing."""
+"""Seconds after which a stream that has not failed counts as answered, since a quiet one sends nothing.
 
-_OVERLOAD_LASTS = 1.0
+It is also the least time for which a unary probe must stay open to show that quick failures have ended.
+"""
+
+_OVERLOAD_LASTS = 1.0  # seconds after a refusal for overload
 
 _T = TypeVar("_T")
 
 
-class _Stream(NamedTuple):
+class _Watched(NamedTuple):
     admitted: float
     is_sent: Callable[[], bool]
+    stream: bool
 
 
 class Circuit(pybreaker.CircuitBreaker):
@@ -57,9 +62,9 @@ class Circuit(pybreaker.CircuitBreaker):
         self._notifying = threading.Lock()
         self._probes: SteadyProbes | TimedProbes | None = None  # None while closed
         self._openings = 0
-        self._streams: dict[Permit, _Stream] = {}  # that may yet count as having stayed open, earliest first
+        self._watched: dict[Permit, _Watched] = {}  # calls that may yet have stayed open, earliest first
         self._overloaded_until = -math.inf
-        self._shared = Permit(object())  # by all calls of a closed period that need no tracking
+        self._shared = Permit(object(), shared=True)
         self.healthy: Permit | None = None
         """The shared permit, while a call may take it and succeed without telling the breaker. Else None."""
         self.configure(policy)
@@ -69,13 +74,13 @@ class Circuit(pybreaker.CircuitBreaker):
             self.policy = policy
             self.adaptive = not settings.has_thresholds(policy)
             self.failure_codes = settings.failure_codes(policy)
-            self.reset_timeout = policy.open_for
-            self.fail_max = policy.consecutive_failures or policy.min_calls
+            self.reset_timeout = policy.open_for or settings.OPEN_FOR
+            self.fail_max = policy.consecutive_failures or policy.min_calls or settings.MIN_CALLS
             self._reset_counts()
             if isinstance(self._probes, TimedProbes):
                 self._probes.policy = policy
             elif self._probes is not None and settings.has_fixed_wait(policy):
-                self._probes = TimedProbes(policy, self._clock(), self._random, 0)
+                self._probes = TimedProbes(policy, self._clock(), self._random, 0, self._probes.reach)
 
     def after_fork(self) -> None:
         self._lock, self._notifying = threading.RLock(), threading.Lock()
@@ -105,12 +110,14 @@ class Circuit(pybreaker.CircuitBreaker):
     def open(self) -> bool:
         with self._lock:
             self._openings = 0
-            self._open_for_a_time()
+            self._restart()
+            self._open_for_a_time(math.inf)
         self._notify()
         return True
 
     def half_open(self) -> None:
         with self._lock:
+            self._restart()
             self._enter(HALF_OPEN, TimedProbes(self.policy, self._clock(), self._random, None))
         self._notify()
 
@@ -124,21 +131,35 @@ class Circuit(pybreaker.CircuitBreaker):
 
     def _reset_counts(self) -> None:
         self.healthy = None
-        self._rule = Outage() if self.adaptive else Thresholds(self.policy, self._clock())
-        self._streams.clear()
+        self._rule = Outage() if self.adaptive else Thresholds(self.policy)
+        self._watched.clear()
 
-    def _open_for_a_time(self) -> None:
-        self._enter(OPEN, TimedProbes(self.policy, self._clock(), self._random, self._openings))
+    def _restart(self) -> None:
+        """Calls that are in flight, and failures so far, count no more."""
+        self._shared = Permit(object(), shared=True)
+        self._rule.restart()
+
+    def _open(self, now: float) -> None:
+        reach = self._rule.reach
+        if settings.has_fixed_wait(self.policy):
+            self._restart()  # the rule now judges the calls that are out of reach
+            self._open_for_a_time(reach)
+        else:
+            self._shared = Permit(object(), shared=True)
+            self._enter(OPEN, SteadyProbes(now, self._random, reach))
+
+    def _open_for_a_time(self, reach: float) -> None:
+        self._enter(OPEN, TimedProbes(self.policy, self._clock(), self._random, self._openings, reach))
         self._openings += 1
 
     def _close(self) -> None:
         self._openings = 0
-        self._shared = Permit(object())
+        self._restart()
         self._enter(CLOSED, None)
 
     def _enter(self, state: str, probes: SteadyProbes | TimedProbes | None) -> None:
         self._probes, self.healthy = probes, None
-        self._streams.clear()
+        self._watched.clear()
         before = self.current_state
         {OPEN: super().open, HALF_OPEN: super().half_open, CLOSED: super().close}[state]()
         if state != before:
@@ -155,52 +176,65 @@ class Circuit(pybreaker.CircuitBreaker):
 
     # Admission
 
-    def admit(self, timeout: float = math.inf, stream: Callable[[], bool] | None = None) -> Permit | None:
-        """None means that the attempt may not be sent now.
+    def admit(
+        self, timeout: float = math.inf, is_sent: Callable[[], bool] | None = None, *, stream: bool = False
+    ) -> Permit | None:
+        """None means that the attempt may not be sent now. `timeout` is the time that it has.
 
-        `timeout` is the time that it has. A stream gives a function that says whether it has been sent yet.
+        If its staying open would say something, `is_sent` tells whether it has been sent yet.
         """
         permit: Permit | None = self._shared
         if self._probes is not None or self._rule.run:
-            permit = self._admit_while_failing(timeout, stream)
+            with self._lock:
+                now = self._clock()
+                self._credit_open_calls(now)
+                permit = self._admit_while_failing(now, timeout)
+                if is_sent and permit is not None and self._is_worth_watching(permit, stream):
+                    self._watched[permit] = _Watched(now, is_sent, stream)
             self._notify()
         if self._has_listeners and permit is not None:
             for listener in self.listeners:
                 listener.before_call(self, self.admit)
         return permit
 
-    def _admit_while_failing(self, timeout: float, stream: Callable[[], bool] | None) -> Permit | None:
-        with self._lock:
-            now = self._clock()
-            self._credit_open_streams(now)
-            permit: Permit | None
-            if (probes := self._probes) is None:
-                permit = Permit(self._shared.period)
-                self._rule.sent(permit, now)
-            else:
-                permit = probes.admit(now, timeout)
-                if permit is not None and isinstance(probes, TimedProbes) and self.current_state == OPEN:
-                    self._enter(HALF_OPEN, probes)
-            if stream and permit is not None and (permit.probe or self.adaptive):
-                self._streams[permit] = _Stream(now, stream)
-            return permit
+    def _admit_while_failing(self, now: float, timeout: float) -> Permit | None:
+        probes, permit = self._probes, None
+        if probes is None or has_more_time(timeout, probes.reach):
+            self._rule.sent(permit := Permit(self._shared.period), now)
+        else:
+            permit = probes.admit(now, timeout)
+            if permit is not None and isinstance(probes, TimedProbes) and self.current_state == OPEN:
+                self._enter(HALF_OPEN, probes)
+        return permit
 
-    def _credit_open_streams(self, now: float) -> None:
-        while self._streams:
-            permit, stream = next(iter(self._streams.items()))
-            if now < stream.admitted + STAYS_OPEN:
+    def _is_worth_watching(self, permit: Permit, stream: bool) -> bool:
+        if stream:
+            return permit.probe or self.adaptive
+        return permit.period is self._probes and isinstance(self._probes, SteadyProbes)
+
+    def _credit_open_calls(self, now: float) -> None:
+        while self._watched:
+            permit, call = next(iter(self._watched.items()))
+            if now < call.admitted + (STAYS_OPEN if call.stream else max(STAYS_OPEN, self._rule.patience)):
                 return
-            if stream.is_sent():
+            if not call.is_sent():
+                self._watched[permit] = self._watched.pop(permit)._replace(admitted=now)
+            elif call.stream:
                 self._count_success(permit, now)
-            else:
-                self._streams[permit] = self._streams.pop(permit)._replace(admitted=now)
+            else:  # what opened the breaker has ended. If a hang took its place, that must open it anew
+                self._enter(HALF_OPEN, self._probes)
+                self._reset_counts()
+                self._close()
+
+    def _is_current(self, permit: Permit) -> bool:
+        return permit.period is self._probes or permit.period is self._shared.period
 
     def renew(self, permit: Permit) -> bool:
         """Whether an attempt that has waited since it got `permit` may still be sent on it."""
         with self._lock:
-            if permit in self._streams:
-                self._streams[permit] = self._streams.pop(permit)._replace(admitted=self._clock())
-            return permit.period is (self._probes or self._shared.period)
+            if permit in self._watched:
+                self._watched[permit] = self._watched.pop(permit)._replace(admitted=self._clock())
+            return self._is_current(permit)
 
     def reopens_in(self) -> float:
         """Seconds until the next probe is due."""
@@ -219,7 +253,7 @@ class Circuit(pybreaker.CircuitBreaker):
         """Neither failure nor success."""
         if permit is not self._shared:
             with self._lock:
-                self._streams.pop(permit, None)
+                self._watched.pop(permit, None)
                 self._rule.released(permit)
                 if self._probes is not None:
                     self._probes.released(permit, self._clock())
@@ -242,12 +276,12 @@ class Circuit(pybreaker.CircuitBreaker):
 
     def _count_success(self, permit: Permit, now: float) -> bool:
         """False if the call is too old to count. The default rule takes any answer as a sign of life."""
-        self._streams.pop(permit, None)
+        self._watched.pop(permit, None)
         probes = self._probes
-        if probes is None:
-            if not self.adaptive and permit.period is not self._shared.period:
+        if probes is None or (isinstance(probes, TimedProbes) and permit.period is self._shared.period):
+            if not self.adaptive and not self._is_current(permit):
                 return False
-            self._rule.succeeded(now)
+            self._rule.succeeded(permit, now)
             return True
         if isinstance(probes, SteadyProbes):
             self._enter(HALF_OPEN, probes)  # listeners expect this step
@@ -255,31 +289,29 @@ class Circuit(pybreaker.CircuitBreaker):
             return False
         elif not probes.passed(permit):
             return True
-        if self.adaptive:
-            self._rule.succeeded(now)  # it remembers the run, so as to be slower to open again
-        else:
-            self._reset_counts()
+        self._rule.succeeded(permit, now)
         self._close()
         return True
 
     def failed(self, permit: Permit, error: BaseException, failure: Failed) -> str | None:
         with self._lock:
             now = self._clock()
-            self._streams.pop(permit, None)
-            self._credit_open_streams(now)
-            probes = self._probes
+            self._watched.pop(permit, None)
+            self._credit_open_calls(now)
+            self.healthy = None
+            probes, counts, opens = self._probes, self._is_current(permit), False
             if isinstance(probes, SteadyProbes):
                 probes.active_at = now  # callers that were all waiting on a hung backend have not paused
-            replaced = isinstance(probes, TimedProbes) and permit not in probes.running
-            counts = permit.period is (probes or self._shared.period) and not replaced
-            self.healthy = None
-            tripped = counts and self._rule.failed(permit, now, failure)
-            opens = tripped if probes is None else counts and isinstance(probes, TimedProbes)
-            if opens and settings.has_fixed_wait(self.policy):
-                self._open_for_a_time()
-            elif opens:
-                timed_out = failure.took if failure.timed_out else None
-                self._enter(OPEN, SteadyProbes(now, self._random, timed_out))
+                if counts:
+                    self._rule.failed(permit, now, failure)
+                    probes.reach, probes.timed_out = max(probes.reach, self._rule.reach), failure.reach
+            elif probes is not None and permit.period is probes:
+                if opens := (counts := permit in probes.running):
+                    self._open_for_a_time(min(probes.reach, failure.reach))
+            elif opens := counts and self._rule.failed(permit, now, failure):
+                self._open(now)
+            if not counts:
+                self._rule.released(permit)
         for listener in self.listeners if counts else ():
             listener.failure(self, error)
         self._notify()

@@ -2,41 +2,44 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 import threading
+from collections import deque
 from dataclasses import dataclass
 
 from ... import _checks as checks
 from ..._wire import PRIORITIES
 from .. import Clock, Random
-from ..written import DefaultFloat, DefaultInt, KnowsWritten, written
+from ..reach import has_more_time
 from .careful import Careful, Slice
 from .fixed import FixedRatio
 
 __all__ = ["Slice", "Throttle", "Throttler"]
 
-_RATIO, _WINDOW, _MIN_CALLS = DefaultFloat(2), DefaultFloat(2), DefaultInt(10)
+_REACHES_KEPT = 20  # the latest refusals, whose median reach it goes by
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
-class Throttle(KnowsWritten):
-    """With no arguments, holds calls back from an overloaded server for as long as that costs no answers.
+@dataclass(frozen=True, init=False)
+class Throttle:
+    """Holds calls back from an overloaded server for as long as that costs no answers.
 
-    With any argument, sends about `ratio` times as many calls as the server has accepted in the last `window`
-    seconds, whatever that costs.
+    With a `ratio`, sends about that many times as many calls as the server has accepted in the last `window`
+    seconds, whatever that costs. `window` and `min_calls` apply only then.
     """
 
-    ratio: float
+    ratio: float | None
     window: float
     min_calls: int
 
     def __init__(
-        self, ratio: float = _RATIO, window: checks.Duration = _WINDOW, min_calls: int = _MIN_CALLS
+        self, ratio: float | None = None, window: checks.Duration = 2.0, min_calls: int = 10
     ) -> None:
-        self._fill(
-            {"ratio": ratio, "window": window, "min_calls": min_calls},
-            ratio=checks.number("Throttle.ratio", ratio, 1, 100, above=True),
+        checks.freeze(
+            self,
+            ratio=None if ratio is None else checks.number("Throttle.ratio", ratio, 1, 100, above=True),
             window=checks.seconds("Throttle.window", window),
-            min_calls=int(checks.whole("Throttle.min_calls", min_calls, 0)),
+            min_calls=checks.whole("Throttle.min_calls", min_calls, 0),
         )
 
 
@@ -48,17 +51,26 @@ class Throttler:
         self._lock = threading.Lock()
         self._rules = [
             FixedRatio(policy.ratio, policy.window, policy.min_calls, clock(), random)
-            if written(policy)
+            if policy.ratio is not None
             else Careful(clock(), random)
             for _ in PRIORITIES
         ]
+        self._reaches: deque[float] = deque(maxlen=_REACHES_KEPT)
+        self._reach = math.inf
 
-    def admit(self, priority: int) -> Slice | None:
+    def admit(self, priority: int, timeout: float = math.inf) -> Slice | None:
         """None holds the call back. Otherwise the result goes to `record`, with the call's fate."""
+        if has_more_time(timeout, self._reach):
+            return Slice()
         with self._lock:
             return self._rules[priority].admit(self._clock())
 
-    def record(self, priority: int, sent_in: Slice, *, accepted: bool, shed: bool = False) -> None:
+    def record(
+        self, priority: int, sent_in: Slice, *, accepted: bool, shed: bool = False, reach: float = math.inf
+    ) -> None:
         """`shed` is a refusal in which the server said that it is overloaded by all its callers together."""
         with self._lock:
             self._rules[priority].record(self._clock(), sent_in, accepted, shed)
+            if not accepted:
+                self._reaches.append(reach)
+                self._reach = statistics.median_high(self._reaches)

@@ -22,6 +22,7 @@ _FIRST_SLICES = 5  # measured before any call is held back
 _MEASURED_SLICES = 0.1  # the share of the later ones, which is larger until all samples are in
 _SAMPLE_ACCEPTED, _SAMPLE_CALLS = 20, 200  # a sample has either this many accepted calls, or this many in all
 _SAMPLES_KEPT = 4
+_FEWEST_ACCEPTED = 10  # a second. With fewer, but not none, noise would hide what holding back costs
 
 # Holding back may lose this share of the answers, and a few more to cover the noise in measuring.
 _MAY_LOSE = 0.015
@@ -107,4 +108,5 @@ class Careful:
         while len(self._measured) > slices:
             self._measured.popleft()
         self._accepted_share = accepted / sent if sent else 1.0
-        return samples if slices >= _FIRST_SLICES else 0
+        too_few = 0 < accepted < _FEWEST_ACCEPTED * slices * _SLICE and not self._shedding
+        return 0 if slices < _FIRST_SLICES or too_few else samples

@@ -1,4 +1,4 @@
-"""The rule of written settings: a fixed number of calls for each one that the server accepts."""
+"""The rule of a `ratio`: a fixed number of calls for each one that the server accepts."""
 
 from __future__ import annotations
 
