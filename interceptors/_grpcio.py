@@ -28,6 +28,10 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   it counts as cancelled by the server, which is retried only if `Retry.codes` lists CANCELLED.
 - A status that comes with no headers is first reported as empty headers, less than `STATUS_LAG` before it.
   If it takes longer, a stream whose caller has read those headers is not retried.
+- Programs catch a sync call's error by its private class, and read its `_state`, so our own errors have both
+  (`SyncError`). A class that goes is left out.
+- An error keeps its details in `_details` or `_state` (`set_details`). If not, a timeout does not name the
+  policy that set it.
 - A sync server runs each call in a new `contextvars.Context`. If it stopped, a guarded call would still
   replace the deadline that the last one left on its thread.
 - A message that cannot be serialized or parsed, a request over the channel's size limit, a request iterator
@@ -82,7 +86,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import grpc
-from grpc import _server, aio
+from grpc import _channel, _server, aio
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -107,6 +111,35 @@ _CONNECTIVITY = {state.value[0]: state for state in grpc.ChannelConnectivity}
 _FAILED_WRITE = "Internal error from Core"
 _LOCAL_CANCELLATIONS = ("Locally cancelled by application!", "Cancelled upon garbage collection!")
 _CLOSED_CHANNEL = ("Cannot invoke RPC", "Channel is closed")
+
+
+_SYNC_ERRORS = [
+    getattr(_channel, name)
+    for name in ("_InactiveRpcError", "_MultiThreadedRendezvous", "_SingleThreadedRendezvous")
+    if hasattr(_channel, name)
+]
+
+
+class SyncError(*_SYNC_ERRORS, grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[misc,type-arg]
+    """Caught by whatever catches grpcio's own error for a blocking call, a future or a stream."""
+
+    def __del__(self) -> None:
+        """There is no rpc to cancel."""
+
+    def _next(self) -> Any:
+        return next(self)
+
+    @property
+    def _state(self) -> Any:
+        trailers: Any = self.trailing_metadata()
+        return _channel._RPCState((), (), trailers, self.code(), self.details())
+
+
+def set_details(error: Any, details: str) -> None:
+    if hasattr(error, "_details"):
+        error._details = details
+    elif hasattr(error, "_state"):
+        error._state.details = details
 
 
 def direct(wrapper: Any, behavior: object, pool: ThreadPoolExecutor | None) -> None:

@@ -44,6 +44,11 @@ def _own_refusal(error: BaseException) -> Refusal | None:
     if hasattr(error, _NOTE):
         noted: Refusal | None = getattr(error, _NOTE)
         return noted
+    return by_trailers(error)
+
+
+def by_trailers(error: BaseException) -> Refusal | None:
+    """All that is known of an error that no guard has seen."""
     failure = Failure.of(error, None)
     return Refusal(failure.refused, False, failure.may_have_run) if failure and failure.refused else None
 
@@ -77,8 +82,9 @@ class Refused(NamedTuple):
         return f"{method} refused ({self.reason}): {self.why}"
 
     def trailers(self, method: str, metadata: _wire.Pairs = ()) -> tuple[Metadatum, ...]:
-        """`metadata` is the refused call's, on a server. It tells whether an earlier attempt may have run."""
+        """`metadata` is the refused call's, on a server. It tells which attempt this is."""
         marks = _marks(self.reason, method, _wire.follows_an_attempt(metadata))
+        marks += (Metadatum(_wire.REFUSED_FOR, _wire.attempt_name(metadata)),)
         if self.wait is None:
             return marks
         return (*marks, Metadatum(_wire.PUSHBACK, f"{math.ceil(self.wait * 1e3)}"))
@@ -130,24 +136,21 @@ class Failure(NamedTuple):
     """False only for a refusal that no attempt by gRPC itself or by a proxy came before."""
 
     @classmethod
-    def of(cls, error: Any, method: str | None) -> Failure | None:
-        """None for an error that carries no status."""
+    def of(cls, error: Any, method: str | None, sent: _wire.Pairs | None = None) -> Failure | None:
+        """None for an error that carries no status. `sent` is the attempt's metadata, where that is known."""
         if not isinstance(error, grpc.RpcError) or not hasattr(error, "code"):
             return None
         code = error.code()
         if not isinstance(code, grpc.StatusCode):
             return None
         pairs: Any = error.trailing_metadata() if hasattr(error, "trailing_metadata") else None
-        trailers: dict[str, Any] = dict(iter(pairs or ()))
-        refused = _wire.parse_refused(trailers.get(_wire.REFUSED), method)
-        return cls(
-            code.name,
-            refused or _wire.parse_refused(trailers.get(_wire.REFUSED_RETRY), method),
-            _wire.parse_reason(trailers.get(_wire.REFUSED_DOWNSTREAM)),
-            _pushback(trailers),
-            trailers,
-            refused is None,
-        )
+        trailers = _wire.first_values(pairs or ())
+        first = _wire.parse_refused(trailers.get(_wire.REFUSED), method)
+        refused = first or _wire.parse_refused(trailers.get(_wire.REFUSED_RETRY), method)
+        downstream = _wire.parse_reason(trailers.get(_wire.REFUSED_DOWNSTREAM))
+        if refused and sent is not None and not _wire.answers(trailers, sent):  # a handler ran, and copied it
+            first, refused, downstream = None, None, refused
+        return cls(code.name, refused, downstream, _pushback(trailers), trailers, first is None)
 
     @property
     def outage(self) -> bool:

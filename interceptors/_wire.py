@@ -56,7 +56,7 @@ NEVER = -1.0
 
 _FIRST_ATTEMPT = {"grpc-previous-rpc-attempts": "0", "x-envoy-attempt-count": "1"}
 _REASON = re.compile(r"[a-z][a-z0-9_]{0,39}")
-_TAG = re.compile(r"([0-9a-z]{1,32})(?: [0-9]{1,15})?")
+_TAG_ID = re.compile(r"[0-9a-z]{1,32}")
 
 
 def _digits(value: object, most: int) -> int | None:
@@ -104,8 +104,13 @@ def parse_timeout(tag: object) -> float | None:
 def attempt_name(metadata: Pairs) -> str:
     """What `x-refused-for` says of an attempt that has this metadata: its tag's id and its deadline."""
     tag, deadline = value_of(metadata, TAG), value_of(metadata, DEADLINE)
-    tagged = _TAG.fullmatch(tag) if type(tag) is str else None
-    return f"{tagged[1] if tagged else ''}/{deadline if parse_time(deadline) else ''!s}"
+    tagged = _TAG_ID.match(tag) if type(tag) is str else None
+    return f"{tagged[0] if tagged else ''}/{deadline if parse_time(deadline) else ''!s}"
+
+
+def answers(trailers: dict[str, str | bytes], metadata: Pairs) -> bool:
+    """Whether a refusal is of the attempt that has this metadata. One that does not say is believed."""
+    return REFUSED_FOR not in trailers or trailers[REFUSED_FOR] == attempt_name(metadata)
 
 
 def follows_an_attempt(metadata: Pairs) -> bool:

@@ -14,26 +14,27 @@ from .._client.call import ClientCall
 from .._client.outgoing import Method
 from .._client.plan import ClientPlan
 from .._plans.plans import Plans
+from .._policies.skew import Skew
 from . import handle
 from .driver import Calls, Driver
 from .outcomes import Ended, refusing
 
 
 @functools.lru_cache(maxsize=1024)
-def _method(path: str | bytes, shape: int) -> Method:
-    return Method(path, shape, refusing)
+def _method(path: str | bytes, shape: int, skew: Skew) -> Method:
+    return Method(path, shape, refusing, skew=skew)
 
 
 class _Interceptor:
-    def __init__(self, plans: Plans[ClientPlan]) -> None:
+    def __init__(self, plans: Plans[ClientPlan], calls: Calls) -> None:
         self._plans = plans
-        self._calls = Calls()
+        self._calls = calls
 
     async def _begin(
         self, shape: int, continuation: Callable[..., Any], details: Any, request: Any
     ) -> Driver:
         name, timeout, given = details.method, details.timeout, details.metadata or None
-        method = _method(name, shape)
+        method = _method(name, shape, self._calls.skew)
         call = ClientCall(self._plans[name], method, request, timeout, given, details.wait_for_ready)
 
         def send(request: Any, *, timeout: float | None, metadata: Any) -> Any:
@@ -85,4 +86,5 @@ class _StreamStream(_Interceptor, aio.StreamStreamClientInterceptor):
 
 
 def interceptors(plans: Plans[ClientPlan]) -> list[aio.ClientInterceptor]:
-    return [_UnaryUnary(plans), _UnaryStream(plans), _StreamUnary(plans), _StreamStream(plans)]
+    calls = Calls()
+    return [kind(plans, calls) for kind in (_UnaryUnary, _UnaryStream, _StreamUnary, _StreamStream)]

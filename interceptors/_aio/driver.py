@@ -20,6 +20,7 @@ from .. import _grpcio, _threads
 from .. import _log as log
 from .._client.attempt import REQUEST_STREAM, Attempt
 from .._client.call import ClientCall
+from .._policies.skew import Skew
 from .._refusals import Refusal, refusal
 from .idle import send_watched
 from .outcomes import Ended, noted
@@ -33,10 +34,11 @@ _NO_TASKS: frozenset[asyncio.Task[None]] = frozenset()
 
 
 class Calls:
-    """What a channel must know of its calls to close, since grpcio knows only the attempts in flight."""
+    """What a channel's calls share. To close, it needs those that wait, which grpcio does not know."""
 
     def __init__(self) -> None:
         self.closed = False
+        self.skew = Skew()
         self.waiting: set[Driver] = set()
 
 
@@ -62,6 +64,7 @@ class Driver:
     options: dict[str, Any] | None = None  # further arguments of `send`
     status: Ended | None = None  # the server's, where a failed write may replace the rpc's own
     refusal: Refusal | None = None
+    details: str | None = None  # the final error's, if they name a policy, as the rpc's own do not
     _stopping = _has_spawned = False
     _signal: Signal | None = None
     _changed: asyncio.Event | None = None
@@ -99,15 +102,13 @@ class Driver:
     def start(self) -> Attempt | None:
         """Returns the first attempt if it may go at once. The adapter then calls `send` and `follow`."""
         step = self.call.next()
-        if isinstance(step, Attempt):
-            if self.call.shape or self.call.wants_more:
-                self._request = self.call.keep(self._request)
-            return step
         if isinstance(step, BaseException):
             self._give_up(step)
-        else:
-            self._request = self.call.keep(self._request)
-            self._resume()
+            return None
+        self._request = self.call.keep(self._request)
+        if isinstance(step, Attempt):
+            return step
+        self._resume()
         return None
 
     def send(self, attempt: Attempt) -> Any:
@@ -260,6 +261,8 @@ class Driver:
 
     def _give_up(self, error: BaseException) -> None:
         self.refusal, self._stopping = refusal(error), True
+        if self.call.limit and isinstance(error, aio.AioRpcError):
+            self.details = error.details()
         error = noted(error, self.refusal)
         failed = Ended(error) if self._failed is None else self._failed
         if self.call.finished:
@@ -280,6 +283,7 @@ class Driver:
             response = None
         if not self.over:
             trailers = self.call.degraded(response)
+            self.details = self.details if response is None else None
             self._end(failed if response is None else Ended(response=response, trailers=trailers))
 
     def cancel(self) -> bool:

@@ -55,7 +55,8 @@ class _Handle:
         return await (await self._driver.final()).code()
 
     async def details(self) -> Any:
-        return await (await self._driver.final()).details()
+        final = await self._driver.final()
+        return self._driver.details or await final.details()
 
     async def debug_error_string(self) -> Any:
         return await (await self._driver.final()).debug_error_string()
@@ -146,6 +147,8 @@ class _Handle:
         elif attempt is not None:
             driver.failed(attempt, error)
         if rpc is driver.rpc:
+            if driver.details and isinstance(error, aio.AioRpcError):
+                _grpcio.set_details(error, driver.details)
             raise noted(error, driver.refusal)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from grpc import aio
 
-from .._refusals import Refusal, Refused, note
+from .._refusals import Refusal, Refused, by_trailers, note
 
 
 class AioRpcError(aio.AioRpcError):
@@ -23,7 +23,7 @@ def noted(error: BaseException, refused: Refusal | None) -> BaseException:
     """Tells `refusal` what the guard knows. grpcio makes a new error each time that a call is awaited."""
     if isinstance(error, aio.AioRpcError):
         note(error, refused)
-        if type(error) is aio.AioRpcError and refused is not None and (refused.local or refused.may_have_run):
+        if type(error) is aio.AioRpcError and refused != by_trailers(error):
             error.__class__ = AioRpcError
     return error
 

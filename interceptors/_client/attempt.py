@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 from .._config.table import Resolved
 from .._plans.plans import Plan, States
 from .._policies.replicas.replica import Replica
+from .._policies.skew import Skew
 from .._refusals import Failure, Refused
 from .._telemetry.reports import ClientReport
 
@@ -66,8 +68,9 @@ class Attempt:
     depth = 1  # the unary calls that the replica had from us, with this one
     draining = False  # its trailers had the drain mark
     cut_short = False  # its timeout is `Retry.attempt_timeout`, which ends before the deadline
-    sent_wall: float | None = None  # the wall clock when it was sent, if it carries an absolute deadline
-    shift = 0.0  # seconds of clock-skew correction in that deadline
+    skew: Skew | None = None  # of the clock that it went to, if it has a deadline
+    sent_wall = 0.0  # the wall clock when it was sent, likewise
+    shift = math.inf  # seconds of clock-skew correction in its absolute deadline, if it carries one
     wants_headers = False  # a stage sets it to have `heard` called, which costs a task or a thread
     has_headers = False
     error: BaseException | None = None

@@ -11,20 +11,19 @@ import copy
 import math
 import random
 from collections.abc import Callable
-from time import monotonic, time
+from time import monotonic
 from typing import Any
 
 from opentelemetry.context import Context, get_current
 
-from .. import _refusals, _sdks, _wire
+from .. import _grpcio, _refusals, _sdks, _wire
 from .._policies import Clock, Random
 from .._policies.replicas.replica import Replica
-from .._policies.skew import LISTEN_EVERY, Skew
 from .._refusals import Failure, Refusal, Refused
 from .._scope import CURRENT, EMPTY
 from .._telemetry.propagation import with_trace_headers
 from .._telemetry.reports import ClientReport
-from .._wire import DEADLINE, NORMAL
+from .._wire import NORMAL
 from ..deadline import Exceeded
 from . import outgoing
 from .attempt import REQUEST_STREAM, RESPONSE_STREAM, Attempt
@@ -39,7 +38,7 @@ class ClientCall:
     __slots__ = (
         "_due", "_error", "_failure", "_never_ran", "_random", "_retries", "_running", "_scope",
         "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context", "attempts", "began", "clock",
-        "committed", "degrader", "finished", "has_waited", "metadata", "method", "on_wake", "plan",
+        "committed", "degrader", "finished", "has_waited", "limit", "metadata", "method", "on_wake", "plan",
         "priority", "report", "same_replica", "shape", "status", "tried", "wait_for_ready", "wants_more",
     )  # fmt: skip
 
@@ -84,6 +83,7 @@ class ClientCall:
         self.committed = False  # the caller has seen a part of one attempt, so no other may follow
         self._error: BaseException | None = None  # the latest
         self._failure: Failure | None = None
+        self.limit = ""  # the policy's timeout that caused it, if any
         self.status = "CANCELLED"
         self.finished = False
 
@@ -130,7 +130,7 @@ class ClientCall:
 
     def keep(self, request: Any) -> Any:
         """A copy for attempts that are sent later, since a caller may reuse a request that it has passed."""
-        if self.shape == REQUEST_STREAM or not self.plan.enforce:
+        if type(request) is bytes or self.shape == REQUEST_STREAM or not self.plan.enforce:
             return request
         try:
             return copy.deepcopy(request)
@@ -193,6 +193,8 @@ class ClientCall:
         attempt.metadata, attempt.sent_at, self._unsent = self.metadata, now, None
         if at is not None or self.attempts or plan.attempt_timeout or not plan.enforce:
             self._stamp(attempt, now)
+        if attempt.skew is None and plan.enforce:
+            outgoing.add_tag(attempt)
         attempt.number = self.attempts = self.attempts + 1
         self._running.append(attempt)
         if route is not None and attempt.replica is not None:
@@ -255,6 +257,8 @@ class ClientCall:
             attempt.timeout, self._sent_at = self._timeout, now
             if self.has_waited and self._timeout is not None:  # for a replica
                 attempt.timeout = self.time_remaining()
+            if _wire.value_of(attempt.metadata, _wire.DEADLINE) is not None:  # perhaps another call's
+                outgoing.add_tag(attempt)
             return
         cap = plan.attempt_timeout
         if cap is not None and not self.shape and (at is None or now + cap < at):
@@ -266,13 +270,7 @@ class ClientCall:
             if attempt.is_hedge:
                 attempt.metadata = outgoing.as_hedge(attempt.metadata)
         if at is not None:
-            attempt.timeout = remaining = at - now
-            attempt.sent_wall = wall = time()
-            skew = plan.skew if attempt.replica is None else attempt.replica.skew or plan.skew
-            attempt.shift = shift = skew.shift
-            attempt.metadata += ((DEADLINE, str(int((wall + remaining + shift) * 1e6))),)
-            if shift or now >= skew.listen_at:
-                skew.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
+            outgoing.add_deadline(attempt, self.method.skew, at - now, now)
 
     # Reports on an attempt
 
@@ -310,7 +308,7 @@ class ClientCall:
             self.plan.latency.record(took)
         self.status = attempt.code = "OK"
         if trailers:
-            self._read_trailers(attempt, dict(iter(trailers)))
+            self._read_trailers(attempt, _wire.first_values(trailers))
         self._settle(attempt)
         if self.degrader is not None:
             self.degrader.remember(response)
@@ -321,24 +319,45 @@ class ClientCall:
         if attempt.settled:
             return
         attempt.error = error
-        attempt.failure = failure = Failure.of(error, self.method.name)
+        attempt.failure = failure = Failure.of(error, self.method.name, attempt.metadata)
         if self._is_answered() and (attempt.is_hedge or failure is None or failure.outage):
             may_retry = False
         else:
-            self._error, self._failure = error, failure
+            self._error, self._failure, self.limit = error, failure, self._limit_reached(attempt)
         attempt.code = "UNKNOWN" if failure is None else failure.code
         self._never_ran += failure is not None and not failure.may_have_run
+        if attempt.code == "UNAVAILABLE" and attempt.skew is not None:  # another host may answer next
+            attempt.skew.compared = False
         skewed = failure is not None and self._read_trailers(attempt, failure.trailers)
         self._settle(attempt)
         attempt.error = None  # its traceback leads back to the attempt
         self._drop_unsent()
-        if may_retry and not self._running:
-            self._retries = retries = self._retries or Retries(
-                self.plan, self.method.route, self.report, self._random
-            )
+        self._retries = retries = self._retries or Retries(
+            self.plan, self.method.route, self.report, self._random
+        )
+        if self._running:
+            retries.keep_pushback(attempt)
+        elif may_retry:
             delay = retries.delay(attempt, self.attempts, skewed=skewed, committed=self.committed)
             if delay is not None:
                 self._due, self.wants_more, self.has_waited = self.clock() + delay, True, True
+
+    def _limit_reached(self, attempt: Attempt) -> str:
+        """The setting whose timeout the attempt ran into. A server may give up a little before it."""
+        failure, plan = attempt.failure, self.plan
+        if failure is None or failure.code != "DEADLINE_EXCEEDED" or _wire.IDLE in failure.trailers:
+            return ""
+        if not failure.refused and self.clock() - attempt.sent_at < (attempt.timeout or 0) / 2:
+            return ""
+        return (
+            f"Retry.attempt_timeout = {plan.attempt_timeout:g} s" if attempt.cut_short else self._own_limit()
+        )
+
+    def _own_limit(self) -> str:
+        plan = self.plan
+        if self._source != "policy" or not plan.enforce:
+            return ""
+        return f"ClientPolicy.timeout = {plan.stream_timeout if self.shape else plan.timeout:g} s"
 
     def _is_answered(self) -> bool:
         """An attempt that ran beside another gave an error such as NOT_FOUND, which must not be lost."""
@@ -381,13 +400,12 @@ class ClientCall:
         if _wire.DRAINING in trailers:
             attempt.draining = True
         server = _wire.parse_time(trailers.get(_wire.SERVER_TIME))
-        if server is None or (sent := attempt.sent_wall) is None:
+        if server is None or attempt.skew is None:
             return False
-        times = sent, server, sent + self.clock() - attempt.sent_at, attempt.shift
-        if (replica := attempt.replica) is not None:  # the plan's is for replicas that have not told theirs
-            replica.skew = replica.skew or Skew(self.clock)
-            replica.skew.observe(*times)
-        return self.plan.skew.observe(*times)
+        received = attempt.sent_wall + self.clock() - attempt.sent_at
+        attempt.skew.observe(attempt.sent_wall, server, received)
+        self.plan.skew.follow(attempt.sent_wall, server, received)
+        return server - received > attempt.shift
 
     # The end
 
@@ -398,6 +416,7 @@ class ClientCall:
             return self._give_up(local=False)
         self._error = self.method.refusing(refused, self.method.name)
         self._failure = Failure.of(self._error, None)
+        self.limit = self._own_limit() if refused.reason == _wire.EXPIRED else ""
         error = self._give_up(local=True)
         for_good = refused is _CALLER_LEFT or (
             refused.reason == _wire.EXPIRED and self._source == "inherited"
@@ -409,6 +428,8 @@ class ClientCall:
         assert error is not None, "a finished call has no next step"
         self.status = "UNKNOWN" if failure is None else failure.code
         if failure is not None:
+            if self.limit and hasattr(error, "details"):
+                _grpcio.set_details(error, f"{error.details()} (the deadline was set by {self.limit})")
             refused = failure.refused
             _refusals.note(
                 error, Refusal(refused, local, self.attempts > self._never_ran) if refused else None

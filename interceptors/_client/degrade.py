@@ -21,7 +21,7 @@ class Degrader:
 
     @harmless
     def _find_key(self, metadata: Pairs) -> Key | None:
-        return None if self._cache is None else self._cache.key(self._request, dict(iter(metadata)))
+        return None if self._cache is None else self._cache.key(self._request, tuple(metadata))
 
     @harmless
     def remember(self, response: Any) -> None:

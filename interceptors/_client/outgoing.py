@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import os
+import random
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import time
 from typing import Any
 
 from .. import _wire
 from .._grpcio import NO_DEADLINE
+from .._policies.skew import LISTEN_EVERY, NOTICEABLE, Skew
 from .._refusals import Refused
 from .._scope import EMPTY, Scope
+from .attempt import Attempt
 from .plan import ClientPlan
 from .replicas.stage import ReplicaStage
+
+_TAGS = random.Random()  # not the shared one, which programs seed
+_TAG_BITS = 48
+os.register_at_fork(after_in_child=_TAGS.seed)
 
 
 @dataclass(slots=True)
@@ -27,6 +36,8 @@ class Method:
     """The official instrumentation makes a span for each attempt."""
     route: ReplicaStage | None = None
     """On a channel that has replicas to choose from."""
+    skew: Skew = field(default_factory=Skew)
+    """Its channel's, since a guard's channels may lead to different hosts."""
 
     @property
     def name(self) -> str:
@@ -48,18 +59,36 @@ def earliest_deadline(
 
 def own_metadata(plan: ClientPlan, given: Any, scope: Scope, at: float | None) -> tuple[Any, int]:
     """Returns it and the priority. A handler may pass on all it got, including what described that call."""
-    stale = [_wire.ATTEMPT] if plan.enforce else []
+    stale = [_wire.TAG, _wire.ATTEMPT] if plan.enforce else [_wire.TAG]
     if (at is not None or scope is not EMPTY) and plan.enforce:
         stale.append(_wire.DEADLINE)
     pairs = [(key, value) for key, value in given if key not in stale]
     if scope.priority is not None:
         pairs = [pair for pair in pairs if pair[0] != _wire.PRIORITY]
         pairs.append((_wire.PRIORITY, _wire.PRIORITIES[scope.priority]))
-    priority = _wire.NORMAL
-    for key, value in pairs:
-        if key == _wire.PRIORITY and (rank := _wire.parse_priority(value)) is not None:
-            priority = rank
-    return tuple(pairs), priority
+    rank = _wire.parse_priority(_wire.value_of(pairs, _wire.PRIORITY))
+    return tuple(pairs), _wire.NORMAL if rank is None else rank
+
+
+def add_tag(attempt: Attempt, timeout: str = "") -> None:
+    """Names an attempt that has no absolute deadline to be known by, for a refusal to quote."""
+    attempt.metadata += ((_wire.TAG, f"{_TAGS.getrandbits(_TAG_BITS):x}{timeout}"),)
+
+
+def add_deadline(attempt: Attempt, skew: Skew, remaining: float, now: float) -> None:
+    """Adds the absolute deadline if the clocks have been compared, and else asks for the server's time."""
+    if (replica := attempt.replica) is not None:
+        skew = replica.skew = replica.skew or Skew()
+    attempt.timeout, attempt.skew, attempt.sent_wall = remaining, skew, time()
+    if compared := skew.compared:
+        attempt.shift = skew.shift
+        attempt.metadata += (
+            (_wire.DEADLINE, str(int((attempt.sent_wall + remaining + attempt.shift) * 1e6))),
+        )
+    if skew.rough or not compared:
+        add_tag(attempt, f" {int(remaining * 1e6)}")
+    if abs(skew.shift) > NOTICEABLE or now >= skew.listen_at:
+        skew.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
 
 
 def as_hedge(metadata: Any) -> Any:

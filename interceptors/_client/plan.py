@@ -18,6 +18,7 @@ _Stage = TypeVar("_Stage", bound=Stage)
 
 
 def skew_of(states: States) -> Skew:
+    """The figure that the guard reports. Each channel and replica corrects deadlines by its own."""
     return states.get("skew", "", None, lambda: Skew(states.clock))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from .. import _wire
 from .._policies import Random, retry
 from .._refusals import Failure
@@ -26,6 +28,12 @@ class Retries:
         self._random = random
         self._skew_repeats = 0
         self._unsent = False
+        self._not_before = -math.inf  # by the pushback of an attempt that failed while another ran
+
+    def keep_pushback(self, attempt: Attempt) -> None:
+        """The other attempt may yet fail, and the server's word then still holds (gRFC A6)."""
+        if attempt.failure is not None and (wait := attempt.failure.pushback) is not None:
+            self._not_before = math.inf if wait == _wire.NEVER else attempt.call.clock() + wait
 
     def delay(self, attempt: Attempt, sent: int, *, skewed: bool, committed: bool) -> float | None:
         """The seconds until the next attempt, or None if there is none.
@@ -38,8 +46,16 @@ class Retries:
             return None
         if committed or attempt.call.shape == REQUEST_STREAM:
             return self._withhold("stream")
+        held = self._not_before - attempt.call.clock()
+        if held == math.inf:
+            return self._withhold("pushback")
+        if held > 0 and failure.pushback != _wire.NEVER:
+            failure = failure._replace(pushback=max(held, failure.pushback or 0))
         timed_out = failure.refused in (_wire.EXPIRED, _wire.CANNOT_FINISH)
-        if skewed and timed_out and self._skew_repeats < _SKEW_REPEATS and self._safe(attempt, failure):
+        stepped = (
+            skewed and timed_out and held <= 0
+        )  # its clock has jumped, or it is not the server that we met
+        if stepped and self._skew_repeats < _SKEW_REPEATS and self._safe(attempt, failure):
             self._skew_repeats += 1
             attempt.call.same_replica = True
             return 0.0
@@ -75,6 +91,7 @@ class Retries:
         if attempts >= policy.max_attempts:
             return self._withhold("attempts")
         elsewhere = self._route is not None and self._route.goes_elsewhere(attempt, failure)
+        elsewhere = elsewhere and now >= self._not_before
         if at is None and (failure.pushback or 0) > policy.max_backoff and not elsewhere:
             return self._withhold("pushback")
         delay = 0.0 if elsewhere else retry.delay(policy, attempts, failure.pushback, self._random)

@@ -6,16 +6,17 @@ import hashlib
 import inspect
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
 from .. import _checks as checks
+from .._wire import first_values
 from . import Clock
 
-Key: TypeAlias = tuple[Hashable, bytes]
+Key: TypeAlias = tuple[Hashable, Hashable, bytes]
 
 
 @dataclass(frozen=True, init=False)
@@ -80,14 +81,19 @@ class LastGood:
         self._entries: OrderedDict[Key, tuple[float, type[Any], bytes]] = OrderedDict()
         self._bytes = 0
 
-    def key(self, request: Message | bytes, metadata: Mapping[str, str | bytes]) -> Key | None:
-        """None for a caller that `scope` does not know, since all of those would share their answers."""
+    def key(self, request: Message | bytes, metadata: Sequence[tuple[str, str | bytes]]) -> Key | None:
+        """None for a caller that `scope` does not know, since all of those would share their answers.
+
+        Of a repeated key, some backends read the first value and some the last, so both must match.
+        """
         assert self._policy.scope is not None
-        scope = self._policy.scope(metadata)
-        if scope is None:
+        first, last = first_values(metadata), dict(metadata)
+        scope = self._policy.scope(first)
+        by_last = scope if first == last else self._policy.scope(last)
+        if scope is None or by_last is None:
             return None
-        hash(scope)
-        return scope, hashlib.sha256(_serialized(request)).digest()
+        hash((scope, by_last))
+        return scope, by_last, hashlib.sha256(_serialized(request)).digest()
 
     def put(self, key: Key, response: Message | bytes) -> None:
         data = _serialized(response)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from time import monotonic
 
 from . import Clock
 
@@ -19,20 +20,38 @@ def disagree(relative: float, absolute: float) -> bool:
 
 
 class Skew:
-    """The seconds that a client adds to the absolute deadlines it sends to one backend.
+    """The seconds that a client adds to the absolute deadlines that it sends to one channel or replica.
 
-    Too much is harmless, since the relative deadline still holds, and too little fails calls. Servers
-    behind one channel may differ, so the shift rises at once and falls slowly.
+    It sends none until the clocks have been `compared`. Too large a shift is harmless, since the relative
+    deadline still holds, and too small a one fails calls. Servers behind one channel may differ, so the shift
+    rises at once and falls slowly.
     """
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock = monotonic) -> None:
         self._clock = clock
         self._lock = threading.Lock()
         self._changed_at = clock()
+        self._first: tuple[float, float] | None = None  # the first answer's end, and the skew that it proved
         self.shift = self.listen_at = 0.0
+        self.compared = False
+        self.rough = True  # the shift may include the time that it took to connect
 
-    def observe(self, sent: float, server: float, received: float, shift_used: float) -> bool:
-        """Takes three wall-clock times. True if they prove that the deadline was sent too early."""
+    def observe(self, sent: float, server: float, received: float) -> None:
+        """Takes three wall-clock times: an attempt's start, its arrival by the server's clock, its end."""
+        least, most = server - received, server - sent
+        with self._lock:
+            first_heard, proved = self._first = self._first or (received, least)
+            if self.rough and most >= proved:  # as it is if both answers are from one clock
+                agree = least <= 0 and most <= NOTICEABLE
+                self.shift = 0.0 if agree else most
+                self.rough = not agree and sent <= first_heard
+            else:
+                self.rough = False
+            self.compared = True
+        self.follow(sent, server, received)
+
+    def follow(self, sent: float, server: float, received: float) -> None:
+        """Moves the shift only as far as these times prove it wrong."""
         least, most = server - received, server - sent
         with self._lock:
             now = self._clock()
@@ -42,4 +61,3 @@ class Skew:
                 fall = min(_FALL_PER_ANSWER, (now - self._changed_at) * _FALL_PER_SECOND)
                 self.shift = max(most, self.shift - fall)
             self._changed_at = now
-        return least > shift_used

@@ -21,6 +21,7 @@ from .._client.plan import ClientPlan
 from .._client.replicas.pool import Pool
 from .._client.replicas.stage import ReplicaStage
 from .._plans.plans import Plans
+from .._policies.skew import Skew
 from .._telemetry import official
 from .driver import Driver, Send, in_callback, report_failure
 from .handle import Handle
@@ -52,7 +53,7 @@ class _Method:
         self._path = path
         self._inner = make(channel._channel)
         route = None if channel._pool is None else ReplicaStage(channel._pool, make)
-        self._method = Method(path, shape, Ended.refusing, channel._spans_below, route)
+        self._method = Method(path, shape, Ended.refusing, channel._spans_below, route, channel._skew)
 
     def _sender(self, future: bool, options: tuple[Any, ...]) -> Send:
         def send(request: Any, attempt: Attempt) -> Any:
@@ -172,6 +173,7 @@ class Channel(grpc.Channel):
         self._plans = plans
         self._pool = pool
         self._channel = channel
+        self._skew = Skew()
         self._spans_below = official.wraps(channel) or official.wraps_sync_channels()
 
     def unary_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
@@ -229,13 +231,14 @@ class ClientInterceptor(
 ):
     def __init__(self, plans: Plans[ClientPlan]) -> None:
         self._plans = plans
+        self._skew = Skew()
 
     def _drive(
         self, shape: int, continuation: Callable[..., Any], details: Any, request: Any, once: bool = False
     ) -> Driver:
         method = details.method
         timeout, metadata, *options = [getattr(details, name, None) for name in _Fields._fields[1:]]
-        described = Method(method, shape, Ended.refusing, official.wraps_sync_channels())
+        described = Method(method, shape, Ended.refusing, official.wraps_sync_channels(), None, self._skew)
         call = ClientCall(self._plans[method], described, request, timeout, metadata, options[1])
 
         def send(sent: Any, attempt: Attempt) -> Any:

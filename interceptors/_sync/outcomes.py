@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import grpc
 
+from .. import _grpcio
 from .._refusals import Refused
 
 
-class Ended(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]
+class Ended(_grpcio.SyncError):
     """A call that is over. Like grpcio's own, it is at once error, call, future and stream."""
 
     def __init__(
@@ -23,7 +24,7 @@ class Ended(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]
         response: Any = None,
         cause: BaseException | None = None,
     ) -> None:
-        super().__init__(code, details, trailers)
+        grpc.RpcError.__init__(self, code, details, trailers)
         self._code = code
         self._details = details
         self._trailers = trailers
@@ -43,6 +44,8 @@ class Ended(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg]
 
     def __str__(self) -> str:
         return f"<RPC that ended with {self._code}: {self._details}>"
+
+    __repr__ = __str__
 
     def code(self) -> grpc.StatusCode:
         return self._code

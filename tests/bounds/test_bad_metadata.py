@@ -13,12 +13,20 @@ from tests.support.rig import SHAPES, Abort, Code, Rig
 REQUEST_KEYS = (
     "x-request-deadline",
     "x-request-attempt",
+    "x-request-tag",
     "x-request-priority",
     "traceparent",
     "baggage",
     "who",
 )
-TRAILER_KEYS = ("x-refused", "x-refused-downstream", "x-server-time", "grpc-retry-pushback-ms", "x-degraded")
+TRAILER_KEYS = (
+    "x-refused",
+    "x-refused-for",
+    "x-refused-downstream",
+    "x-server-time",
+    "grpc-retry-pushback-ms",
+    "x-degraded",
+)
 
 
 def nonsense(rng):

@@ -21,7 +21,7 @@ def matches(pattern, value):
 
 def test_every_parser_is_tested_here():
     parsers = {name.removeprefix("parse_") for name in vars(_wire) if name.startswith("parse_")}
-    assert parsers == {"time", "attempt", "priority", "pushback", "reason", "refused"}
+    assert parsers == {"time", "timeout", "attempt", "priority", "pushback", "reason", "refused"}
 
 
 @given(ANYTHING | st.text("0123456789 _٣", min_size=16, max_size=16))
@@ -89,8 +89,20 @@ def test_a_refusal_speaks_for_its_own_method_only(reason, method, other, wait):
 
 @given(st.text())
 def test_any_method_name_makes_a_legal_trailer(method):
-    ((_, value),) = Refused("shed", "why").trailers(method)
-    assert matches("[ -~]+", value)
+    assert all(matches("[ -~]+", value) for _, value in Refused("shed", "why").trailers(method))
+
+
+@given(ANYTHING)
+def test_a_tags_timeout_is_microseconds(value):
+    expected = int(value) / 1e6 if matches("[0-9]{1,15}", value) else None
+    assert _wire.parse_timeout(f"a1 {value}" if isinstance(value, str) else value) == expected
+
+
+@given(ANYTHING, ANYTHING)
+@example("a" * 5000, "1" * 5000)
+def test_a_refusal_quotes_little_of_a_callers_text(tag, deadline):
+    name = _wire.attempt_name([(_wire.TAG, tag), (_wire.DEADLINE, deadline)])
+    assert matches("[0-9a-z]{0,32}/([0-9]{16})?", name)
 
 
 @given(st.text() | st.text("0123456789.-e mshdµ٣²", max_size=12))

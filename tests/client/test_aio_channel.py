@@ -268,7 +268,8 @@ def test_an_interceptor_beneath_sees_each_attempt_and_may_answer_by_itself(rig):
                 return await channel.unary_unary(path("UU"))(b"")
 
     assert rig.run(main()) == b"cached"
-    assert seen == [["x-request-deadline"], ["x-request-attempt", "x-request-deadline"]]
+    first, second = seen  # the first answer told the server's time
+    assert first == ["x-request-tag"] and second[:2] == ["x-request-attempt", "x-request-deadline"]
 
 
 def test_generated_stubs_and_channel_state(rig):

@@ -323,7 +323,7 @@ def test_reading_retry_info(trailers, pushback):
 @sync_only
 @each_style
 def test_a_local_refusals_trailers_have_keys_and_values(rig, style, shape):
-    (entry,) = begin(rig, rig.client(rig.server()), style, shape, timeout=0)().error.trailing_metadata()
+    entry, _ = begin(rig, rig.client(rig.server()), style, shape, timeout=0)().error.trailing_metadata()
     assert (entry.key, entry.value) == ("x-refused", f"expired {path(shape)}")
 
 

@@ -21,18 +21,21 @@ def test_a_call_passes_unchanged(rig, shape):
     assert (outcome.code, outcome.messages) == (Code.OK, [b"hello"])
     assert outcome.trailers == {"mine": "1", "mine-bin": b"\0"}
     (visit,) = server.visits
-    sent = [pair for pair in visit.pairs if pair[0] != "user-agent"]
+    sent = [pair for pair in visit.pairs if pair[0] not in ("user-agent", "x-request-tag")]
     assert (sent, visit.remaining) == ([("a", "1"), ("a", "2"), ("b-bin", b"\xff")], None)
 
 
 def test_both_deadlines_are_sent_once(rig, shape):
     server = rig.server()
+    client = rig.client(server)
+    slowest = client.compare_clocks(server, shape)
     before = time.time()
-    assert rig.client(server).call(shape, timeout=100, metadata=header(5000)).code is Code.OK
-    (visit,) = server.visits
+    assert client.call(shape, timeout=100, metadata=header(5000)).code is Code.OK
+    visit = server.visits[-1]
+    assert "x-request-tag" not in visit.metadata  # one entry is all that a healthy call pays for
     (absolute,) = [int(value) / 1e6 for key, value in visit.pairs if key == "x-request-deadline"]
-    assert before + 100 - WAIT < absolute <= time.time() + 100
-    assert 100 - WAIT < visit.remaining <= 100 < visit.native_remaining + WAIT
+    assert before + 100 - WAIT < absolute <= time.time() + 100 + slowest
+    assert 100 - WAIT < visit.remaining <= absolute - before and visit.native_remaining + WAIT > 100
 
 
 def test_a_deadline_and_a_priority_travel_down(rig, shape):
@@ -101,6 +104,7 @@ def test_a_server_policy_ends_a_call_that_has_no_deadline(rig, shape):
     server = rig.server(handler, {f"rig.Service/{shape}": ServerPolicy(timeout=0.03)})
     outcome = rig.client(server).call(shape)
     assert (outcome.code, outcome.messages) == (Code.DEADLINE_EXCEEDED, [])
+    assert "ServerPolicy.timeout = 0.03 s" in outcome.details
 
 
 def test_a_failed_check_is_deadline_exceeded(rig, shape):
@@ -155,3 +159,18 @@ def test_an_escaped_outage_is_not_retried_further_up(rig, shape, service, below,
         1,
     )
     assert "failure 1" not in outcome.details
+
+
+@pytest.mark.parametrize("below", [Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED])
+def test_an_error_in_nested_groups_is_mapped_as_if_it_were_alone(rig, shape, below):
+    onward = rig.client(rig.server(failing(below)))
+
+    def handler(visit):
+        error = onward.call().error
+        if visit.requests == [b"alone"]:
+            raise error
+        raise ExceptionGroup("outer", [ExceptionGroup("inner", [error, error]), ValueError("later")])
+
+    client = rig.client(rig.server(handler))
+    alone, grouped = (client.call(f"rig.Reads/{shape}", request) for request in (b"alone", b"grouped"))
+    assert (grouped.code, grouped.details, grouped.trailers) == (below, alone.details, alone.trailers)

@@ -14,6 +14,7 @@ from interceptors import ClientGuard, ClientPolicy, Fallback, PolicyError, RateL
 from interceptors._policies.fallback import LastGood
 from tests.idempotency.serving import PAY, SERVICE, stub
 from tests.support.components import eventually
+from tests.support.rig import Abort, Code
 
 
 def spare(request, error):
@@ -227,3 +228,22 @@ def test_what_is_kept_is_bounded_and_is_the_latest(puts):
 def test_bad_settings(make, message):
     with pytest.raises(PolicyError, match=message):
         make()
+
+
+def test_a_repeated_key_gets_no_other_callers_answer(rig):
+    down = rig.event()
+
+    def profile(visit):
+        if down.is_set():
+            raise Abort(Code.UNAVAILABLE)
+        return " ".join(value for key, value in visit.pairs if key == "user").encode()
+
+    policy = ClientPolicy(fallback=Fallback(last_good=True, scope=by_user))
+    client = rig.client(rig.server(profile), {"rig.Service/UU": policy})
+
+    def ask(*users):
+        return client.call(metadata=[("user", user) for user in users]).messages
+
+    assert ask("two", "one") == [b"two one"]
+    down.set()
+    assert [ask("one"), ask("two"), ask("one", "two"), ask("two", "one")] == [[], [], [], [b"two one"]]

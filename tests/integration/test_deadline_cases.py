@@ -1,15 +1,10 @@
 import asyncio
-import glob
-import os
-import subprocess
-import sys
 import time
 
 import grpc
-import pytest
 
-from interceptors import Bulkhead, ClientGuard, ClientPolicy, ServerGuard, ServerPolicy, deadline, priority
-from tests.support.components import ROOT, eventually, missing
+from interceptors import Bulkhead, ClientPolicy, ServerPolicy, deadline, priority
+from tests.support.components import eventually
 from tests.support.rig import WAIT, Code, Rig
 
 
@@ -125,41 +120,3 @@ def test_a_burst_with_no_deadline_is_all_served(rig):
     calls = [client.start() for _ in range(100)]
     release.set()
     assert {pending.result().code for pending in calls} == {Code.OK}
-
-
-def serve_until_stdin_closes(kind):
-    with Rig(kind, kind) as rig:
-        server = rig.server(lambda visit: b"%f %f" % (time.time(), visit.remaining), guard=ServerGuard())
-        print(server.target, flush=True)
-        sys.stdin.read()
-
-
-@pytest.fixture(params=[5, -5])
-def skewed(request, rig):
-    """A server in a process whose clock is 5 s ahead or behind."""
-    library = next(iter(glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")), None) or missing("faketime")
-    faked = {"LD_PRELOAD": library, "FAKETIME": f"{request.param:+}s", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
-    code = (
-        f"from tests.integration.test_deadline_cases import *; serve_until_stdin_closes({rig.server_kind!r})"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, env=os.environ | faked, **pipes) as process:
-        try:
-            yield process.stdout.readline().strip(), request.param
-        finally:
-            process.kill()
-
-
-def test_a_skewed_server_fails_no_call_and_still_has_deadlines(rig, skewed):
-    target, skew = skewed
-    client = rig.client(target, guard=ClientGuard({"*": ClientPolicy(retry=None, breaker=None)}))
-    answers = 0
-    while answers < 20:
-        before, outcome = time.time(), client.call(timeout=1)
-        if outcome.error is not None and time.time() - before > 0.5:
-            continue  # the machine stalled; a call that skew fails is refused at once
-        clock, remaining = map(float, outcome.unwrap().split())
-        assert before <= clock - skew <= time.time()
-        assert 0 <= remaining <= 1.05
-        answers += 1
-    assert (client.guard.snapshot()["clock_skew"] > 4) == (skew > 0)

@@ -133,7 +133,8 @@ def signing(rig, server, auth_first):
 def test_the_token_and_the_deadline_both_arrive(any_rig, auth_first, shape):
     server = any_rig.server()
     assert signing(any_rig, server, auth_first).call(shape, timeout=30).messages == [b"ok"]
-    assert {"authorization", "x-request-deadline"} <= server.visits[0].metadata.keys()
+    assert {"authorization", "x-request-tag"} <= server.visits[0].metadata.keys()
+    assert server.visits[0].remaining is not None
 
 
 @either_order

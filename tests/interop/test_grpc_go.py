@@ -38,6 +38,13 @@ def test_a_deadline_passes_from_go_through_a_guarded_service_to_go(any_rig):
     assert go_calls(middle, "-timeout", "30s", "-body", "hello")["response"] == "hello"
     seen = backend.next()
     assert 10 < seen["left"] < middle.visits[0].remaining - 1
+    assert "x-request-deadline" not in seen["metadata"]  # it has not told its time
+
+    told = {"x-server-time": str(int(time.time() * 1e6))}
+    assert onward.call(request=script(99, 5, told), timeout=30).code is Code.NOT_FOUND
+    backend.next()
+    assert go_calls(middle, "-timeout", "30s", "-body", "hello")["response"] == "hello"
+    seen = backend.next()
     (absolute,) = seen["metadata"]["x-request-deadline"]
     assert 10 < int(absolute) / 1e6 - seen["at"] < 28.1
 
@@ -107,11 +114,12 @@ def test_a_go_backend_is_retried_with_one_key_and_one_deadline(any_rig):
     with priority("low"):
         assert any_rig.client(backend, {"*": policy}).call(request=script(2, 14), timeout=30).code is Code.OK
 
-    sent = [seen["metadata"] for seen in backend.stop()]
+    visits = backend.stop()
+    sent = [seen["metadata"] for seen in visits]
     assert [each.get("x-request-attempt") for each in sent] == [None, ["1"], ["2"]]
     assert len({(*each["idempotency-key"], *each["x-request-priority"]) for each in sent}) == 1
     assert sent[0]["x-request-priority"] == ["low"]
-    deadlines = [int(each["x-request-deadline"][0]) / 1e6 for each in sent]
+    deadlines = [seen["at"] + int(seen["metadata"]["x-request-tag"][0].split()[1]) / 1e6 for seen in visits]
     assert max(deadlines) - min(deadlines) < 1
 
 

@@ -6,7 +6,7 @@ from interceptors import Fallback
 from interceptors._policies.fallback import LastGood
 from interceptors.testing import ManualClock
 
-USER = {"user": "a"}
+USER = [("user", "a")]
 
 
 def cache(clock=None, **settings):
@@ -22,11 +22,11 @@ def test_an_answer_is_a_copy_for_the_same_request_and_scope_until_it_is_too_old(
     clock, response = ManualClock(), StringValue(value="3 left")
     clock.advance(100)
     answers = cache(clock)
-    key = answers.key(StringValue(value="shoes"), {"user": "a"})
+    key = answers.key(StringValue(value="shoes"), [("user", "a")])
     answers.put(key, response)
     response.value = "changed"
-    assert answers.get(answers.key(StringValue(value="shoes"), {"user": "b"})) is None
-    assert answers.get(answers.key(StringValue(value="socks"), {"user": "a"})) is None
+    assert answers.get(answers.key(StringValue(value="shoes"), [("user", "b")])) is None
+    assert answers.get(answers.key(StringValue(value="socks"), [("user", "a")])) is None
     clock.advance(60)
     assert answers.get(key) == StringValue(value="3 left")
     clock.advance(0.5)
@@ -57,4 +57,12 @@ def test_the_order_of_a_map_does_not_make_another_request():
 
 def test_a_scope_that_cannot_be_a_key_fails_before_anything_is_kept():
     with pytest.raises(TypeError, match="unhashable"):
-        cache().key(b"", {"user": ["a"]})
+        cache().key(b"", [("user", ["a"])])
+
+
+def test_callers_that_repeat_a_key_share_only_if_both_its_ends_agree():
+    def key(*users, hops=()):
+        return cache().key(b"", [*(("user", user) for user in users), *(("via", hop) for hop in hops)])
+
+    assert len({key("a"), key("b"), key("a", "b"), key("b", "a")}) == 4
+    assert key("a") == key("a", "a") == key("a", hops="xy")

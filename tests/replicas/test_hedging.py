@@ -1,6 +1,7 @@
 """Hedges through real servers, on every way to guard a channel."""
 
 import threading
+import time
 
 import grpc
 import pytest
@@ -23,15 +24,19 @@ def first_hangs(visit):
     return b"hedge" if is_hedge(visit) else visit.ended.wait(WAIT) and b"first"
 
 
-def overlapping(first, hedge, *, hedge_ends_first):
+def overlapping(first, hedge, *, hedge_ends_first, pushback=None):
     """Ends the two attempts of one call in this order, with these codes."""
     visits, both = {}, threading.Barrier(2)
 
     def handler(visit):
+        if visit.number > 2:
+            return b"third"
         visits[is_hedge(visit)] = visit
         both.wait(WAIT)
         if is_hedge(visit) != hedge_ends_first:
             visits[hedge_ends_first].ended.wait(WAIT)
+        elif pushback is not None:
+            raise Abort(Code.UNAVAILABLE, trailers=((_wire.PUSHBACK, pushback),))
         if (code := hedge if is_hedge(visit) else first) is not Code.OK:
             raise Abort(code)
         return b"ok"
@@ -221,3 +226,17 @@ def test_a_blocking_hedged_call_raises_an_error_with_a_status():
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(PolicyError, match=f"Hedge.{next(iter(settings))} must be"):
         Hedge(**settings)
+
+
+@pytest.mark.parametrize("hedge_ends_first", [True, False])
+def test_the_pushback_of_either_attempt_holds_when_the_other_fails(rig, hedge_ends_first):
+    def call(pushback):
+        down = Code.UNAVAILABLE
+        server = rig.server(overlapping(down, down, hedge_ends_first=hedge_ends_first, pushback=pushback))
+        began = time.monotonic()
+        outcome = rig.client(server, HEDGED).call(READ, timeout=WAIT)
+        return outcome.code, len(server.visits), time.monotonic() - began
+
+    assert call("-1")[:2] == (Code.UNAVAILABLE, 2)
+    code, attempts, took = call("400")
+    assert (code, attempts) == (Code.OK, 3) and took >= 0.4

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import contextvars
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -243,6 +244,14 @@ class Client:
 
     def stub(self, method):
         return getattr(self.channel, FACTORIES[method[-2:]])(path(method))
+
+    def compare_clocks(self, server, method="UU"):
+        """Calls until the guard knows the server's clock. Returns the seconds by which it may be out."""
+        began = time.monotonic()
+        eventually(
+            lambda: self.call(method, timeout=WAIT) and "x-request-tag" not in server.visits[-1].metadata
+        )
+        return time.monotonic() - began
 
     def state(self, method="UU"):
         return self.guard.snapshot()["methods"][path(method)[1:]]

@@ -16,7 +16,7 @@ def test_a_detached_call_does_not_forward_the_requests_deadline(rig):
     with deadline.detached():
         outcome = client.call(metadata=(("x-request-deadline", "1700000000000000"), ("a", "b")))
     assert outcome.code is Code.OK
-    assert leaf.visits[0].metadata.keys() == {"a", "user-agent"}
+    assert leaf.visits[0].metadata.keys() == {"a", "user-agent", "x-request-tag"}
 
 
 def test_a_plain_generator_whose_caller_left_returns_its_slot():

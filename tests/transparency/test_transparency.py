@@ -18,7 +18,7 @@ from . import scripts
 from .theatre import Loop, Theatre
 
 SEEDS = range(int(os.environ.get("TRANSPARENCY_SEEDS", "20")))
-DOCUMENTED_KEYS = ("x-request-deadline", "x-server-time")
+DOCUMENTED_KEYS = ("x-request-deadline", "x-request-tag", "x-server-time")
 # In an older grpcio, closing an aio channel can leave a bare call running, and so nothing to compare with.
 CLOSE_CANCELS = tuple(map(int, grpc.__version__.split(".")[:2])) >= (1, 86)
 
