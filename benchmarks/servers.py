@@ -29,8 +29,8 @@ WORKERS, WAIT, BURN = 4, 0.04, 0.02
 
 _POLICIES = {
     BARE: {},
-    BULKHEAD: {"bench.Work": ServerPolicy(bulkhead=Bulkhead(WORKERS))},
-    SHED: {"*": ServerPolicy(shed=Shed())},
+    BULKHEAD: {"bench.Work": ServerPolicy(bulkhead=Bulkhead(WORKERS), trust_priority=True)},
+    SHED: {"*": ServerPolicy(shed=Shed(), trust_priority=True)},
     CAPPED_SHED: {"*": ServerPolicy(shed=Shed(max_limit=WORKERS))},
     RATE_LIMIT: {"*": ServerPolicy(rate_limit=RateLimit(1))},
 }

@@ -6,12 +6,12 @@ from ._config.policy import ClientPolicy, ServerPolicy
 from ._guards import ClientGuard, ServerGuard
 from ._policies.breaker import Breaker
 from ._policies.budget import RetryBudget
-from ._policies.bulkhead import Bulkhead
+from ._policies.compartment.bulkhead import Bulkhead
 from ._policies.fallback import Fallback
 from ._policies.hedge import Hedge
 from ._policies.rate_limit import RateLimit
 from ._policies.retry import Retry
-from ._policies.shed import Shed
+from ._policies.shed.settings import Shed
 from ._policies.throttle import Throttle
 from ._refusals import Refusal, refusal
 from ._scope import priority

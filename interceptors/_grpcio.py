@@ -82,7 +82,7 @@ import inspect
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import grpc
@@ -148,27 +148,49 @@ def direct(wrapper: Any, behavior: object, pool: ThreadPoolExecutor | None) -> N
     wrapper.experimental_non_blocking = getattr(behavior, "experimental_non_blocking", False)
 
 
-def servers_pool() -> ThreadPoolExecutor | None:
+def own_pool(behavior: object) -> ThreadPoolExecutor | None:
+    pool = getattr(behavior, "experimental_thread_pool", None)
+    return pool if isinstance(pool, ThreadPoolExecutor) else None
+
+
+def servers_pool() -> Executor | None:
     """The pool that was given to `grpc.server`. To be asked from an interceptor."""
     frame: Any = sys._getframe()
     while frame is not None and frame.f_globals is not vars(_server):
         frame = frame.f_back
     while frame is not None and "thread_pool" not in frame.f_code.co_varnames:
         frame = frame.f_back
-    pool = frame and frame.f_locals.get("thread_pool")
-    return pool if isinstance(pool, ThreadPoolExecutor) else None
+    pool: Executor | None = frame and frame.f_locals.get("thread_pool")
+    return pool
 
 
-def pool_size(pool: ThreadPoolExecutor | None) -> int:
-    return getattr(pool, "_max_workers", 32)
+def _held(holder: object, kind: str) -> Any:
+    """The field of this type. The fields of a compiled class have no names."""
+    return next((each for each in gc.get_referents(holder) if type(each).__name__ == kind), None)
+
+
+def aio_call(task: asyncio.Task[Any]) -> tuple[Any, Executor | None] | None:
+    """For an aio server's interceptor: a context that tells the deadline and the peer, and the pool."""
+    state = next(
+        (found for each in gc.get_referents(task.get_coro()) if (found := _held(each, "RPCState"))), None
+    )
+    try:
+        context = grpc._cython.cygrpc._ServicerContext(state, None, None, None) if state else None  # type: ignore[attr-defined]
+    except (AttributeError, TypeError):
+        context = None
+    if context is None:
+        return None
+    pools = (each for each in gc.get_referents(_held(state, "AioServer")) if hasattr(each, "submit"))
+    return context, next(pools, None)
 
 
 class SyncCall:
     """A sync server's call that no worker has taken, and which so has no context."""
 
-    __slots__ = ("_event", "_state")
+    __slots__ = ("_event", "_state", "is_wrapped")
 
-    def __init__(self, event: Any, state: Any) -> None:
+    def __init__(self, event: Any, state: Any, is_wrapped: bool) -> None:
+        self.is_wrapped = is_wrapped  # by an outer interceptor
         self._event = event
         self._state = state
 
@@ -196,12 +218,12 @@ class SyncCall:
 
 
 def sync_call(arguments: tuple[Any, ...], ours: type) -> SyncCall | None:
-    """From the arguments of `submit`. None if an outer interceptor wraps our handler, and must see it."""
-    if len(arguments) < 4 or type(arguments[3]) is not ours or not _KNOWS_STATE:
+    """From the arguments of `submit`. `ours` is the class of our handler."""
+    if len(arguments) < 4 or not _KNOWS_STATE:
         return None
     _, event, state = arguments[:3]
     known = isinstance(state, _server._RPCState) and hasattr(event, "call_details") and hasattr(event, "call")
-    return SyncCall(event, state) if known else None
+    return SyncCall(event, state, type(arguments[3]) is not ours) if known else None
 
 
 def end_call(context: Any, code: grpc.StatusCode, details: str, trailers: Any) -> None:
@@ -238,8 +260,7 @@ def fix_status(context: Any, code: grpc.StatusCode, details: str, with_trailers:
 
 def async_context(plain: object) -> Any:
     """The context beneath that of an aio server's plain `def` handler, or None."""
-    held = gc.get_referents(plain)  # the fields of a compiled class have no names
-    return next((each for each in held if type(each).__name__ == "_ServicerContext"), None)
+    return _held(plain, "_ServicerContext")
 
 
 def headers_sent(context: Any) -> bool:

@@ -31,13 +31,13 @@ from ._config.policy import ClientPolicy, Policy, ServerPolicy
 from ._config.table import Table
 from ._log import LOGGER
 from ._plans.plans import Plan, Plans, States
-from ._plans.server import ServerPlan
 from ._policies import Clock
+from ._server.plan import ServerPlan
 from ._sync import client as sync_client
 from ._sync import drain as sync_drain
 from ._sync import server as sync_server
 from ._sync import spread as sync_spread
-from ._sync.routes import DispatchingExecutor
+from ._sync.admitting import DispatchingExecutor
 from ._telemetry.providers import Telemetry
 
 _Policy = TypeVar("_Policy", bound=Policy)

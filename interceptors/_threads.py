@@ -54,8 +54,7 @@ class Workers:
     """Runs jobs on up to `most` threads; further jobs wait their turn.
 
     While those threads are all stuck, it adds more, up to `if_stuck` in all. A mere burst adds none.
-    Running jobs finish before the interpreter exits, unless `daemon` is set. If it `serves` calls,
-    the exit waits until it has no job left, and whoever hands it calls must heed `EXIT.refusing`.
+    Running jobs finish before the interpreter exits, unless `daemon` is set. A new thread runs `set_up`.
     """
 
     def __init__(
@@ -65,11 +64,11 @@ class Workers:
         *,
         if_stuck: int = 0,
         daemon: bool = False,
-        serves: bool = False,
+        set_up: Job | None = None,
     ) -> None:
         self._name = name
         self._run: Callable[[Job], None] = _run if daemon else functools.partial(_run, EXIT.run)
-        self._busy = EXIT.serving if serves else set()
+        self._set_up = set_up
         self._most = most
         self._if_stuck = if_stuck
         self.reset()
@@ -86,7 +85,6 @@ class Workers:
         with self._lock:
             if self._idle:
                 inbox = self._idle.pop()  # the latest to rest, so that spare threads get to expire
-                self._busy.add(inbox)
                 inbox.put(job)
                 return
             if full := self._threads >= self._most:
@@ -118,17 +116,17 @@ class Workers:
 
     def _start(self, job: Job) -> None:
         inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        self._busy.add(inbox)
         inbox.put(job)
         try:
             start(self._name, functools.partial(self._work, inbox))
         except RuntimeError:  # out of threads: the job waits for one of those we have
             with self._lock:
                 self._threads -= 1
-                self._busy.discard(inbox)
                 self._backlog.append(job)
 
     def _work(self, inbox: queue.SimpleQueue[Job]) -> None:
+        if self._set_up is not None:
+            _run(self._set_up)
         while True:
             try:
                 self._run(inbox.get(timeout=_IDLE_LIFE))
@@ -143,7 +141,6 @@ class Workers:
                 if self._backlog:
                     inbox.put(self._backlog.popleft())
                 else:
-                    self._busy.discard(inbox)
                     self._idle.append(inbox)
 
 

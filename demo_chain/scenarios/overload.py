@@ -10,6 +10,7 @@ from ..plan import CAPACITY, DEADLINE, WORKERS, Guarded, Plain, Plan
 from .base import Scenario, Trouble
 
 _BULKHEAD = Guarded(inbound={"demo.Inventory": ServerPolicy(bulkhead=Bulkhead(WORKERS, max_queue=8))})
+_TRUST = {"*": ServerPolicy(trust_priority=True)}
 _GOODPUT = GOODPUT._replace(capacity=CAPACITY)
 
 
@@ -116,14 +117,19 @@ class Priorities(Scenario):
     title = "Critical calls first"
     story = (
         "C gets three times what it can serve. A fifth of the requests are critical and the rest low. "
-        "The client says so once; A and B pass it on, and C refuses the lowest first."
+        "The client says so once; A and B trust it and pass it on, and C refuses the lowest first."
     )
     aim = "at least 99% of the critical calls answered in time"
     traffic = (
         Traffic(0, 2.25, 0.6 * CAPACITY, label="critical", priority="critical"),
         Traffic(0, 2.25, 2.4 * CAPACITY, label="low", priority="low"),
     )
-    on = Plan(Guarded(), Guarded(), Guarded(), _BULKHEAD)
+    on = Plan(
+        Guarded(),
+        Guarded(inbound=_TRUST),
+        Guarded(inbound=_TRUST),
+        Guarded(inbound={**_TRUST, **_BULKHEAD.inbound}),
+    )
     _critical = _answered("Critical calls answered in time", "critical")
     _low = _answered("Low calls answered in time", "low")
     figures = (_critical, _low, WASTED, REACHED_C)

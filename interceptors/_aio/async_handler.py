@@ -12,16 +12,12 @@ from typing import Any
 
 import grpc
 
-from .. import _shared_limit, _threads
-from .._server.admission import Admission
 from .._server.call import ServerCall
 from ..deadline import Exceeded
 from . import serving
 from .contexts import AsyncContext, WatchedContext, WritingContext
 from .stream import AioStream, AsyncRequests
-from .waiting import Signal
 
-_REDIS = _threads.Workers("guard-redis", most=16, daemon=True)
 _END = object()
 _CLOSING: set[asyncio.Future[None]] = set()  # a loop holds its tasks weakly
 
@@ -37,19 +33,19 @@ class AsyncHandler:
 
     async def unary(self, request: Any, native: Any, kind: type[AsyncContext] = AsyncContext) -> Any:
         call = self.call
-        scope = call.read_deadline(native.time_remaining())
+        call.read_deadline(native.time_remaining())
         context = self._open_stream(native, kind) if call.streams else kind(native, call)
         call.intake.calls.add(call)
         try:
-            if call.admission is not None and call.refused is None:
-                await self._admit(call.admission, native)
+            if call.plan.stages and self._must_wait(native):
+                await serving.wait(call)
             if call.start() is not None:
                 await serving.refuse(call, context)
-            call.enter_scope(scope)
+            call.enter_scope()
             if call.streams:
                 request = self._watch_stream(request)
             try:
-                if call.source == "server_policy" or call.admission is not None:
+                if call.source == "server_policy" or call.plan.sheds:
                     response = await self._watched(call.behavior(request, context))
                 else:
                     response = await call.behavior(request, context)
@@ -61,7 +57,7 @@ class AsyncHandler:
                 await self._end(context, None)
             return response
         finally:
-            if not call.finished or call.admission is not None:
+            if not call.finished or call.permits:
                 self._leave()
 
     async def writer(self, request: Any, native: Any) -> Any:
@@ -69,20 +65,20 @@ class AsyncHandler:
 
     async def generator(self, request: Any, native: Any) -> AsyncIterator[Any]:
         call = self.call
-        scope = call.read_deadline(native.time_remaining())
+        call.read_deadline(native.time_remaining())
         context = self._open_stream(native, AsyncContext)
         call.intake.calls.add(call)
         if (task := asyncio.current_task()) is not None:
             task.add_done_callback(self._task_done)
-        if call.admission is not None and call.refused is None:
-            await self._admit(call.admission, native)
+        if call.plan.stages and self._must_wait(native):
+            await serving.wait(call)
         if call.start() is not None:
             await serving.refuse(call, context)
-        call.enter_scope(scope)
+        call.enter_scope()
         try:
             self._responses = responses = call.behavior(self._watch_stream(request), context)
             stream = None if call.plan.idle_timeout is None else call.stream
-            watched = call.capped or call.plan.reviews is not None
+            watched = call.capped or call.plan.sheds
             try:
                 async for response in self._each_watched(responses) if watched else responses:
                     if not call.has_answered:
@@ -149,34 +145,15 @@ class AsyncHandler:
         closing.add_done_callback(_CLOSING.discard)
         closing.add_done_callback(self._leave)
 
-    async def _admit(self, admission: Admission, native: Any) -> None:
-        admission.check_rate(native.peer)
-        if admission.needs_shared_rate():
-            await self._ask_redis(admission)
-        if self.call.plan.gate is not None:
-            await serving.wait_for_slot(admission, self.call.at)
-
-    async def _ask_redis(self, admission: Admission) -> None:
-        patience = 2 * _shared_limit.TIMEOUT
-        signal, verdicts, until = Signal(), [], monotonic() + patience
-
-        def ask() -> None:
-            if monotonic() < until:
-                verdicts.append(admission.shared_rate())
-                signal.set()
-
-        _REDIS.run(ask)
-        await signal.wait(patience)
-        if verdicts:
-            admission.refused = verdicts[0]
-        elif (shared := self.call.plan.shared) is not None:
-            shared.failed(TimeoutError(f"no answer in {patience} s"))
+    def _must_wait(self, native: Any) -> bool:
+        self.call.peer = native.peer
+        return self.call.advance() is not None
 
     async def _watched(self, step: Awaitable[Any]) -> Any:
         """Awaits the handler's next step, within the policy's timeout, and times it for `Shed`."""
         call = self.call
-        if call.admission is not None and call.plan.reviews is not None and not call.has_answered:
-            step = _timed(step, call.admission)
+        if call.plan.sheds and not call.has_answered:
+            step = _timed(step, call)
         if not call.capped or call.at is None:
             return await step
         limit = asyncio.timeout(call.at - monotonic())
@@ -212,9 +189,9 @@ class AsyncHandler:
             if call.started is None:
                 call.dropped()
             call.finish("CANCELLED")
-        if call.admission is not None and (pause := call.admission.pause(call.intake)) is not None:
-            serving.sit_out(pause)
         call.release()
+        if call.pause is not None:
+            serving.sit_out(call)
 
 
 def _variables_of_task() -> Context | None:
@@ -225,7 +202,7 @@ def _variables_of_task() -> Context | None:
 
 
 @types.coroutine
-def _timed(awaitable: Awaitable[Any], admission: Admission) -> Generator[Any, Any, Any]:
+def _timed(awaitable: Awaitable[Any], call: ServerCall) -> Generator[Any, Any, Any]:
     """Like `await`, but adds up the time for which the awaitable holds the loop, computing or blocked."""
     steps = awaitable.__await__()
     resume: Any = steps.send
@@ -238,7 +215,7 @@ def _timed(awaitable: Awaitable[Any], admission: Admission) -> Generator[Any, An
             return end.value
         finally:
             value = None  # an exception would otherwise hold this frame, and the frame it
-            admission.burnt += monotonic() - began
+            call.interpreter_seconds += monotonic() - began
         try:
             resume, value = steps.send, (yield waits_for)
         except BaseException as error:

@@ -139,7 +139,7 @@ class Driver:
         if self.call.shape and not attempt.settled:
             if attempt.wants_headers:
                 self._spawn(self._listen(attempt, rpc))
-            if self.call.plan.gate is not None:  # a loop that shuts down cancels the task, and frees the slot
+            if self.call.plan.compartment:  # a loop that shuts down cancels the task, and frees the slot
                 self._spawn(self.final())
         if self.call.wants_more and not self.over:  # most calls end first, and a timer costs less than a task
             self._hedge_timer = self._loop.call_later(self.call.due_in(), self._resume)

@@ -9,13 +9,13 @@ import inspect
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from time import thread_time
 from typing import Any
 
 import grpc
 
 from .. import _grpcio, _threads
+from .._private import executors
 from .._server.call import ServerCall
 from .._server.stream import Requests
 from . import serving
@@ -24,7 +24,6 @@ from .stream import AioStream
 
 _CLOSERS = _threads.Workers("guard-closers", most=1000)  # they run the `finally` blocks of handlers
 _END = object()
-_LOOP_PATIENCE = 60.0  # a loop that has been stopped must not keep a thread for ever
 
 
 class PlainHandler:
@@ -41,6 +40,20 @@ class PlainHandler:
         self._task = task = asyncio.current_task()
         if task is not None:
             task.add_done_callback(self._task_done)
+
+    async def admit(self) -> None:
+        """Waits on the loop, so that a waiting call holds no thread."""
+        call, found = self.call, self._task and _grpcio.aio_call(self._task)
+        if found is not None:
+            context, pool = found
+            call.read_deadline(context.time_remaining())
+            call.peer = context.peer
+            if call.plan.sheds and (pool := pool or executors.default_executor(self._loop)) is not None:
+                call.threads = call.plan.threads_of(pool)
+                call.later = None if self._takes_a_stream else self._loop.call_later
+        call.unread = not self._takes_a_stream
+        if call.advance() is not None:
+            await serving.wait(call)
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
         self._task = None
@@ -72,12 +85,12 @@ class PlainHandler:
             self._leave()
 
     def parse(self, deserializer: Callable[[bytes], Any] | None, data: bytes) -> Any:
-        assert self.call.admission is not None
-        self.call.admission.got_request()
+        self.call.got_request()
         return data if deserializer is None else deserializer(data)
 
     async def refuser(self, request: Any, native: Any) -> None:
-        self.call.read_deadline(native.time_remaining())
+        if not self.call.has_read_deadline:
+            self.call.read_deadline(native.time_remaining())
         self.call.start()
         await serving.refuse(self.call, AsyncContext(native, self.call))
 
@@ -151,28 +164,15 @@ class PlainHandler:
         self._loop.call_soon_threadsafe(stream.watch)
         return Requests(stream, request) if self._takes_a_stream else request
 
-    def _peer(self, context: Any) -> str:
-        """grpcio frees the call once its task has ended, and `peer` then crashes the process."""
-        answer: Future[str] = Future()
-
-        def ask() -> None:
-            answer.set_result("" if self._task is None or self._task.done() else context.peer())
-
-        self._loop.call_soon_threadsafe(ask)
-        return answer.result(_LOOP_PATIENCE)
-
     def _begin(self, context: PlainContext) -> bool:
-        call, admission = self.call, self.call.admission
-        scope = call.read_deadline(context.time_remaining())
-        if admission is not None and call.refused is None:
-            admission.check_rate(lambda: self._peer(context))
-            if admission.needs_shared_rate():
-                admission.refused = admission.shared_rate()
-            if not call.streams:  # grpcio may take each step of a stream on another thread
-                admission.measure_cpu(thread_time)
+        call = self.call
+        if not call.has_read_deadline:
+            call.read_deadline(context.time_remaining())
+        if call.permits and not call.streams:  # grpcio may take each step of a stream on another thread
+            call.measure_cpu(thread_time)
         if call.start() is not None:
             return False
-        call.enter_scope(scope)
+        call.enter_scope()
         return True
 
     def _refusal(self) -> tuple[grpc.StatusCode, str]:
@@ -183,8 +183,7 @@ class PlainHandler:
     def _leave(self) -> None:
         call = self.call
         call.finish("CANCELLED")
-        pause = call.admission.pause(call.intake) if call.admission else None
         call.release()
-        if pause is not None:
+        if call.pause is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(serving.sit_out, pause)
+                self._loop.call_soon_threadsafe(serving.sit_out, call)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,13 +12,12 @@ import grpc
 
 from .. import _grpcio
 from .._plans.plans import Plans
-from .._plans.server import ServerPlan
 from .._refusals import Refused
-from .._server import turnaway
+from .._server.admission import precheck
 from .._server.call import ServerCall
 from .._server.handlers import behavior_of, with_behavior
 from .._server.intake import Intake
-from . import serving
+from .._server.plan import ServerPlan
 from .async_handler import AsyncHandler
 from .plain_handler import PlainHandler
 
@@ -51,8 +49,8 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         method, behavior = handler_call_details.method, behavior_of(handler)
         metadata = handler_call_details.invocation_metadata or ()
         plan = self._plans[method]
-        may_turn_away = plan.limited and not self._intake.draining
-        if may_turn_away and _grpcio.is_outermost() and (refused := turnaway.refusal(plan, metadata)):
+        may_turn_away = plan.stages and not self._intake.draining
+        if may_turn_away and _grpcio.is_outermost() and (refused := precheck(plan, metadata)):
             self._intake.arrived += 1
             return _refusing(refused, method, metadata)
         streams = bool(handler.request_streaming or handler.response_streaming)
@@ -65,20 +63,14 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         return await self._plain(handler, call)
 
     async def _plain(self, handler: Any, call: ServerCall) -> Any:
-        """Waits here, on the loop, so that a waiting call holds no thread."""
-        plain, admission, plan = PlainHandler(call, handler), call.admission, call.plan
-        if admission is not None:
-            at = call.likely_deadline()
-            if at is None or at > monotonic():  # an expired call uses no token
-                admission.check_rate()
-            admission.blind = True
-            await serving.wait_for_slot(admission, at, unread=True)
-            if admission.refused is not None and plan.enforce:
+        plain, plan = PlainHandler(call, handler), call.plan
+        if plan.stages:
+            await plain.admit()
+            if call.refused is not None and plan.enforce:
                 return with_behavior(handler, plain.refuser)
-        if plan.gate is None or not plan.enforce:
+        if plan.compartment is None or not plan.enforce:
             self._intake.pooled = call.pooled = self._intake.pooled + 1
         guarded = with_behavior(handler, plain.generator if handler.response_streaming else plain.unary)
-        if plan.reviews is not None and not call.streams:
-            # Not the handler's start, which also waits for a thread.
+        if plan.sheds and call.unread:  # the handler's start also waits for a thread
             return guarded._replace(request_deserializer=partial(plain.parse, handler.request_deserializer))
         return guarded

@@ -7,21 +7,22 @@ from time import monotonic
 from typing import Any
 
 from .._server import answers
-from .._server.admission import Admission
 from .._server.call import ServerCall
-from .._server.intake import Pause
+from .._server.pause import Pause
 from .contexts import AsyncContext, PlainContext
 from .waiting import Signal
 
 _TURNS = 8  # more than a call takes from gRPC to the interceptors
 
 
-async def wait_for_slot(admission: Admission, at: float | None, *, unread: bool = False) -> None:
-    signal = Signal()
-    if (patience := admission.enter(at, signal.set, unread=unread)) is not None:
-        await signal.wait(patience)
-        admission.stop_waiting()
-        admission.after_waiting()
+async def wait(call: ServerCall) -> None:
+    """For a call whose `advance` has told it to wait. Returns when it has passed its stages or is refused."""
+    while True:
+        signal = Signal()
+        call.on_wake = signal.set
+        if (seconds := call.advance()) is None:
+            return
+        await signal.wait(seconds)
 
 
 async def refuse(call: ServerCall, context: AsyncContext) -> None:
@@ -54,17 +55,19 @@ def raised(
     return status
 
 
-def sit_out(pause: Pause) -> None:
-    """Sees a pause to its end, on the running loop.
+def sit_out(call: ServerCall) -> None:
+    """Sees the pause that a call's release has begun to its end, on the running loop.
 
     It counts turns of the loop. A timer is no shorter than a millisecond on an idle loop, and on a busy one
     is due before a call has had the turns that it needs to come in.
     """
-    _turn(pause, _TURNS, monotonic() + Pause.TICK)
+    pause, call.pause = call.pause, None
+    if pause is not None:
+        _turn(pause, _TURNS, monotonic() + Pause.TICK)
 
 
 def _turn(pause: Pause, turns: int, until: float) -> None:
     if turns > 0 or monotonic() < until:
         asyncio.get_running_loop().call_soon(_turn, pause, turns - 1, until)
     elif not pause.caught_up():
-        sit_out(pause)
+        _turn(pause, _TURNS, monotonic() + Pause.TICK)

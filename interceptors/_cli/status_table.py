@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .._policies.shed import NO_LIMIT
+from .._policies.compartment.limiter import NO_LIMIT
 from .text import duration, printable, table
 
 _TEXT_COLUMNS = ("METHOD", "BREAKER", "REFUSED", "WOULD REFUSE", "HEDGES", "REPLICA", "STATE")

@@ -50,7 +50,7 @@ class ClientPlan(Plan):
             self.last_good = states.get("last_good", name, fallback, lambda: LastGood(fallback, clock))
 
         self.stages = tuple(stage for kind in STAGES if (stage := kind.of(self, resolved, states)))
-        self.queues = self.gate is not None or self.buckets is not None
+        self.queues = self.compartment is not None or self.buckets is not None
 
     def stage(self, kind: type[_Stage]) -> _Stage | None:
         return next((stage for stage in self.stages if isinstance(stage, kind)), None)

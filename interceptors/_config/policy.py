@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 
 from .. import _checks as checks
 from .._policies.breaker import Breaker
-from .._policies.bulkhead import Bulkhead
+from .._policies.compartment.bulkhead import Bulkhead
 from .._policies.fallback import Fallback
 from .._policies.hedge import Hedge
 from .._policies.rate_limit import RateLimit
 from .._policies.retry import Retry
-from .._policies.shed import Shed
+from .._policies.shed.settings import Shed
 from .._policies.throttle import Throttle
 
 
@@ -84,7 +84,7 @@ class ServerPolicy(Policy):
         "absolute_deadline": (_switch, True),
         "max_clock_skew": (checks.seconds, 60.0),
         "idempotent": (_switch, False),
-        "trust_priority": (_switch, True),
+        "trust_priority": (_switch, False),
         "rate_limit": (partial(checks.optional, kind=RateLimit), None),
         "shed": (partial(checks.optional, kind=Shed), None),
         "bulkhead": (partial(checks.optional, kind=Bulkhead), None),

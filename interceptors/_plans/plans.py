@@ -12,15 +12,16 @@ from .. import _log as log
 from .._config import protos
 from .._config.table import EVERYTHING, Resolved, Table
 from .._policies import Clock
-from .._policies.gate import Gate
+from .._policies.compartment.bulkhead import Bulkhead
+from .._policies.compartment.limiter import NO_LIMIT, Limiter
+from .._policies.compartment.slots import Compartment
 from .._policies.latency import Latency
-from .._policies.queue import Ticket
 from .._policies.rate_limit import Buckets
 from .._policies.traffic import Traffic
 from .._refusals import Refused
 from .._telemetry.providers import Telemetry
 from .._telemetry.reports import Report
-from .._wire import SHED
+from .._wire import BULKHEAD_FULL
 
 MAX_METHODS = 2000
 _LONGEST_NAME = 256
@@ -82,29 +83,31 @@ class Plan:
             key = resolved.keys["rate_limit"]
             self.buckets = states.get("buckets", key, limit, lambda: Buckets(limit, states.clock))
 
-        self.gate: Gate | None = None
-        self.compartment = name if resolved.own("bulkhead") or resolved.own("shed") else resolved.service
-        if values["bulkhead"] is not None or values.get("shed") is not None:
-            self.gate = states.get("gate", self.compartment, None, lambda: self._new_gate(states))
-            self.gate.configure(values["bulkhead"], values.get("shed"))
+        self.compartment: Compartment | None = None
+        self.compartment_name = name if resolved.own("bulkhead") or resolved.own("shed") else resolved.service
 
     @classmethod
     def prepare(cls, table: Table, states: States) -> None:
         """Makes, before any call, the parts whose making can fail."""
 
-    def _new_gate(self, states: States) -> Gate:
-        return Gate(states.clock)
-
-    def full(self, gate: Gate, ticket: Ticket | None = None) -> Refused:
-        reason, lane = gate.reason(ticket), None if ticket is None else ticket.lane
-        if lane is not None and reason == SHED and gate.running < gate.limit:
-            limit = "" if lane.limit is None else f" (limit {lane.slots})"
-            return Refused(reason, f"{lane.running} of its calls running{limit}, {lane.queue.size} waiting")
-        why = (
-            f"{gate.running} of {gate.limit} slots of {self.compartment} in use, {gate.waiting} calls waiting"
+    def join_compartment(
+        self, states: States, bulkhead: Bulkhead | None, limiter: Limiter | None = None
+    ) -> Compartment:
+        """For the stage that gives out the method's slots. The default `limiter` is the bulkhead's."""
+        name = self.compartment_name
+        lock = states.get("lock", "", None, threading.Lock) if self.telemetry.side == "server" else None
+        self.compartment = states.get("compartment", name, None, lambda: Compartment(states.clock, lock))
+        most = NO_LIMIT if bulkhead is None else bulkhead.max_concurrent
+        self.compartment.configure(
+            limiter or states.get("limiter", name, most, lambda: Limiter(most)), bulkhead
         )
-        if gate.bulkhead is not None and gate.bulkhead.max_share is not None:
-            why += f", and each {gate.bulkhead.per} may take {gate.bulkhead.max_share:.0%}"
+        return self.compartment
+
+    def full(self, compartment: Compartment, reason: str = BULKHEAD_FULL) -> Refused:
+        slots, bulkhead = f"{compartment.running} of {compartment.limiter.most} slots", compartment.bulkhead
+        why = f"{slots} of {self.compartment_name} in use, {compartment.waiting.size} calls waiting"
+        if bulkhead is not None and bulkhead.max_share is not None:
+            why += f", and each {bulkhead.per} may take {bulkhead.max_share:.0%}"
         return Refused(reason, why)
 
     def over_rate(self, buckets: Buckets, wait: float) -> Refused:
@@ -117,12 +120,12 @@ class Plan:
         if report is not None:
             report.refused(refused.reason)
         side, verb = self.telemetry.side, "refused" if self.enforce else "would have refused"
-        topic = (self.telemetry.log_owner, self.compartment, refused.reason)
+        topic = (self.telemetry.log_owner, self.compartment_name, refused.reason)
         log.sparingly(topic, logging.INFO, "The %s %s %r (%s): %s", side, verb, self.name, *refused[:2])
 
     def reports(self, refused: Refused) -> bool:
         """Whether this refusal will reach an SDK or a log handler."""
-        topic = (self.telemetry.log_owner, self.compartment, refused.reason)
+        topic = (self.telemetry.log_owner, self.compartment_name, refused.reason)
         return self.telemetry.on or log.due(topic, logging.INFO)
 
     def snapshot(self) -> dict[str, Any]:
@@ -171,9 +174,10 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
             before = self._by_name
             self._by_name = {name: self._kind(table.resolve(name), states) for name in before}
             # Calls that wait under a limit that is gone may run. If it only moved, they keep waiting.
-            needed = {before[name].gate for name, plan in self._by_name.items() if plan.gate is not None}
-            for gate in set(self.states.each("gate").values()) - needed - set(states.each("gate").values()):
-                gate.configure(None, None)
+            needed = {before[name].compartment for name, plan in self._by_name.items() if plan.compartment}
+            needed.update(states.each("compartment").values())
+            for compartment in set(self.states.each("compartment").values()) - needed:
+                compartment.configure(Limiter(NO_LIMIT), None)
             states.forget_unused()
             self.table, self.states, self._keys_reported = table, states, False
             self.clear()
@@ -211,7 +215,7 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
 
     def snapshot(self) -> dict[str, Any]:
         return {
-            "compartments": {name: gate.snapshot() for name, gate in self.states.each("gate").items()},
+            "compartments": {name: each.snapshot() for name, each in self.states.each("compartment").items()},
             "methods": {name: plan.snapshot() for name, plan in self._by_name.copy().items()},
             "unknown_keys": self.unknown_keys(),
         }

@@ -1,167 +1,190 @@
-"""One inbound call's way through its limits. It owns the slot. Each step leaves its verdict in `refused`."""
+"""The contract of a server's policies, and the one place that takes a call through them."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, time
+from typing import Any, Self
 
 from .. import _wire
-from .._plans.server import ServerPlan
-from .._policies.lane import ANSWER_TIME
-from .._policies.queue import Place, Ticket
-from .._policies.shedder import LONG_BURN
+from .._config.table import Resolved, Table
+from .._plans.plans import Plan, States
+from .._policies.compartment.threads import Threads
 from .._refusals import Refused
-from .intake import Intake, Pause
+from .._wire import DEADLINE, NORMAL, PRIORITY
+from .intake import Intake
+from .pause import Pause
+
+
+class Stage:
+    """A server policy's part in each call. One object serves all calls of a method, on any thread.
+
+    No method may block. A stage that wants to hear more of a call puts a permit, which may be any object, in
+    `call.permits[self]`. Each permit is settled exactly once, and nothing is heard after that.
+    """
+
+    always_waits = False
+    """Its waits are short and end in its verdict, so a call with `enforce=False` makes them too."""
+
+    @classmethod
+    def prepare(cls, table: Table, states: States) -> None:
+        """Raises `PolicyError`, before any call, for settings that cannot work in this process."""
+
+    @classmethod
+    def of(cls, plan: Plan, resolved: Resolved, states: States) -> Self | None:
+        """The stage for a method, or None if the policy is off. State from `states` outlives an update."""
+        raise NotImplementedError
+
+    def precheck(self, metadata: _wire.Pairs, rank: int) -> Refused | None:
+        """What `admit` would say, if that is sure to be a refusal. It saves work, and must take nothing."""
+        return None
+
+    def admit(self, call: Admission, now: float) -> Refused | float | None:
+        """None lets the call go on. A number makes it wait that many seconds, or until `call.wake`.
+
+        A wait may end early, and the stage is then asked again. With `enforce=False` the call does not wait,
+        and the stage is asked again when the handler has ended.
+        """
+        raise NotImplementedError
+
+    def got_request(self, call: Admission, permit: Any) -> None:
+        """The request of a call that was admitted `unread` has come."""
+
+    def starting(self, call: Admission, permit: Any, now: float) -> Refused | None:
+        """The last word before the handler."""
+        return None
+
+    def answered(self, call: Admission, permit: Any, *, late: bool, cut: bool) -> None:
+        """The handler has given its first answer, good or bad, or has been `cut` off by its deadline."""
+
+    def settle(self, call: Admission, permit: Any) -> None:
+        """The handler has ended, or will not run."""
+
+
+class StagedPlan(Plan):
+    stages: tuple[Stage, ...]
+    trust_priority: bool
+
+    def rank_of(self, claim: object) -> int:
+        """The priority of a call that asks for `claim`. Any caller may lower its own."""
+        rank = _wire.parse_priority(claim)
+        return NORMAL if rank is None or (rank < NORMAL and not self.trust_priority) else rank
+
+
+def precheck(plan: StagedPlan, metadata: _wire.Pairs) -> Refused | None:
+    """Refuses a call at first sight, and counts that. None leaves the call to `Admission`.
+
+    Under a large overload nearly every call is refused, and what that costs decides the goodput. So such a
+    call gets no object of its own. One that needs a report takes the ordinary way, to the same answer.
+    """
+    if not plan.enforce or plan.telemetry.on:
+        return None
+    rank = None
+    for key, value in metadata:
+        if key == PRIORITY and rank is None:
+            rank = plan.rank_of(value)
+        elif key == DEADLINE and (_wire.parse_time(value) or 0) <= time():
+            return None  # it is to hear that it expired, and the server's time
+    for stage in plan.stages:
+        if (refused := stage.precheck(metadata, NORMAL if rank is None else rank)) is not None:
+            if plan.reports(refused):
+                return None
+            plan.count(refused, None)
+            if plan.traffic is not None:
+                plan.traffic.turned_away(_wire.STATUS_OF[refused.reason])
+            return refused
+    return None
 
 
 class Admission:
+    """A call as its stages see it. It owns their permits. Defaults on the class save setting them."""
+
+    plan: StagedPlan
+    intake: Intake
+    metadata: _wire.Pairs
+    streams: bool
+    arrived: float
+    rank = NORMAL  # its priority here
+    at: float | None = None  # the deadline, on the monotonic clock
     refused: Refused | None = None
-    ticket: Ticket | None = None
-    threaded = False  # on a sync server
-    blind = False  # it waits where gRPC does not tell its deadline, so `Shed` goes by the last call's
-    burnt = 0.0  # seconds for which the handler held the interpreter or the event loop
-    cpu_clock: Callable[[], float] | None = None  # where an adapter has `burnt` read off a clock
-    _rated = False
-    _hopeless_at = math.inf
+    permits: dict[Stage, Any]
 
-    def __init__(
-        self, plan: ServerPlan, metadata: _wire.Pairs, rank: int, arrived: float, *, streams: bool
-    ) -> None:
-        self._plan = plan
-        self._metadata = metadata
-        self._rank = rank
-        self._arrived = arrived
-        self._streams = streams
+    # From the adapter
+    peer: Callable[[], str] | None = None  # to be asked only in `admit`
+    on_wake: Callable[[], object] | None = None  # ends its wait
+    unread = False  # it is admitted before its request has come
+    threads: Threads | None = None  # of the executor that is to run it, if that is the program's
+    later: Callable[[float, Callable[[], object]], object] | None = (
+        None  # a timer, if it reads with no thread
+    )
+    interpreter_seconds = 0.0  # for which the handler has held the interpreter or the event loop
+    cpu_clock: Callable[[], float] | None = None  # if set, its reading is to be added to those
 
-    # Rate limits
+    # For the adapter
+    pause: Pause | None = None  # to sit out after `release`
 
-    def check_rate(self, peer: Callable[[], str] | None = None) -> None:
-        """The local limit. One for each peer is put off until a call of this method can tell the `peer`."""
-        buckets = self._plan.buckets
-        if buckets is None or self._rated or self.refused is not None:
-            return
-        per = buckets.policy.per
-        if per != "peer":
-            self._rate_key: object = per and _wire.value_of(self._metadata, per)
-        elif peer is None:
-            return
-        else:
-            address = str(peer())  # such as ipv4:10.0.0.1:5000
-            self._rate_key = address.rpartition(":")[0] if address.startswith("ipv") else address
-        self._rated = True
-        taken, wait = buckets.take(self._rate_key)
-        if not taken:
-            self.refused = self._plan.over_rate(buckets, wait)
+    _passed = 0  # stages
+    _unanswered: tuple[Stage, ...] = ()  # those for which an observed call did not wait
 
-    def needs_shared_rate(self) -> bool:
-        shared = self._plan.shared
-        return shared is not None and self._rated and self.refused is None and shared.worth_asking()
+    def advance(self) -> float | None:
+        """Takes the call through its stages. None means that it has passed them all, or is `refused`.
 
-    def shared_rate(self) -> Refused | None:
-        """Blocks while it asks Redis."""
-        plan = self._plan
-        assert plan.shared is not None and plan.buckets is not None
-        wait = plan.shared.take(self._rate_key)
-        return None if wait is None else plan.over_rate(plan.buckets, wait)
-
-    # The slot
-
-    def enter(self, at: float | None, wake: Callable[[], object], *, unread: bool = False) -> float | None:
-        """Asks for a slot. A number means: wait that long at most for `wake`, then call `stop_waiting`.
-
-        If the call's request is still `unread`, `got_request` is due when it comes.
+        A number means: wait that long or until `on_wake`, and ask again. An adapter that sets `on_wake` only
+        once it is told to wait must ask again at once.
         """
-        plan, gate = self._plan, self._plan.gate
-        if gate is None or self.refused is not None:
-            return None
-        now, rank = monotonic(), self._rank
-        if plan.ceilings is not None:
-            self.refused = plan.ceilings.refusal(rank, now, idle=not gate.running)
-            if self.refused is not None:
-                return None
-        per = gate.bulkhead and gate.bulkhead.per
-        key = hash(_wire.value_of(self._metadata, per)) if per else None
-        self.ticket = ticket = Ticket(rank, key, wake if plan.enforce else _nothing)
-        ticket.method = plan.name
-        if plan.reviews is not None:
-            ticket.streams, ticket.unread = self._streams, unread
-            ticket.threaded = self.threaded
-            ticket.timeout = at - now if at is not None else plan.last_timeout if self.blind else math.inf
-        place = gate.enter(ticket)
-        if place is Place.REFUSED:
-            self.refused = plan.full(gate, ticket)
-        if place is not Place.WAITING:
-            return None
-        if plan.reviews is not None:
-            plan.reviews.start()
-        if not plan.enforce:
-            return None
-        if at is not None and ticket.lane is not None:
-            self._hopeless_at = now + gate.useful_wait(ticket)
-        elif at is not None:
-            self._hopeless_at = at - max(ANSWER_TIME, plan.latency.needed(now, at - self._arrived))
-        return max(0.0, min(gate.max_wait(rank), self._hopeless_at - now))
-
-    def stop_waiting(self) -> bool:
-        """The wait has run out. True if this ended it; otherwise `wake` has been or is being called."""
-        plan = self._plan
-        assert plan.gate is not None and self.ticket is not None
-        if not plan.gate.give_up(self.ticket):
-            return False
-        if monotonic() >= self._hopeless_at - 0.001:
-            waited = (monotonic() - self._arrived) * 1000
-            why = f"after {waited:.0f} ms in the queue of {plan.compartment}, too little time is left"
-            self.refused = Refused(_wire.CANNOT_FINISH, why)
-        return True
-
-    def after_waiting(self) -> None:
-        self.refused = self.refused or self.pushed_out()
-
-    def pushed_out(self) -> Refused | None:
-        if self.ticket is None or self.ticket.place is not Place.REFUSED:
-            return None
-        assert self._plan.gate is not None
-        return self._plan.full(self._plan.gate, self.ticket)
-
-    def keeps_others_waiting(self) -> bool:
-        """Under a bulkhead. `Shed` tries every call that has a chance, until its queue stands."""
-        gate, ticket = self._plan.gate, self.ticket
-        return (
-            gate is not None and ticket is not None and ticket.waited and not ticket.lane and gate.waiting > 0
-        )
-
-    def got_request(self) -> None:
-        if self.ticket is not None and self.ticket.unread and self._plan.gate is not None:
-            self._plan.gate.got_request(self.ticket)
-
-    def answered(self, *, late: bool, cut: bool = False) -> None:
-        if self.ticket is not None and self._plan.gate is not None:
-            if self.cpu_clock is not None:
-                self.burnt += self.cpu_clock()
-            self._plan.gate.answered(self.ticket, late=late, cut=cut, burnt=self.burnt)
-
-    def measure_cpu(self, clock: Callable[[], float]) -> None:
-        """Counts the time on `clock` from now to the first answer as `burnt`."""
-        self.cpu_clock, self.burnt = clock, -clock()
-
-    def pause(self, intake: Intake) -> Pause | None:
-        """To be asked before `release`. The adapter must see a pause to its end."""
-        gate, timed = self._plan.gate, self.ticket is not None and self.ticket.timed
-        if (
-            timed
-            and self.burnt > LONG_BURN
-            and gate is not None
-            and gate.interpreter_full
-            and self._plan.enforce
-        ):
-            return Pause(intake, gate, self.burnt)
+        stages, now = self.plan.stages, monotonic()
+        while self._passed < len(stages) and self.refused is None:
+            stage = stages[self._passed]
+            verdict = stage.admit(self, now)
+            if isinstance(verdict, Refused):
+                self.refused = verdict
+            elif verdict is not None:
+                if self.plan.enforce or stage.always_waits:
+                    return verdict
+                self._unanswered += (stage,)
+            self._passed += 1
+        self.peer = self.on_wake = None
         return None
 
+    def wake(self) -> None:
+        """Any thread may call it."""
+        if (on_wake := self.on_wake) is not None:
+            on_wake()
+
+    def got_request(self) -> None:
+        for stage, permit in tuple(self.permits.items()):
+            stage.got_request(self, permit)
+
+    def measure_cpu(self, clock: Callable[[], float]) -> None:
+        """Counts the time on `clock`, from now to the first answer, as `interpreter_seconds`."""
+        self.cpu_clock, self.interpreter_seconds = clock, -clock()
+
+    def cannot_finish(self, now: float) -> Refused | None:
+        """For a call that keeps others waiting: it is refused if it has too little time left."""
+        if (at := self.at) is None or at - now >= (
+            needed := self.plan.latency.needed(now, at - self.arrived)
+        ):
+            return None
+        why = f"{(at - now) * 1000:.0f} ms left, {needed * 1000:.0f} ms needed, and other calls are waiting"
+        return Refused(_wire.CANNOT_FINISH, why)
+
+    def _last_word(self, now: float) -> Refused | None:
+        for stage, permit in tuple(self.permits.items()):
+            if (refused := stage.starting(self, permit, now)) is not None:
+                return refused
+        return None
+
+    def _tell_answered(self, *, late: bool, cut: bool) -> None:
+        for stage, permit in tuple(self.permits.items()):
+            stage.answered(self, permit, late=late, cut=cut)
+
+    def _refused_in_hindsight(self) -> Refused | None:
+        verdicts = (stage.admit(self, monotonic()) for stage in self._unanswered if stage in self.permits)
+        return next((verdict for verdict in verdicts if isinstance(verdict, Refused)), None)
+
     def release(self) -> None:
-        if self.ticket is not None and self._plan.gate is not None:
-            self._plan.gate.leave(self.ticket)
-
-
-def _nothing() -> None:
-    pass
+        """Settles every permit. Safe to call twice, and on two threads."""
+        self.peer = self.on_wake = None
+        for stage in reversed(self.plan.stages):
+            if (permit := self.permits.pop(stage, self)) is not self:
+                stage.settle(self, permit)

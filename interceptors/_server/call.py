@@ -1,11 +1,10 @@
 """One inbound call, from its arrival to its end. An adapter runs the handler, and reports each step here.
 
-The steps are `read_deadline`, the `admission` if there are limits, `start`, `answered` and `finish`.
+The steps are `read_deadline`, `advance` if it has stages, `start`, `answered`, `finish` and `release`.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from time import monotonic, time
 from typing import Any
@@ -14,32 +13,39 @@ from opentelemetry import context as otel
 
 from .. import _wire
 from .._grpcio import NO_DEADLINE
-from .._plans.server import ServerPlan
-from .._policies.lane import ANSWER_TIME
+from .._policies.compartment.queue import ANSWER_TIME
 from .._refusals import Refused
 from .._scope import CURRENT, Scope
+from .._telemetry import limits
 from .._telemetry.propagation import remote_context
 from .._telemetry.reports import ServerReport
-from .._wire import DEADLINE, NORMAL, PRIORITY, TAG
+from .._wire import DEADLINE, PRIORITY, TAG
 from ..deadline import Exceeded
 from .admission import Admission
 from .deadlines import callers_time_left, relative_time_left, set_by_policy
 from .intake import Intake
+from .plan import ServerPlan
 from .stream import Stream
 
+_PROMPT = 0.005  # a call that gets a worker this soon is always tried, which keeps its latency known
+_IGNORED_CLAIM = (
+    "A caller of %r asked for priority %r, which counts as normal. To heed callers that you trust, set "
+    "ServerPolicy(trust_priority=True)"
+)
 
-class ServerCall:
+
+class ServerCall(Admission):
+    plan: ServerPlan
     # Defaults live on the class, so that the common call sets few of them.
     header: str | bytes | None = None  # the absolute deadline, as it came
     timeout: float | None = None  # the relative one, from a caller that has yet to learn our clock
-    priority: int | None = None
+    priority: int | None = None  # to pass on
     traced = False
-    at: float | None = None  # the deadline, on the monotonic clock
-    source = "relative"
+    source = "relative"  # of the deadline
+    callers_at: float | None = None  # gRPC's own deadline
+    has_read_deadline = sent_deadline = ignored_deadline = False
     server_time: float | None = None  # to tell a caller whose clock disagrees with ours
-    admission: Admission | None = None
     pooled: int | None = None  # its number among the calls that wait for the server's own pool
-    refused: Refused | None = None
     started: float | None = None
     has_answered = False
     was_heard = False  # a stream gave a message while its caller was there
@@ -67,6 +73,7 @@ class ServerCall:
         self.intake = intake
         self.behavior = behavior
         self.streams = streams
+        self.permits = {}
         intake.arrived += 1
         telemetry = plan.telemetry
         if now >= telemetry.look_at:
@@ -77,15 +84,17 @@ class ServerCall:
             elif key == TAG and " " in str(value) and plan.absolute and self.timeout is None:
                 self.timeout, self.server_time = _wire.parse_timeout(value), time()
             elif key == PRIORITY:
-                self.priority = _wire.parse_priority(value) if plan.trust_priority else NORMAL
+                self._read_priority(value)
             elif key in telemetry.trace_keys:
                 self.traced = True
-        if plan.limited:
-            self.admission = Admission(plan, metadata, self.rank, now, streams=streams)
 
-    @property
-    def rank(self) -> int:
-        return NORMAL if self.priority is None else self.priority
+    def _read_priority(self, claim: str | bytes) -> None:
+        plan = self.plan
+        if self.priority is None:
+            self.priority = self.rank = plan.rank_of(claim)
+            if claim in _wire.PRIORITIES[: self.rank] and PRIORITY not in plan.ignored_claims:
+                plan.ignored_claims.add(PRIORITY)
+                limits.warn(object(), _IGNORED_CLAIM, plan.name, claim)
 
     # What outgoing calls ask of it
 
@@ -98,47 +107,31 @@ class ServerCall:
 
     # The deadline
 
-    def read_deadline(self, relative: float | None) -> Scope:
+    def read_deadline(self, relative: float | None) -> None:
         """Settles the deadline, given gRPC's own time left, and refuses the call if that has passed."""
-        plan, now = self.plan, monotonic()
+        plan, now, self.has_read_deadline = self.plan, monotonic(), True
         if relative is not None and relative > NO_DEADLINE:
             relative = None
-        if relative is not None and self.timeout is not None:
-            relative = relative_time_left(relative, self.arrived + self.timeout - now)
-        left, ignored = relative, False
+        if relative is not None:
+            self.callers_at = now + relative
+            if self.timeout is not None:
+                relative = relative_time_left(relative, self.arrived + self.timeout - now)
+        left = relative
         if self.header is not None:
-            left, self.source, ignored, skewed = callers_time_left(plan, relative, self.header)
+            left, self.source, self.ignored_deadline, skewed = callers_time_left(plan, relative, self.header)
             if skewed:
                 self.server_time = time() - (now - self.arrived)
-            if ignored:
+            if self.ignored_deadline:
                 plan.counts["ignored_deadlines"] += 1
-        sent = left is not None
+        self.sent_deadline = left is not None
         cap = plan.stream_timeout if self.streams else plan.timeout
         if cap is not None and (left is None or self.arrived + cap - now < left):
             left, self.source = self.arrived + cap - now, "server_policy"
         if left is not None:
             self.at = now + left
-        if self.admission is not None and self.admission.blind:
-            plan.last_timeout = math.inf if self.at is None else self.at - self.arrived
-        if plan.telemetry.on:
-            self._begin_report(sent=sent, ignored=ignored)
-        if left is not None and left <= 0:
-            why = f"the {self.source} deadline passed {-left * 1e3:.0f} ms ago"
-            self.refused = Refused(_wire.EXPIRED, why)
-        if plan.enforce:
-            return Scope(self.at, self.source, self.priority, self, self)
-        return Scope(None if relative is None else now + relative, "relative", self.priority, None, self)
-
-    def likely_deadline(self, relative: float | None = None) -> float | None:
-        """For a call that has no context yet, whose `relative` time left may be unknown. Reports nothing."""
-        if self.timeout is not None:
-            relative = relative_time_left(relative, self.arrived + self.timeout - monotonic())
-        plan, left = self.plan, relative
-        if self.header is not None:
-            left = callers_time_left(plan, relative, self.header)[0]
-        at = None if left is None else monotonic() + left
-        cap = plan.stream_timeout if self.streams else plan.timeout
-        return self.arrived + cap if cap is not None and (at is None or self.arrived + cap < at) else at
+            if left <= 0 and self.refused is None:
+                why = f"the {self.source} deadline passed {-left * 1e3:.0f} ms ago"
+                self.refused = Refused(_wire.EXPIRED, why)
 
     @property
     def capped(self) -> bool:
@@ -149,25 +142,24 @@ class ServerCall:
         if self.capped and self.at is not None and monotonic() > self.at:
             raise Exceeded
 
-    def _begin_report(self, *, sent: bool, ignored: bool) -> None:
+    def _begin_report(self) -> None:
         self.report = report = ServerReport(self.plan.telemetry, self.plan.name, self.plan.enforce)
         report.begin(self.metadata, self.behavior, self.arrived)
         left = None if self.at is None else self.at - self.arrived
         attempt = _wire.parse_attempt(_wire.value_of(self.metadata, _wire.ATTEMPT))
-        report.arrived(left, self.source, self.rank, attempt, sent=sent)
-        if ignored:
+        report.arrived(left, self.source, self.rank, attempt, sent=self.sent_deadline)
+        if self.ignored_deadline:
             report.ignored_deadline()
 
     # The handler
 
     def start(self) -> Refused | None:
         """The last look before the handler. Returns the refusal to answer with, if any."""
-        now, plan, at = monotonic(), self.plan, self.at
-        if self.admission is not None and self.refused is None:
-            self.refused = self.admission.refused
-        # A call that went straight to a worker is always tried, which keeps the latency estimate fresh.
-        if at is not None and now - self.arrived > 0.005 and self.refused is None:
-            self.refused = self._too_late(now, at)
+        now, plan = monotonic(), self.plan
+        if plan.telemetry.on and self.report is None:
+            self._begin_report()
+        if self.refused is None and now - self.arrived > _PROMPT:
+            self.refused = self._too_late(now)
         if self.report is not None:
             self.report.waited(now - self.arrived)
         if self.refused is not None:
@@ -185,23 +177,22 @@ class ServerCall:
             plan.traffic.started(self.behavior)
         return None
 
-    def _too_late(self, now: float, at: float) -> Refused | None:
-        if now >= at:
-            return Refused(_wire.EXPIRED, f"the deadline passed {(now - at) * 1000:.0f} ms ago")
-        latency = self.plan.latency
-        if self.admission is not None and self.admission.ticket is not None and self.plan.enforce:
-            crowded = self.admission.keeps_others_waiting()
-        else:
-            others = self.pooled is not None and self.intake.pooled > self.pooled
-            crowded = others and now - self.arrived > latency.quantiles(now)[0] / 4
-        if not crowded or at - now >= (needed := latency.needed(now, at - self.arrived)):
-            return None
-        why = f"{(at - now) * 1000:.0f} ms left, {needed * 1000:.0f} ms needed, and other calls are waiting"
-        return Refused(_wire.CANNOT_FINISH, why)
+    def _too_late(self, now: float) -> Refused | None:
+        if self.at is not None and now >= self.at:
+            return Refused(
+                _wire.EXPIRED, f"the {self.source} deadline passed {(now - self.at) * 1e3:.0f} ms ago"
+            )
+        if self.pooled is None:
+            return self._last_word(now)
+        queued = now - self.arrived > self.plan.latency.quantiles(now)[0] / 4
+        return self.cannot_finish(now) if queued and self.intake.pooled > self.pooled else None
 
-    def enter_scope(self, scope: Scope) -> None:
+    def enter_scope(self) -> None:
         """Each call has a `contextvars.Context` of its own, so nothing set here needs undoing."""
-        CURRENT.set(scope)
+        if self.plan.enforce:
+            CURRENT.set(Scope(self.at, self.source, self.priority, self, self))
+        else:
+            CURRENT.set(Scope(self.callers_at, "relative", self.priority, None, self))
         if self.report is not None or self.traced:
             trace = remote_context(self.metadata) if self.report is None else self.report.context
             if trace is not None:
@@ -215,8 +206,8 @@ class ServerCall:
         self.plan.latency.record(now - self.started)
         if self.streams and self.report is not None:
             self.was_heard = not self.caller_left()
-        if self.admission is not None:
-            self.admission.answered(late=self.at is not None and now >= self.at)
+        if self.permits:
+            self._tell_answered(late=self.at is not None and now >= self.at, cut=False)
 
     # The end
 
@@ -237,10 +228,10 @@ class ServerCall:
             if not self.plan.enforce and self.refused is None:
                 self._count_in_hindsight()
             # An error is an answer too, and takes as long. A cancelled call says nothing of the handler.
-            if self.admission is not None and not self.has_answered:
+            if self.permits and not self.has_answered:
                 cut = self._ran_out(monotonic())
                 if cut or not self.caller_gone:
-                    self.admission.answered(late=cut, cut=cut)
+                    self._tell_answered(late=cut, cut=cut)
         if self.report is not None or self.plan.traffic is not None:
             now, abandoned = monotonic(), 0.0
             if self.caller_gone and self.started is not None:
@@ -257,7 +248,7 @@ class ServerCall:
 
     def _count_in_hindsight(self) -> None:
         """An observed call that lost its place in the queue, or ran past a deadline of ours."""
-        if self.admission is not None and (refused := self.admission.pushed_out()) is not None:
+        if (refused := self._refused_in_hindsight()) is not None:
             self.plan.count(refused, self.report)
         elif self.source != "relative" and self.at is not None and monotonic() > self.at:
             self.plan.count(Refused(_wire.EXPIRED, f"it ran past the {self.source} deadline"), self.report)
@@ -266,22 +257,17 @@ class ServerCall:
         """gRPC ended the call before its handler: it expired, was cancelled or had no valid message."""
         if self.finished:
             return
-        if self.report is None:
-            self.at = self.at or self.likely_deadline()
-            if self.plan.telemetry.on:
-                self._begin_report(sent=True, ignored=False)
-        late = self._ran_out(monotonic())
-        refused = self.refused or (self.admission.refused if self.admission else None)
+        if not self.has_read_deadline:
+            self.read_deadline(None)
+            self.sent_deadline = True  # unknown, and not to be counted as a call with none
+        if self.report is None and self.plan.telemetry.on:
+            self._begin_report()
+        late, refused = self._ran_out(monotonic()), self.refused
         if refused is None and late:
             refused = Refused(_wire.EXPIRED, "the deadline passed while it waited")
         if refused is not None:
             self.plan.count(refused, self.report)
         self.finish("DEADLINE_EXCEEDED" if late else "CANCELLED")
-
-    def release(self) -> None:
-        """Returns the slot or the place in the queue. Safe to call twice."""
-        if self.admission is not None:
-            self.admission.release()
 
     def drop(self) -> None:
         self.dropped()

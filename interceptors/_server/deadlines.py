@@ -5,9 +5,9 @@ from __future__ import annotations
 from time import time
 
 from .._checks import LONGEST
-from .._plans.server import ServerPlan
 from .._policies.skew import disagree
 from .._wire import parse_time
+from .plan import ServerPlan
 
 
 def set_by_policy(plan: ServerPlan, *, streams: bool) -> str:
@@ -16,9 +16,9 @@ def set_by_policy(plan: ServerPlan, *, streams: bool) -> str:
     return f" (the deadline was set by ServerPolicy.timeout = {seconds:g} s)"
 
 
-def relative_time_left(native: float | None, tagged: float) -> float:
-    """gRPC's own is rounded up, or unknown. A tag that is far from it was forwarded from another call."""
-    return tagged if native is None else native if disagree(native, tagged) else min(native, tagged)
+def relative_time_left(native: float, tagged: float) -> float:
+    """gRPC's own is rounded up. A tag that is far from it was forwarded from another call."""
+    return native if disagree(native, tagged) else min(native, tagged)
 
 
 def callers_time_left(

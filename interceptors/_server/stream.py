@@ -10,7 +10,7 @@ import grpc
 
 from .. import _wire
 from .._plans import stalls
-from .._plans.server import ServerPlan
+from .._plans.plans import Plan
 from .._policies.idle import CLIENT, SERVER, IdleTimer
 from .._telemetry.reports import ServerReport
 
@@ -25,7 +25,7 @@ class Stream(IdleTimer):
     writing = False  # a response waits for the caller to take it
     closed = False
 
-    def __init__(self, plan: ServerPlan, report: ServerReport | None) -> None:
+    def __init__(self, plan: Plan, report: ServerReport | None) -> None:
         self._plan = plan
         self._report = report
 

@@ -14,12 +14,24 @@ from .. import _log as log
 from .. import _threads
 from .._grpcio import UNKNOWN, status_set
 from .._server import answers
-from .._server.admission import Admission
 from .._server.call import ServerCall
 from .._server.stream import Requests
 from .stream import SyncStream
 
 _OK = grpc.StatusCode.OK
+_HIDDEN = (
+    "An outer interceptor hides the guard's handler from grpcio, so waiting calls of %r hold the server's "
+    "threads. Its limits hold, but it is not isolated. Use grpc.server(guard.executor(max_workers=N), ...)"
+)
+
+
+def sit_out(call: ServerCall) -> None:
+    """Sees the pause that a call's release has begun, if any, to its end."""
+    pause, call.pause = call.pause, None
+    while pause is not None:
+        time.sleep(pause.TICK)
+        if pause.caught_up():
+            break
 
 
 class Handler:
@@ -28,7 +40,8 @@ class Handler:
     context: Any = None
     takes_a_stream = False
     responds_once = True
-    experimental_thread_pool: Any = None  # a `Route`, which returns the slot if the call came through it
+    experimental_thread_pool: Any = None  # an `AdmittingExecutor`, if the call has stages
+    _releases = False  # otherwise that executor does, once the thread is free
     __name__ = "guarded_handler"
 
     def __init__(self, call: ServerCall) -> None:
@@ -38,16 +51,20 @@ class Handler:
     def __call__(self, request: Any, context: Any, *send: Callable[[Any], None]) -> Any:
         call, self.context = self.call, context
         call.is_active = context.is_active
-        scope = call.read_deadline(context.time_remaining())
-        if call.admission is not None and call.refused is None:
-            self._admit(call.admission, context)
+        if not call.has_read_deadline:
+            call.read_deadline(context.time_remaining())
+            if call.plan.stages:
+                self._admit_on_this_thread(context)
+        if call.permits:
+            call.got_request()
+            call.measure_cpu(time.thread_time)
         refused = call.start()
         if refused is not None:
             own = status_set(context)[1]
             self._seal(context, None if own is UNKNOWN else own, failed=True)
             self._end(refused.code.name)
             context.abort(refused.code, refused.details(call.method))
-        call.enter_scope(scope)
+        call.enter_scope()
         try:
             if call.streams:
                 call.stream = stream = SyncStream(call, context)
@@ -68,34 +85,22 @@ class Handler:
         self._return()
         return response
 
-    def _admit(self, admission: Admission, context: Any) -> None:
-        plan = self.call.plan
-        admission.got_request()
-        admission.check_rate(context.peer)
-        if admission.ticket is None and plan.gate is not None and admission.refused is None:
-            self._wait_on_this_thread(admission)
-        if admission.needs_shared_rate():
-            admission.refused = admission.shared_rate()
-        if plan.reviews is not None:
-            admission.measure_cpu(time.thread_time)
-
-    def _wait_on_this_thread(self, admission: Admission) -> None:
-        call = self.call
-        if call.plan.enforce and not call.intake.warned_of_pool:
+    def _admit_on_this_thread(self, context: Any) -> None:
+        """For a call that did not come through its `AdmittingExecutor`."""
+        call, woken = self.call, threading.Event()
+        self._releases = True
+        if call.plan.compartment and call.plan.enforce and not call.intake.warned_of_pool:
             call.intake.warned_of_pool = True
-            message = (
-                "An outer interceptor hides the threads of %r, so its waiting calls hold the server's. "
-                "The cap holds, but the service is not isolated. "
-                "Use grpc.server(guard.executor(max_workers=N), ...)"
-            )
-            log.sparingly(object(), logging.WARNING, message, call.plan.compartment)
-        woken = threading.Event()
-        patience = admission.enter(call.at, woken.set)
-        if patience is not None:
-            self.context.add_callback(woken.set)
-            woken.wait(min(patience, threading.TIMEOUT_MAX))
-            admission.stop_waiting()
-            admission.after_waiting()
+            log.sparingly(object(), logging.WARNING, _HIDDEN, call.plan.compartment_name)
+        call.peer, call.on_wake, call.threads = context.peer, woken.set, None
+        context.add_callback(woken.set)
+        while (seconds := call.advance()) is not None:
+            if not context.is_active():
+                call.dropped()
+                self._end("CANCELLED")
+                context.abort(grpc.StatusCode.CANCELLED, "")
+            woken.wait(min(seconds, threading.TIMEOUT_MAX))
+            woken.clear()
 
     def _stream(self, responses: Iterator[Any]) -> Iterator[Any]:
         call, end = self.call, object()
@@ -161,8 +166,9 @@ class Handler:
         call.caller_gone = not self.context.is_active()
         call.finish(status)
         self.context = call.is_active = None  # they refer back to the call through its contextvars
-        if call.admission is not None and not getattr(self.experimental_thread_pool, "taken", False):
+        if self._releases:
             call.release()
+            sit_out(call)
 
     def __del__(self) -> None:
         """grpcio gives no other sign when it drops a call that waited for the server's own pool."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 import grpc
@@ -11,16 +10,17 @@ import grpc
 from .. import _grpcio, _threads
 from .._config.table import HEALTH_CHECK
 from .._plans.plans import Plans
-from .._plans.server import ServerPlan
-from .._server import turnaway
+from .._server.admission import precheck
 from .._server.call import ServerCall
 from .._server.handlers import behavior_of, with_behavior
 from .._server.intake import Intake
+from .._server.plan import ServerPlan
+from .admitting import AdmittingExecutor, Refuser
+from .executors import PROBES, Feeder
 from .handler import Handler
-from .routes import Refuser, Route
 
-_OWN_THREADS = frozenset({HEALTH_CHECK, "/grpc_guards.v1.Status/Get"})  # these must answer under overload
-_HEALTH = _threads.Workers("guard-health", most=2, if_stuck=1000)
+_STATUS = "/grpc_guards.v1.Status/Get"
+_PROBES = frozenset({HEALTH_CHECK, _STATUS})  # these must answer under overload
 
 
 class ServerInterceptor(grpc.ServerInterceptor):
@@ -31,13 +31,13 @@ class ServerInterceptor(grpc.ServerInterceptor):
     def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
         handler, local = continuation(handler_call_details), _threads.local()
         if handler is None:
-            local.route = None
+            local.executor = None
             return None
         method, intake = handler_call_details.method, self._intake
         plan, metadata = self._plans[method], handler_call_details.invocation_metadata or ()
-        if plan.limited and not intake.draining and (refused := turnaway.refusal(plan, metadata)):
+        if plan.stages and not intake.draining and (refused := precheck(plan, metadata)):
             intake.arrived += 1
-            local.route = refuser = Refuser(refused, method, metadata)
+            local.executor = refuser = Refuser(refused, method, metadata)
             return with_behavior(handler, refuser)
         behavior = behavior_of(handler)
         streams = bool(handler.request_streaming or handler.response_streaming)
@@ -46,34 +46,34 @@ class ServerInterceptor(grpc.ServerInterceptor):
         if streams:
             guarded.takes_a_stream = bool(handler.request_streaming)
             guarded.responds_once = not handler.response_streaming
-        local.route = route = _route(call, local) if plan.limited or method in _OWN_THREADS else None
-        if route is None or (plan.gate is None and method not in _OWN_THREADS):
+        local.executor = executor = _executor(call, local) if plan.stages or method in _PROBES else None
+        if executor is None or (not plan.compartment and executor.feeder is not PROBES) or not plan.enforce:
             intake.pooled = call.pooled = intake.pooled + 1
-        if route is not None or getattr(behavior, "__dict__", None):
-            _grpcio.direct(guarded, behavior, route)
+        if executor is not None or getattr(behavior, "__dict__", None):
+            _grpcio.direct(guarded, behavior, executor)
         return with_behavior(handler, guarded)
 
 
-def _route(call: ServerCall, local: Any) -> Route | None:
-    plan, admission = call.plan, call.admission
-    if admission is None:
-        return Route(call, _HEALTH) if plan.enforce else None
+def _executor(call: ServerCall, local: Any) -> AdmittingExecutor | None:
+    """Decides where the call is to run. None leaves that to grpcio."""
+    plan, behavior = call.plan, call.behavior
     if not hasattr(local, "pool"):  # each server has a serving thread of its own
         local.pool = _grpcio.servers_pool()
-    pool = getattr(call.behavior, "experimental_thread_pool", None) or local.pool
-    if plan.gate is not None:
-        admission.threaded = True
-        plan.gate.start_from(_grpcio.pool_size(local.pool))
-    if plan.enforce and plan.gate is not None:
-        return Route(call, plan.workers)
-    at = call.likely_deadline()
-    if at is None or at > monotonic():  # an expired call uses no token
-        admission.check_rate()
-    if not plan.enforce:
-        admission.blind = True
-        admission.enter(at, call.release)
+    if (pool := _grpcio.own_pool(behavior) or local.pool) is None:
         return None
-    if call.method in _OWN_THREADS or admission.refused is not None:
-        return Route(call, _HEALTH)
-    # Only `submit` can tell the peer.
-    return Route(call, pool) if pool and plan.buckets and plan.buckets.policy.per == "peer" else None
+    if call.method in _PROBES and _is_stock(call) and plan.enforce and not plan.has_own_threads:
+        return AdmittingExecutor(call, PROBES, pool)
+    if not plan.stages:
+        return None
+    feeder = plan.feeders.get(pool) or plan.feeders.setdefault(pool, Feeder())
+    if plan.compartment is not None and plan.compartment.bulkhead is None:
+        call.threads = plan.threads_of(pool)
+    elif plan.compartment is not None and plan.has_own_threads:
+        feeder = feeder.for_bulkhead(plan.compartment, plan.compartment_name)
+    return AdmittingExecutor(call, feeder, pool)
+
+
+def _is_stock(call: ServerCall) -> bool:
+    """A health check that the program wrote or wrapped may rely on its executor, like any other handler."""
+    module = getattr(call.behavior, "__globals__", {}).get("__name__")  # a wrapper may copy `__module__`
+    return call.method == _STATUS or module == "grpc_health.v1.health"

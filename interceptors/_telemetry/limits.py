@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Hashable
 
 from .. import _threads
-from .._log import harmless, sparingly
-from .._policies.shedder import THREADS_BUSY, Change
+from .._log import due, harmless, sparingly
+from .._policies.shed.limiter import THREADS_BUSY, Change
 from .metrics import Attributes, method_label
 from .providers import Telemetry
 
@@ -14,8 +15,14 @@ _REPORTER = _threads.Workers("guard-limits", most=1, daemon=True)  # one thread 
 
 
 def changed(telemetry: Telemetry, compartment: str, change: Change) -> None:
-    """Called under the gate's lock, so it only hands the change on."""
+    """Called under the compartment's lock, so it only hands the change on."""
     _threads.later(0, lambda: _REPORTER.run(lambda: _report(telemetry, compartment, change)))
+
+
+def warn(topic: Hashable, message: str, *values: object) -> None:
+    """For the serving thread and the timers' thread, which a log handler must not block."""
+    if due(topic, logging.WARNING):
+        _REPORTER.run(lambda: sparingly(topic, logging.WARNING, message, *values))
 
 
 @harmless

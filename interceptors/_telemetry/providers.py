@@ -10,8 +10,8 @@ from opentelemetry import metrics, propagate, trace
 
 from .. import _checks as checks
 from .._log import harmless
+from .._policies.compartment.limiter import NO_LIMIT
 from .._policies.replicas.replica import STATES
-from .._policies.shed import NO_LIMIT
 from .metrics import SCOPE, Attributes, Instruments, Readings, instruments_of, method_label
 
 _LOOK_EVERY = 1.0

@@ -200,7 +200,7 @@ class World:
             self.run_timers()
             if self.plan.enforce:
                 running = sum(not attempt.settled for each in self.callers for attempt in each.sent)
-                assert running <= self.plan.gate.limit
+                assert running <= self.plan.compartment.limiter.most
         self.drain()
 
     def drain(self):
@@ -225,7 +225,7 @@ def test_any_order_of_events_keeps_the_rules_and_returns_every_permit(first):
             world.play()
             snapshot = world.guard.snapshot()
             assert not any(ledger.out for ledger in world.ledgers)
-            assert (snapshot["compartments"]["a.B"]["in_use"], world.plan.gate.waiting) == (0, 0)
+            assert (snapshot["compartments"]["a.B"]["in_use"], world.plan.compartment.waiting.size) == (0, 0)
             method = snapshot["methods"][PATH[1:]]
             assert method["retry_budget"] == 30 - method["retries"] - method["would_retry"]
             if not world.overlaps:

@@ -64,7 +64,7 @@ def test_a_bulkhead_queues_refuses_and_isolates(rig, shape):
     hold, release = rig.holding()
     server = rig.server(
         lambda visit: b"ok" if "Other" in visit.method else hold(visit),
-        {"rig.Service": ServerPolicy(bulkhead=Bulkhead(2, max_queue=1))},
+        {"rig.Service": ServerPolicy(bulkhead=Bulkhead(2, max_queue=1), trust_priority=True)},
         workers=3 if rig.server_kind == "plain" else 1,  # plain handlers of an aio server share its pool
     )
     client = rig.client(server, NO_RETRY)

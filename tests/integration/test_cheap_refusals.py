@@ -7,9 +7,9 @@ import grpc
 import pytest
 
 from interceptors import Bulkhead, RateLimit, ServerGuard, ServerPolicy, Shed, _grpcio, refusal
-from interceptors._policies import gate
+from interceptors._policies.compartment import full
 from interceptors._server.handlers import behavior_of, with_behavior
-from interceptors._sync import routes
+from interceptors._sync import admitting
 from tests.support.rig import SHAPES, WAIT, Code, Rig
 
 POLICIES = {
@@ -22,7 +22,7 @@ POLICIES = {
 
 @pytest.fixture(autouse=True)
 def a_full_queue_stays_known(monkeypatch):
-    monkeypatch.setattr(gate, "_FULL_FOR", 3 * WAIT)
+    monkeypatch.setattr(full, "_FULL_FOR", 3 * WAIT)
 
 
 def refuse_thrice(rig, name, shape):
@@ -43,7 +43,7 @@ def refuse_thrice(rig, name, shape):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_sync_refusal_needs_no_thread(name, shape, monkeypatch):
-    monkeypatch.setattr(routes, "_REFUSERS", None)
+    monkeypatch.setattr(admitting, "_REFUSERS", None)
     with Rig() as rig:
         refuse_thrice(rig, name, shape)
 

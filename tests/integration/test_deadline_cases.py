@@ -1,9 +1,6 @@
-import asyncio
 import time
 
-import grpc
-
-from interceptors import Bulkhead, ClientPolicy, ServerPolicy, deadline, priority
+from interceptors import Bulkhead, ClientPolicy, ServerPolicy, deadline
 from tests.support.components import eventually
 from tests.support.rig import WAIT, Code, Rig
 
@@ -19,12 +16,7 @@ def test_a_plain_handlers_thread_keeps_no_deadline():
         assert 0 < leaf.visits[0].remaining < 50 and leaf.visits[1].remaining is None
 
 
-def check_background_jobs(attached, detached):
-    assert detached is None
-    assert attached.code() is Code.DEADLINE_EXCEEDED and "inherited deadline" in attached.details()
-
-
-def test_background_threads_inherit_the_deadline_unless_detached():
+def test_a_bound_function_keeps_the_deadline_unless_detached():
     with Rig() as rig:
         onward, jobs, late = rig.client(rig.server()), [], rig.event()
 
@@ -42,31 +34,9 @@ def test_background_threads_inherit_the_deadline_unless_detached():
 
         assert rig.client(rig.server(handler)).call(timeout=100).code is Code.OK
         late.set()
-        check_background_jobs(*(job.result(WAIT) for job in jobs))
-
-
-def test_background_tasks_inherit_the_deadline_unless_detached():
-    with Rig("aio", "aio") as rig:
-        stub, jobs, late = rig.client(rig.server()).stub("UU"), [], asyncio.Event()
-
-        async def job():
-            await late.wait()
-            await asyncio.sleep(deadline.remaining() or 0)
-            try:
-                await stub(b"")
-            except grpc.aio.AioRpcError as error:
-                return error
-
-        def handler(visit):
-            jobs.append(asyncio.run_coroutine_threadsafe(job(), rig.loop))
-            with deadline.detached():
-                jobs.append(asyncio.run_coroutine_threadsafe(job(), rig.loop))
-            return b""
-
-        client = rig.client(rig.server(handler), {"*": ClientPolicy(breaker=None)})
-        eventually(lambda: client.call(timeout=0.2).code is Code.OK)
-        rig.loop.call_soon_threadsafe(late.set)
-        check_background_jobs(*(job.result(WAIT) for job in jobs[-2:]))
+        attached, detached = (job.result(WAIT) for job in jobs)
+        assert detached is None
+        assert attached.code() is Code.DEADLINE_EXCEEDED and "inherited deadline" in attached.details()
 
 
 def test_work_that_outlives_an_answered_call_may_still_call(rig):
@@ -91,15 +61,6 @@ def test_the_absolute_deadline_can_be_switched_off(rig):
     server = rig.server(policies={"*": ServerPolicy(absolute_deadline=False)})
     past = [("x-request-deadline", str(int((time.time() - 1) * 1e6)))]
     assert rig.client(server, guard=None).call(timeout=30, metadata=past).code is Code.OK
-
-
-def test_an_edge_ignores_its_callers_priorities(rig):
-    leaf = rig.server()
-    onward = rig.client(leaf)
-    edge = rig.server(lambda visit: onward.call().unwrap(), {"*": ServerPolicy(trust_priority=False)})
-    with priority("critical"):
-        rig.client(edge).call()
-    assert leaf.visits[0].metadata["x-request-priority"] == "normal"
 
 
 def test_a_waiting_call_is_refused_before_its_deadline(rig):

@@ -386,37 +386,13 @@ def test_grpcio_lets_go_of_a_handler_that_it_never_calls(rig):
     eventually(lambda: channel.unary_unary("/a.B/C").future(b"").code() and (gc.collect(), freed.is_set())[1])
 
 
-def test_a_limit_for_each_peer_does_not_ask_a_call_that_grpcio_has_freed(rig):
-    """There `context.peer()` would end the process."""
-    taken, go_on, tasks, guard = rig.event(), rig.event(), [], ServerGuard()
-    guard.update({"*": ServerPolicy(rate_limit=RateLimit(1000, per="peer"))})
+def test_grpcio_tells_an_aio_interceptor_the_deadline_the_peer_and_the_pool(rig):
+    def note(handler):
+        context, found = _grpcio.aio_call(asyncio.current_task())
+        seen.append((context.time_remaining(), context.peer(), found))
+        return handler
 
-    class Slow:
-        """Holds the worker between taking the call and its first question."""
-
-        def __init__(self, context):
-            self._context = context
-
-        def __getattr__(self, name):
-            taken.set()
-            go_on.wait(WAIT)
-            return getattr(self._context, name)
-
-        def peer(self):
-            asked_late.append(tasks[-1].done())
-            return "ipv4:127.0.0.1:1"
-
-    def slow(handler):
-        tasks.append(asyncio.current_task())
-        return unary(lambda request, context: handler.unary_unary(request, Slow(context)))
-
-    asked_late, pool = [], ThreadPoolExecutor(1)
-    interceptors = [AioIntercept(slow), guard.aio_interceptor()]
-    channel = serve(rig, unary(lambda request, context: b"ok"), interceptors, pool, aio=True)
-    first = channel.unary_unary("/a.B/C").future(b"")
-    assert taken.wait(WAIT)
-    first.cancel()
-    eventually(tasks[0].done)
-    go_on.set()
-    assert call(channel) == b"ok"
-    assert asked_late == [False]
+    seen, pool = [], ThreadPoolExecutor(1)
+    call(serve(rig, unary(lambda request, context: b""), [AioIntercept(note)], pool, aio=True), timeout=600)
+    assert seen == [(pytest.approx(600, rel=0.1), seen[0][1], pool)]
+    assert seen[0][1].startswith("ipv4:127.0.0.1:")

@@ -117,7 +117,8 @@ def test_health_checks_answer_when_every_worker_is_busy():
 def test_a_memory_ceiling_sheds_all_but_critical_calls(rig):
     hold, _ = rig.holding()
     server = rig.server(
-        lambda visit: hold(visit) if visit.number == 1 else b"ok", limited(shed=Shed(max_memory=1e-9))
+        lambda visit: hold(visit) if visit.number == 1 else b"ok",
+        limited(shed=Shed(max_memory=1e-9), trust_priority=True),
     )
     client = rig.client(server, NO_RETRY)
     client.start()

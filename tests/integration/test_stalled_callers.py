@@ -5,12 +5,14 @@ import time
 
 import grpc
 import pytest
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from interceptors import Bulkhead, ServerGuard, ServerPolicy, Shed
-from interceptors._policies.gate import Gate
+from interceptors._policies.shed.limiter import ShedLimiter
 from tests.support.rig import WAIT, Code, Rig
 
 CHECK = "/grpc.health.v1.Health/Check"
+SERVING = health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.SERVING)
 
 
 @pytest.fixture
@@ -43,17 +45,15 @@ def test_refusals_do_not_wait_for_stalled_callers(rig):
 
 def test_health_checks_do_not_wait_for_stalled_callers(rig):
     server = rig.server()
-    check = grpc.unary_unary_rpc_method_handler(lambda request, context: b"serving")
-    health = grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": check})
-    server.native.add_generic_rpc_handlers([health])
+    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server.native)
     client = rig.client(server, guard=None)
-    stalled = stall(rig, client, CHECK, 6)
-    assert client.channel.unary_unary(CHECK)(b"", timeout=WAIT) == b"serving"
+    stalled = stall(rig, client, CHECK, 20)
+    assert client.channel.unary_unary(CHECK)(b"", timeout=WAIT) == SERVING.SerializeToString()
     assert not any(call.done() for call in stalled)
 
 
-def test_stalled_callers_do_not_shut_a_shedding_service(rig):
-    server = rig.server(policies={"*": ServerPolicy(shed=Shed())}, workers=4)
+def test_stalled_callers_take_only_the_threads_that_they_would_with_no_guard(rig):
+    server = rig.server(policies={"*": ServerPolicy(shed=Shed())}, workers=5)
     client = rig.client(server, guard=None)
     stalled = stall(rig, client, "/rig.Service/UU", 4)
     server.reaches(4)
@@ -98,7 +98,10 @@ def test_a_guard_serves_on_after_its_loop_closed_during_a_pause(handler, monkeyp
             await server.stop(0)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Gate, "interpreter_full", True)
-        patch.setattr("interceptors._server.intake.Pause.TICK", 3 * WAIT)  # the pause outlasts the loop
+        patch.setattr(
+            ShedLimiter, "interpreter_full", property(lambda _: True, lambda *_: None), raising=False
+        )
+        patch.setattr("interceptors._server.pause.Pause.TICK", 3 * WAIT)  # the pause outlasts the loop
         assert asyncio.run(serve_one_call()) == b"ok"
+    guard._plans["rig.Service/UU"].compartment.limiter.interpreter_full = False
     assert asyncio.run(serve_one_call()) == b"ok"

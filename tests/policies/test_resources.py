@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from interceptors._policies.ceiling import Ceiling
+from interceptors._policies.shed.ceiling import Ceiling
 from interceptors._resources import Resources
 
 MB = 1 << 20

@@ -6,8 +6,11 @@ import pytest
 
 from benchmarks.workloads import Job, Pool, Workload, flow, of
 from interceptors import Shed
-from interceptors._policies.gate import Gate
-from interceptors._policies.queue import Place, Ticket
+from interceptors._policies.compartment.limiter import NO_LIMIT, Limiter
+from interceptors._policies.compartment.queue import Place
+from interceptors._policies.compartment.slots import Compartment
+from interceptors._policies.shed.limiter import ShedLimiter
+from interceptors._policies.shed.ticket import ShedTicket
 from interceptors.testing import ManualClock
 from tests.simulator.server_model import Server
 
@@ -143,33 +146,34 @@ def test_a_queue_stands_when_its_handler_has_come_to_compute_for_longer():
 
 def test_a_limit_is_seen_to_end_with_no_further_call():
     server = serve("aio", flow(1, 0, 3, 300, WORK))
-    assert server.gate.snapshot()["method_limits"]
-    server.clock.later(5, server.gate.snapshot)
+    assert server.compartment.snapshot()["method_limits"]
+    server.clock.later(5, server.compartment.snapshot)
     assert evidence(server.run())[-1] == "calm"
 
 
 def test_the_settings_survive_a_round_trip():
     for shed in (Shed(), Shed(max_limit=1000)):
         assert Shed(**dataclasses.asdict(shed)) == shed
-    assert Shed() != Shed(max_limit=1000)
+    assert Shed() != Shed(max_limit=1000) and repr(Shed()) != repr(Shed(max_limit=1000))
+    assert dataclasses.replace(Shed(), min_limit=2) == Shed(min_limit=2)
 
 
 def test_a_burst_does_not_become_threads_on_a_pool():
     server = serve("sync", burst(1000, WORK._replace(timeout=None)), threads=8)
-    assert server.success() == 1 and server.most_running <= 24
+    assert server.success() == 1 and server.most_running == 8
 
 
-def test_threads_grow_past_the_servers_pool_while_that_brings_throughput():
+def test_an_overloaded_pool_is_kept_busy_and_never_exceeded():
     server = serve("sync", flow(1, 0, 10, 500, WORK._replace(resource=None)), threads=4)
     assert evidence(server)[0] == "threads_busy"
-    assert server.success(lambda job: job.at > 1.5) > 0.99
+    assert server.most_running == 4 and server.utilization((1.5, 10), 4) > 0.9
 
 
 @kinds
 def test_the_limit_stays_within_bounds_that_the_user_wrote(kind):
     capped = serve(kind, flow(1, 0, 5, 2000, WORK), shed=Shed(max_limit=20), size=50)
     assert capped.most_running == 20
-    floored = serve(kind, flow(1, 0, 10, 200, WORK), shed=Shed(min_limit=5), size=1, threads=2)
+    floored = serve(kind, flow(1, 0, 10, 200, WORK), shed=Shed(min_limit=5), size=1, threads=8)
     assert min(call.ticket.concurrency for call in floored.answered(span=(3, 10))) >= 5
 
 
@@ -179,38 +183,27 @@ def test_only_a_written_max_limit_caps_quiet_streams_on_aio(shed, opened):
     assert sum(call.started < 2 for call in server.calls) == opened
 
 
-def test_quiet_streams_open_past_a_small_pool_and_starve_nothing():
-    streams = burst(200, Job(0, "Watch", 60, None, stream=True))
-    server = serve("sync", streams, flow(1, 0, 6, 30, WORK), threads=4)
-    assert max(call.started for call in server.calls if call.job.stream) < 4
-    assert server.success(lambda job: not job.stream) == 1
-
-
-def test_a_default_max_limit_reads_as_before_and_differs_from_a_written_one():
-    assert Shed().max_limit == 1000 and Shed() != Shed(max_limit=1000)
-    assert dataclasses.replace(Shed(), min_limit=2) == Shed(min_limit=2)
-
-
 class Interpreter:
     """Calls that each hold one interpreter for 20 ms, with always more of them waiting."""
 
     def __init__(self):
         self.clock, self.changes, self.tickets = ManualClock(), [], []
-        self.gate = Gate(self.clock, self.changes.append)
-        self.gate.configure(None, Shed())
+        self.compartment = Compartment(self.clock)
+        self.compartment.configure(ShedLimiter(Shed(), None, self.changes.append), None)
 
     def run(self, calls, burns=0.02, waits=0.0):
         slots = []
         for _ in range(calls):
-            for _ in range(2 if self.gate.waiting < 10 else 0):
-                self.tickets.append(ticket := Ticket(2, None, lambda: None))
-                self.gate.enter(ticket)
+            for _ in range(2 if self.compartment.waiting.size < 10 else 0):
+                self.tickets.append(ticket := ShedTicket(self.compartment.limiter, 2, None, lambda: None))
+                self.compartment.enter(ticket)
             running = [ticket for ticket in self.tickets if ticket.place is Place.HOLDING]
             self.clock.advance(max(burns, running[0].since + burns + waits - self.clock()))
-            self.gate.answered(running[0], late=False, burnt=burns)
-            self.gate.leave(running[0])
+            running[0].interpreter_seconds = burns
+            self.compartment.answered(running[0])
+            self.compartment.leave(running[0])
             self.tickets.remove(running[0])
-            slots.append(self.gate.snapshot()["method_limits"].get(""))
+            slots.append(self.compartment.snapshot()["method_limits"].get(""))
         return slots
 
 
@@ -230,7 +223,7 @@ def test_one_slot_is_left_when_the_handler_comes_to_wait():
 def test_an_update_keeps_a_limit_unless_the_settings_changed():
     interpreter = Interpreter()
     interpreter.run(20)
-    interpreter.gate.configure(None, Shed())
-    assert interpreter.gate.snapshot()["method_limits"] == {"": 1}
-    interpreter.gate.configure(None, None)
-    assert interpreter.changes[-1].evidence == "new_policy" and not interpreter.gate.waiting
+    interpreter.compartment.configure(interpreter.compartment.limiter, None)
+    assert interpreter.compartment.snapshot()["method_limits"] == {"": 1}
+    interpreter.compartment.configure(Limiter(NO_LIMIT), None)
+    assert interpreter.changes[-1].evidence == "new_policy" and not interpreter.compartment.waiting.size

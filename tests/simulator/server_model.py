@@ -5,9 +5,11 @@ from collections import deque
 from functools import partial
 
 from benchmarks.workloads import Batcher, Pool
-from interceptors._policies.gate import Gate
-from interceptors._policies.queue import Place, Ticket
-from interceptors._policies.shedder import QUIET_AFTER
+from interceptors._policies.compartment.queue import Place
+from interceptors._policies.compartment.slots import Compartment
+from interceptors._policies.compartment.threads import Threads
+from interceptors._policies.shed.limiter import QUIET_AFTER, ShedLimiter
+from interceptors._policies.shed.ticket import ShedTicket
 from interceptors._wire import PRIORITIES
 from tests.simulator.clock import VirtualClock
 
@@ -83,12 +85,12 @@ class Server:
         self.resources[None] = _Sleep(self)
         self.threads = workload.threads if kind == "sync" and shed is None else math.inf
         self.running = self.most_running = 0
-        self.queue, self.changes, self.gate, self.reviewing = deque(), [], None, False
+        self.queue, self.changes, self.compartment, self.reviewing = deque(), [], None, False
         if shed is not None:
-            self.gate = Gate(self.clock, lambda change: self.changes.append((self.clock(), change)))
-            self.gate.configure(None, shed)
-            if kind == "sync":
-                self.gate.start_from(workload.threads)
+            self.limiter = ShedLimiter(shed, None, lambda change: self.changes.append((self.clock(), change)))
+            self.compartment = Compartment(self.clock)
+            self.compartment.configure(self.limiter, None)
+            self.pool = Threads(workload.threads) if kind == "sync" else None
         self.calls = [Call(job) for job in workload.jobs]
         for call in self.calls:
             self.clock.later(call.job.at, partial(self.arrive, call))
@@ -98,23 +100,24 @@ class Server:
         return self
 
     def arrive(self, call):
-        gate, job = self.gate, call.job
-        if gate is None:
+        compartment, job = self.compartment, call.job
+        if compartment is None:
             self.queue.append(call)
             return self._serve()
-        call.ticket = ticket = Ticket(PRIORITIES.index(job.priority), None, partial(self._wake, call))
+        rank = PRIORITIES.index(job.priority)
+        call.ticket = ticket = ShedTicket(self.limiter, rank, None, partial(self._wake, call))
         ticket.method, ticket.timeout, ticket.streams = job.method, call.deadline - job.at, job.stream
-        ticket.threaded = self.kind == "sync"
-        if gate.enter(ticket) is not Place.WAITING:
+        ticket.threads = self.pool
+        if compartment.enter(ticket) is not Place.WAITING:
             return self._woken(call)
-        if (wait := gate.useful_wait(ticket)) < math.inf:
-            self.clock.later(wait, lambda: gate.give_up(ticket) and self._woken(call))
+        if (wait := ticket.lane.useful_wait(ticket)) < math.inf:
+            self.clock.later(wait, lambda: compartment.give_up(ticket) and self._woken(call))
         if not self.reviewing:
             self._review()
 
     def _review(self):
-        self.gate.review()
-        self.reviewing = self.gate.waiting > 0
+        self.compartment.change(self.limiter.review)
+        self.reviewing = self.compartment.waiting.size > 0
         if self.reviewing:
             self.clock.later(QUIET_AFTER / 4, self._review)
 
@@ -149,10 +152,11 @@ class Server:
         late = cut or call.ended > call.deadline
         call.outcome = "late" if late else "answered"
         self.running -= 1
-        if self.gate is None:
+        if self.compartment is None:
             return self._serve()
-        self.gate.answered(call.ticket, late=late, cut=cut, burnt=self.burns)
-        self.gate.leave(call.ticket)
+        call.ticket.late, call.ticket.cut, call.ticket.interpreter_seconds = late, cut, self.burns
+        self.compartment.answered(call.ticket)
+        self.compartment.leave(call.ticket)
 
     # What came of it
 

@@ -27,6 +27,7 @@ def server(rng, cap, redis):
     return {
         "*": ServerPolicy(
             timeout=rng.choice([0.2, 2]),
+            trust_priority=True,
             idempotent=rng.random() < 0.5,
             rate_limit=RateLimit(
                 rng.choice([30, 300]), per=rng.choice([CALLER, "peer"]), redis=rng.choice(redis)

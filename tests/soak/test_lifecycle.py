@@ -11,6 +11,7 @@ from tests.support.components import ROOT
 from tests.support.rig import SHAPES, WAIT, Code, Rig
 
 KINDS = ["sync", "aio", "plain"]
+on_each_limit = pytest.mark.parametrize("limit", ["bulkhead", "shed"])
 starts_threads_at_exit = pytest.mark.skipif(
     sys.version_info[:2] == (3, 12), reason="Python 3.12 starts no thread during an exit"
 )
@@ -87,45 +88,38 @@ def test_a_running_handler_finishes_before_the_atexit_functions(threads):
 
 
 @starts_threads_at_exit
-def test_endless_traffic_does_not_hold_up_the_exit_and_no_handler_runs_beside_the_atexit_functions():
-    lines = output("finishing", "traffic")
+@on_each_limit
+def test_endless_traffic_does_not_hold_up_the_exit_and_no_handler_runs_beside_the_atexit_functions(limit):
+    lines = output("finishing", "traffic", limit)
     assert 0 < lines.count("began") == lines.count("ended")
     assert lines[-1] == "atexit"
 
 
 @starts_threads_at_exit
+@on_each_limit
 @pytest.mark.parametrize("case", ["queue", "queue_and_thread"])
-def test_an_exit_serves_the_queue_before_the_atexit_functions_and_refuses_later_calls(case):
+def test_an_exit_serves_the_queue_before_the_atexit_functions_and_refuses_later_calls(case, limit):
     served, answers = ["began", "ended"] * 6, ["OK"] * 6 + ["RESOURCE_EXHAUSTED"]
-    assert output("finishing", case) == [*served, *answers, "atexit"]
+    assert output("finishing", case, limit) == [*served, *answers, "atexit"]
 
 
 @starts_threads_at_exit
+@on_each_limit
 @pytest.mark.parametrize("case", ["late_calls", "late_calls_and_process_pool"])
-def test_while_an_exit_serves_the_queue_its_service_refuses_and_the_servers_pool_answers(case):
-    served = ["began", "ended"] * 7
-    assert output("finishing", case) == [
-        "RESOURCE_EXHAUSTED",
-        *served[:2],
-        "OK",
-        *served[2:],
-        "atexit",
-    ]
+def test_while_an_exit_serves_the_queue_its_service_refuses(case, limit):
+    served = ["began", "ended"] * 6
+    assert output("finishing", case, limit) == [*served[:2], "RESOURCE_EXHAUSTED", *served[2:], "atexit"]
 
 
-def test_a_forked_multiprocessing_child_serves_its_queue():
-    assert output("finishing", "forked") == [*["began", "ended"] * 6, "atexit"]
+@on_each_limit
+def test_a_forked_multiprocessing_child_serves_its_queue(limit):
+    assert output("finishing", "forked", limit) == [*["began", "ended"] * 6, "atexit"]
 
 
 def test_one_ctrl_c_ends_the_wait_for_a_stuck_handler():
     ended = launch("finishing", "interrupted")
     assert ended.stdout.split() == ["began", "ended", "atexit"]
     assert "KeyboardInterrupt" in ended.stderr
-
-
-@starts_threads_at_exit
-def test_a_server_goes_on_while_a_thread_outlives_the_main_one():
-    assert output("finishing", "served_by_a_thread") == ["began", "ended", "atexit"]
 
 
 def test_a_stuck_fallback_does_not_hold_up_the_exit():

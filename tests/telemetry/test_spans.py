@@ -23,6 +23,8 @@ from interceptors._plans import plans
 from tests.support.rig import SHAPES, WAIT, Code, failing
 from tests.telemetry.observed import METHOD, Sdk, events
 
+TRUSTING = {"*": ServerPolicy(trust_priority=True)}
+
 ONE_CALL = RateLimit(per_second=0.001, burst=1)
 
 
@@ -37,7 +39,9 @@ def stamp(seconds):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_call_has_one_span_on_each_side(any_rig, sdk, shape):
     inside = []
-    server = any_rig.server(lambda _: inside.append(trace.get_current_span()) or b"ok", **sdk.providers)
+    server = any_rig.server(
+        lambda _: inside.append(trace.get_current_span()) or b"ok", TRUSTING, **sdk.providers
+    )
     client = any_rig.client(server, name="stock", **sdk.providers)
     with sdk.tracer.start_as_current_span("job") as job, priority("high"):
         assert client.call(shape, timeout=30).code is Code.OK
@@ -296,7 +300,7 @@ def test_a_sampler_sees_what_is_known_on_entry(rig, sdk, monkeypatch):
         return decide(parent, trace_id, name, kind, attributes, *more)
 
     monkeypatch.setattr(sdk.tracers.sampler, "should_sample", should_sample)
-    client = rig.client(rig.server(**sdk.providers), **sdk.providers)
+    client = rig.client(rig.server(policies=TRUSTING, **sdk.providers), **sdk.providers)
     assert client.call(timeout=30, metadata=[("x-request-priority", "high")]).code is Code.OK
     for kind in ("CLIENT", "SERVER"):
         assert (seen[kind]["rpc.method"], seen[kind]["guard.priority"]) == (METHOD, "high")

@@ -1,21 +1,24 @@
-"""Exits while a user's code runs on one of the guards' threads, and prints what then happens, in order."""
+"""Exits while a user's code runs under a guard, and prints what then happens, in order."""
 
 import atexit
+import itertools
 import multiprocessing
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import thread as pools
 
 import grpc
 
 from interceptors import Bulkhead, ClientGuard, ClientPolicy, Fallback, ServerGuard, ServerPolicy, Shed
-from interceptors._exit import EXIT
 from tests.support.components import eventually
 
 case = sys.argv[1]
+LIMITED = ServerPolicy(shed=Shed()) if "shed" in sys.argv else ServerPolicy(bulkhead=Bulkhead(1, 2000))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
+handlers_run = itertools.count(1)
 inside, exiting = threading.Event(), threading.Event()
 atexit.register(print, "atexit\n", end="")  # one write, so that no other thread's line splits it
 threading._register_atexit(exiting.set)  # the last to be registered is the first to run
@@ -44,19 +47,17 @@ def after_exit(request, context):
 
 def stuck_after_the_first(request, context):
     if inside.is_set():
-        eventually(lambda: EXIT.refusing)
+        eventually(lambda: pools._shutdown)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         threading.Event().wait()
     return after_exit(request, context)
 
 
-def calling_both_services(request, context):
-    """Once the exit has begun, the first handler calls its own service and one on the server's pool."""
-    if not inside.is_set():
-        inside.set()
-        eventually(lambda: EXIT.refusing)
-        for name in "/a.B/C", "/a.Pool/C":
-            print(channel.unary_unary(name).future(b"", timeout=20).code().name)
+def calling_its_service(request, context):
+    """Once the exit has begun, the second handler calls its own service."""
+    eventually(lambda: pools._shutdown)
+    if next(handlers_run) == 2:
+        print(channel.unary_unary("/a.B/C").future(b"", timeout=20).code().name)
     return brief(request, context)
 
 
@@ -70,7 +71,7 @@ def serve(method, behavior, policy):
     service, name = method.split("/")
     guard = ServerGuard({service: policy})
     handlers = {name: grpc.unary_unary_rpc_method_handler(behavior)}
-    services = [grpc.method_handlers_generic_handler(each, handlers) for each in (service, "a.Pool")]
+    services = [grpc.method_handlers_generic_handler(service, handlers)]
     server = grpc.server(ThreadPoolExecutor(1), services, [guard.interceptor()])
     channel = grpc.insecure_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
     server.start()
@@ -79,25 +80,24 @@ def serve(method, behavior, policy):
 
 def queue_up(behavior):
     global calls
-    method = serve("a.B/C", behavior, ServerPolicy(bulkhead=Bulkhead(1, 10, max_wait=600)))
+    method = serve("a.B/C", behavior, LIMITED)
     calls = [method.future(b"") for _ in range(6)]
     eventually(lambda: guard.snapshot()["compartments"].get("a.B", {}).get("waiting") == 5)
     return method
 
 
 def child():
-    queue_up(lambda *call: (eventually(lambda: EXIT.refusing), brief(*call))[1])
+    queue_up(lambda *call: (eventually(lambda: pools._shutdown), brief(*call))[1])
 
 
 if case in ("bulkhead", "shed", "health"):
-    policy = ServerPolicy(shed=Shed()) if case == "shed" else ServerPolicy(bulkhead=Bulkhead(1))
-    method = serve("grpc.health.v1.Health/Check" if case == "health" else "a.B/C", outlive, policy)
+    method = serve("grpc.health.v1.Health/Check" if case == "health" else "a.B/C", outlive, LIMITED)
     call = method.future(b"")
     inside.wait()
     call.cancel()
     server.stop(0)
 elif case == "traffic":
-    method = serve("a.B/C", brief, ServerPolicy(bulkhead=Bulkhead(2, 2000)))
+    method = serve("a.B/C", brief, LIMITED)
     for _ in range(8):
         threading.Thread(target=keep_calling, args=(method,), daemon=True).start()
     inside.wait()
@@ -112,14 +112,11 @@ elif case in ("late_calls", "late_calls_and_process_pool"):
     if case == "late_calls_and_process_pool":  # its manager thread is no daemon
         processes = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
         processes.submit(int).result()
-    queue_up(calling_both_services)
+    queue_up(calling_its_service)
 elif case == "forked":
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     process.join()
-elif case == "served_by_a_thread":
-    method = serve("a.B/C", brief, ServerPolicy(bulkhead=Bulkhead(1)))
-    threading.Thread(target=lambda: (threading.main_thread().join(), method(b"", timeout=20))).start()
 elif case == "client_callback":
     policy = ClientPolicy(fallback=Fallback(lambda *_: (inside.set(), threading.Event().wait())))
     serve("a.B/C", lambda _, c: c.abort(grpc.StatusCode.UNAVAILABLE, ""), ServerPolicy())

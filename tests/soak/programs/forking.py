@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import grpc
 
 from interceptors import Bulkhead, ClientGuard, ClientPolicy, Retry, ServerGuard, ServerPolicy, _threads
+from tests.support.components import eventually
 from tests.support.rig import Code, Rig, failing
 
 inbound = ServerGuard({"*": ServerPolicy(bulkhead=Bulkhead(1, 0))})
@@ -16,11 +17,13 @@ outbound = ClientGuard({"*": ClientPolicy(retry=Retry(codes=["UNAVAILABLE"]))})
 outbound.breaker("rig.Service/SS").open()
 outbound.breaker("rig.Service/UU")
 
-# A call that holds the only slot, on a compartment thread that the child will not have
+# A call that holds the only slot, on a thread that the child will not have
 details = SimpleNamespace(method="/rig.Service/UU", invocation_metadata=())
-handler = inbound.interceptor().intercept_service(lambda _: grpc.unary_unary_rpc_method_handler(id), details)
-handler.unary_unary.experimental_thread_pool.submit(threading.Event().wait)
-assert inbound.snapshot()["compartments"]["rig.Service"]["in_use"] == 1
+stuck = grpc.unary_unary_rpc_method_handler(lambda request, context: threading.Event().wait())
+handler = inbound.interceptor().intercept_service(lambda _: stuck, details)
+context = SimpleNamespace(is_active=lambda: True, time_remaining=lambda: None, peer=str, add_callback=id)
+threading.Thread(target=handler.unary_unary, args=(b"", context), daemon=True).start()
+eventually(lambda: inbound.snapshot()["compartments"]["rig.Service"]["in_use"] == 1)
 
 ready = threading.Semaphore(0)
 _threads.later(0, ready.release)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._wire import PRIORITIES
-from . import Random
+from ..._wire import PRIORITIES
+from .. import Random
 
 
 class Ceiling:

@@ -14,7 +14,7 @@ from collections import deque
 from typing import NamedTuple
 
 from .limit import Reading
-from .queue import Ticket
+from .ticket import ShedTicket
 
 _FEWEST = 8  # answers that are evidence of anything
 _RECENT = 16
@@ -51,12 +51,12 @@ class History:
         self._last_mean = 0.0
         self._since = _Bucket(-math.inf)  # the answers since the baseline last moved
 
-    def record(self, now: float, ticket: Ticket, behind: int, running: int, *, late: bool, cut: bool) -> None:
-        """Takes a call that `behind` others were admitted after. If `cut`, its deadline ended it."""
-        latency = now - ticket.since
+    def record(self, now: float, ticket: ShedTicket, behind: int, running: int) -> None:
+        """Takes a call that `behind` others were admitted after."""
+        latency, late = now - ticket.since, ticket.late
         self._recent.append(_Ending(latency, ticket.concurrency, behind >= _IN_TURN * (running - 1), late))
         self.latency += (latency - self.latency) / min(4, len(self._recent))
-        if cut:
+        if ticket.cut:
             return
         if not self._buckets or now - self._buckets[-1].first > self.latency / 8:
             self._buckets.append(_Bucket(now))

@@ -8,7 +8,10 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from .._wire import PRIORITIES
+from ..._wire import PRIORITIES
+from .threads import Threads
+
+ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
 
 
 class Place(Enum):
@@ -19,40 +22,36 @@ class Place(Enum):
 
 
 class Ticket:
-    """One call's place at a gate. `wake` is called once if it waits and is then admitted or pushed out."""
+    """One call's place in a compartment. `wake` is called once if it waits, and is admitted or pushed out."""
 
-    # What a server tells `Shed` about the call, before `Gate.enter`.
-    method = ""
-    timeout = math.inf  # seconds from its arrival to its deadline
-    streams = False
-    threaded = False  # it takes a thread of a sync server
-    unread = False  # it gets its slot before its request has come
-
+    threads: Threads | None = None  # if it is to wait for one of them too
     place = Place.OUTSIDE
-    queue: Queue | None = None
+    competes_in: Queue  # its limiter chooses that
+    queue: Queue | None = None  # where it waits now
     caller: Caller | None = None
-    lane: Any = None  # its method's state under `Shed`
     waited = False
+    found_full = False  # it was refused for want of a place, or took the last one
     arrived = 0.0
     since = 0.0  # when it got its slot
-    number = 0  # among the calls of its method, in the order of admission
-    concurrency = 0  # how many of them ran once it was admitted
-    counted = False  # against its method's limit
-    quiet = False  # it stopped counting because nothing was heard from it
+    waits_until = hopeless_at = (
+        math.inf
+    )  # for its owner: when its wait ends, and when its deadline would end it
     timed = False  # its latency has been taken
 
-    def __init__(self, priority: int, key: int | None, wake: Callable[[], object]) -> None:
+    def __init__(self, limiter: Any, priority: int, key: int | None, wake: Callable[[], object]) -> None:
+        self.limiter = limiter
         self.priority = priority
-        self.key = key
+        self.key = key  # names its caller, under `Bulkhead.per`
         self.wake: Callable[[], object] | None = wake
 
 
 class Caller:
-    """A caller's use of a gate. `passes` of its calls compete for slots; the rest wait in its own queue."""
+    """One caller's use of a compartment. See `Shares`."""
 
-    __slots__ = ("passes", "queue", "waiting")
+    __slots__ = ("key", "passes", "queue", "waiting")
 
-    def __init__(self) -> None:
+    def __init__(self, key: int) -> None:
+        self.key = key
         self.queue = Queue()
         self.passes = 0
         self.waiting = 0

@@ -1,10 +1,10 @@
-"""The settings of a fixed compartment. `gate` holds the state."""
+"""The settings of a fixed compartment."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .. import _checks as checks
+from ... import _checks as checks
 
 
 @dataclass(frozen=True, init=False)

@@ -6,13 +6,13 @@ A waiting call is refused only when it can no longer make its deadline, or when 
 from __future__ import annotations
 
 import math
+from typing import cast
 
+from ..compartment.queue import ANSWER_TIME, Queue, Ticket
 from .backlog import Backlog
 from .history import History
 from .limit import Limit
-from .queue import Queue, Ticket
-
-ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
+from .ticket import ShedTicket
 
 LONGEST_DEADLINE = 60.0  # a longer one is as good as none
 _PATIENCE = 2.0  # or ten baseline latencies: it stands in for the deadline of calls that have none
@@ -20,27 +20,27 @@ _STANDING_QUEUE = 16  # and one for each slot, so that chance does not empty it 
 
 
 class Lane:
-    def __init__(self, method: str, streams: bool) -> None:
+    def __init__(self, method: str, streams: bool, threads: int | None) -> None:
         self.method = method
         self.streams = streams
+        self.threads = threads  # of the executor that runs its handler, if one does
         self.queue = Queue()
         self.history = History()
         self.limit: Limit | None = None
         self.slots = 0  # the limit as a whole number, or 0 with none
         self.running = 0  # those that count against it
-        self.quiet = 0  # those that stopped counting, and are still silent
-        self.silent: dict[Ticket, None] = {}  # those that may stop counting, oldest first
+        self.silent: dict[ShedTicket, None] = {}  # those that may stop counting, oldest first
         self.admitted = 0
         self.priority = 0  # of the last call that was admitted
         self.deadline = 0.0  # the usual one, in seconds
-        self.burnt = 0.0  # the usual seconds for which a call holds the interpreter
+        self.interpreter_seconds = 0.0  # for which a call usually holds the interpreter
         self.needed_at = 0.0  # when the limit last made a call wait
         self.answered_at = -math.inf
         self._judged_at = -math.inf
         self._backlog = Backlog()
         self._stood: dict[int, tuple[float, int]] = {}  # for a priority: since when, and its size then
 
-    def arrived(self, ticket: Ticket, now: float) -> None:
+    def arrived(self, ticket: ShedTicket, now: float) -> None:
         deadline = max(ticket.timeout, 0.001)
         if deadline > LONGEST_DEADLINE:
             deadline = max(_PATIENCE, 10 * (self.limit or self.history).baseline)
@@ -58,7 +58,7 @@ class Lane:
         """How many calls would be running if none queued, which is its use of whatever it waits for."""
         return self.running * self.history.baseline / max(self.history.latency, 1e-6)
 
-    def useful_wait(self, ticket: Ticket) -> float:
+    def useful_wait(self, ticket: ShedTicket) -> float:
         """Until even the quickest of its calls would be late."""
         quickest = min(self.history.baseline, self.history.quickest())
         return max(0.0, ticket.timeout - quickest - min(ANSWER_TIME, ticket.timeout / 20))
@@ -72,7 +72,7 @@ class Lane:
         for priority in reversed(queue.priorities()):
             oldest, size = queue.oldest(priority), queue.count(priority)
             if not queue.stands(priority, now):
-                if not self._stands(oldest, now, alone=alone):
+                if not self._stands(cast(ShedTicket, oldest), now, alone=alone):
                     continue
                 queue.stand(priority)
                 self._stood[priority] = now, size
@@ -89,7 +89,7 @@ class Lane:
         standing = self.queue.stands(priority, now) and priority not in self._stood
         return standing and self.queue.count(priority) >= _STANDING_QUEUE + self.slots
 
-    def _stands(self, oldest: Ticket, now: float, *, alone: bool) -> bool:
+    def _stands(self, oldest: ShedTicket, now: float, *, alone: bool) -> bool:
         waited = now - oldest.arrived
         if oldest.timeout > LONGEST_DEADLINE:
             return waited > _PATIENCE / 4 and self._backlog.keeps_growing()
@@ -102,5 +102,6 @@ class Lane:
         if waited < deadline / 4:
             return False
         latency = min(self.history.median(), self.limit.baseline if self.limit else math.inf)
-        latency = max(latency, self.burnt)  # a baseline may date from when calls computed less
+        # A baseline may date from when calls computed less.
+        latency = max(latency, self.interpreter_seconds)
         return waited > deadline - 1.2 * latency - min(ANSWER_TIME, deadline / 20)

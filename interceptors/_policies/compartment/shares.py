@@ -1,0 +1,52 @@
+"""Keeps each caller to its share of a compartment's slots and of its queue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .queue import Caller, Ticket
+
+
+class Shares:
+    """A caller has as many passes as it may have slots. A call with a pass runs, or competes for a slot.
+
+    Its other calls are parked in its own queue, so the compartment's queue never has to skip one.
+    """
+
+    def __init__(self) -> None:
+        self.callers: dict[int, Caller] = {}  # those that have a call inside
+        self.parked: dict[Caller, None] = {}  # those that have calls in their own queue
+        self._slots = self._places = 0
+
+    def configure(self, share: float | None, slots: int, places: int) -> None:
+        self._slots, self._places = (
+            max(1, int(whole * share + 1e-9)) if share else whole for whole in (slots, places)
+        )
+
+    def caller_of(self, ticket: Ticket) -> Caller | None:
+        return None if ticket.key is None else self.callers.get(ticket.key) or Caller(ticket.key)
+
+    def has_pass(self, caller: Caller) -> bool:
+        return caller.passes < self._slots
+
+    def has_place(self, caller: Caller) -> bool:
+        return caller.waiting < self._places
+
+    def give_pass(self, caller: Caller) -> None:
+        self.callers[caller.key] = caller
+        caller.passes += 1
+
+    def park(self, caller: Caller, ticket: Ticket, now: float) -> None:
+        caller.queue.add(ticket, now)
+        self.parked[caller] = None
+
+    def unpark(self, caller: Caller, now: float, patience: float) -> Iterator[Ticket]:
+        """Gives the caller's spare passes to its parked calls, and yields those."""
+        while caller.queue.size and self.has_pass(caller):
+            caller.queue.remove(ticket := caller.queue.next(now, patience))
+            caller.passes += 1
+            yield ticket
+        if not caller.queue.size:
+            self.parked.pop(caller, None)
+        if not caller.passes:
+            del self.callers[caller.key]

@@ -1,0 +1,1 @@
+"""`Shed`: a limiter that finds each method's capacity. `limiter` has the rule."""

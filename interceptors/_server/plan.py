@@ -1,0 +1,50 @@
+"""A server's plan for one method: its settings and its stages, made once so that calls only read them."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .._config import protos
+from .._config.table import Resolved, Table
+from .._plans.plans import States
+from .._policies.compartment.threads import Threads
+from .._private import executors
+from .admission import StagedPlan
+from .stages import STAGES
+
+
+class ServerPlan(StagedPlan):
+    def __init__(self, resolved: Resolved, states: States) -> None:
+        super().__init__(resolved, states)
+        values = resolved.values
+        self.absolute: bool = values["absolute_deadline"]
+        self.max_clock_skew: float = values["max_clock_skew"]
+        self.trust_priority = values["trust_priority"]
+        self.ignored_claims: set[str] = states.get("claims", "", None, set)  # those that the log has told of
+        declared = "idempotent" not in resolved.keys and protos.declared_idempotent(self.name)
+        self.idempotent: bool = values["idempotent"] or declared
+        self.sheds = values["shed"] is not None
+        self.has_own_threads = values["bulkhead"] is not None and self.enforce
+        self._threads: WeakKeyDictionary[Executor, Threads | None] = states.get(
+            "threads", "", None, WeakKeyDictionary
+        )
+        self.feeders: Any = states.get("feeders", "", None, WeakKeyDictionary)  # a sync server's, by executor
+        self.stages = tuple(stage for kind in STAGES if (stage := kind.of(self, resolved, states)))
+
+    @classmethod
+    def prepare(cls, table: Table, states: States) -> None:
+        for kind in STAGES:
+            kind.prepare(table, states)
+
+    def threads_of(self, pool: Executor) -> Threads | None:
+        """The guard's one count of this executor's threads, if it tells how many it has."""
+        try:
+            return self._threads[pool]
+        except KeyError:
+            size = executors.size(pool)
+            return self._threads.setdefault(pool, None if size is None else Threads(size))
+
+    def snapshot(self) -> dict[str, Any]:
+        return {**super().snapshot(), "ignored_deadlines": self.counts["ignored_deadlines"]}
