@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ _MORE = {
     "http.response.zerocopysend": "more_body",
     "http.response.pathsend": None,
 }
+_NO_BODY = (204, 304)
 
 
 class DeadlineMiddleware:
@@ -45,9 +47,9 @@ class DeadlineMiddleware:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        exchange = _Exchange(receive, send)
+        exchange = _Exchange(self._settings, scope["headers"], receive, send)
         try:
-            with entered(self._settings.scope(scope["headers"], exchange)):
+            with entered(exchange.scope):
                 deadline.check()
                 await self.app(scope, exchange.receive, exchange.send)
         except Exception as error:
@@ -65,9 +67,11 @@ class _Exchange:
     context of whoever last called it.
     """
 
-    def __init__(self, receive: Any, send: Any) -> None:
+    def __init__(self, settings: Settings, headers: Any, receive: Any, send: Any) -> None:
+        self.scope, self._added = settings.read(headers, self)
         self._receive, self._send = receive, send
         self.begun = self.finished = self._disconnected = False
+        self._unsent = math.inf  # bytes of the stated length
 
     async def receive(self) -> Any:
         with entered(EMPTY):
@@ -79,7 +83,17 @@ class _Exchange:
 
     async def send(self, message: Any) -> None:
         kind = message["type"]
-        self.begun |= kind == "http.response.start"
+        if kind == "http.response.start":
+            self.begun = True
+            headers = [*message.get("headers", ()), *_encoded(self._added)]
+            message = {**message, "headers": headers}
+            self.finished |= message["status"] in _NO_BODY
+            for name, value in headers:
+                if name == b"content-length" and value.isdigit():
+                    self._unsent = float(value)
+        # Starlette's BaseHTTPMiddleware says that the body is over only after background tasks have begun.
+        self._unsent -= len(message.get("body") or b"")
+        self.finished |= self._unsent <= 0
         self.finished |= self._disconnected or (kind in _MORE and not message.get(_MORE[kind]))
         try:
             with entered(EMPTY):
@@ -96,7 +110,11 @@ async def handle_error(request: Any, error: Exception) -> Any:
     return functools.partial(_respond, answer)
 
 
+def _encoded(headers: list[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in headers]
+
+
 async def _respond(answer: Answer, scope: Any, receive: Any, send: Any) -> None:
-    headers = [(name.encode(), value.encode()) for name, value in answer.headers]
+    headers = _encoded(answer.headers)
     await send({"type": "http.response.start", "status": answer.status.value, "headers": headers})
     await send({"type": "http.response.body", "body": answer.body})

@@ -19,6 +19,8 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _H = TypeVar("_H", bound=_headers.Writable)
 
+_READERS = {trust: _headers.Reader("deadline.extract", trust_priority=trust) for trust in (False, True)}
+
 
 class Exceeded(TimeoutError):
     """The deadline has passed. Leaving a guarded handler, this is DEADLINE_EXCEEDED."""
@@ -79,22 +81,27 @@ def inject(headers: _H) -> _H:
     """
     scope = current()
     # Work that has no deadline may pass on the headers it came with, and must not pass on theirs.
-    values: dict[str, str | None] = {} if scope is EMPTY else {_headers.TIMEOUT: None, _wire.DEADLINE: None}
+    stale = () if scope is EMPTY else (_headers.TIMEOUT, _wire.DEADLINE, _headers.SERVER_DEADLINE)
+    values: dict[str, str | None] = dict.fromkeys(stale)
     if scope.at is not None:
         left = scope.at - time.monotonic()
         values[_headers.TIMEOUT] = _headers.format_timeout(left)
         values[_wire.DEADLINE] = _wire.format_time(time.time() + left)
     if scope.priority is not None:
-        values[_wire.PRIORITY] = _wire.PRIORITIES[scope.priority]
+        values[_wire.PRIORITY] = (
+            None if scope.priority is _headers.UNTRUSTED else _wire.PRIORITIES[scope.priority]
+        )
     _headers.write(headers, values)
     return headers
 
 
 @contextmanager
-def extract(headers: _headers.Readable | None) -> Iterator[None]:
+def extract(headers: _headers.Readable | None, *, trust_priority: bool = False) -> Iterator[None]:
     """Gives the block the deadline and the priority in `headers`. An earlier deadline stays in force.
 
     Time spent in a queue counts. The block runs even if none is left: call `check` to drop such work.
+    A raised priority counts only with `trust_priority`.
     """
-    with entered(_headers.inherit(headers)):
+    scope, _ = _READERS[checks.flag("deadline.extract: trust_priority", trust_priority)].read(headers)
+    with entered(scope):
         yield

@@ -13,6 +13,8 @@ from ._http import calling
 
 try:
     import httpx
+
+    from ._http import http2
 except ImportError as error:
     raise ImportError("interceptors.httpx needs the http extra: pip install httpx") from error
 
@@ -67,19 +69,21 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
     def __init__(self, stream: Any, at: float) -> None:
         self._stream, self._at = stream, at
 
-    def _in_time(self, chunk: bytes) -> bytes:
-        if monotonic() >= self._at:
-            raise _ReadExceeded("the deadline passed while the body was read")
-        return chunk
-
     def __iter__(self) -> Iterator[bytes]:
         with _marking_exceeded(self._at):
-            yield from map(self._in_time, self._stream)
+            for chunk in self._stream:
+                if monotonic() >= self._at:
+                    self.close()  # as after httpx's own timeout, the connection is not held
+                    raise _ReadExceeded("the deadline passed while the body was read")
+                yield chunk
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         with _marking_exceeded(self._at):
             async for chunk in self._stream:
-                yield self._in_time(chunk)
+                if monotonic() >= self._at:
+                    await self.aclose()
+                    raise _ReadExceeded("the deadline passed while the body was read")
+                yield chunk
 
     def close(self) -> None:
         self._stream.close()
@@ -88,12 +92,14 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
         await self._stream.aclose()
 
 
-def _prepare(rules: calling.Rules, request: httpx.Request) -> tuple[httpx.Request, float | None]:
+def _prepare(
+    rules: calling.Rules, request: httpx.Request
+) -> tuple[httpx.Request, float | None, calling.Peer | None]:
     """Works on a copy: a redirect is built from the original, and may lead to any host."""
     url = request.url
-    at, named = rules.ends_at(_ConnectExceeded), rules.gets_headers(url.scheme, url.host, url.port)
-    if at is None and not named:
-        return request, None
+    at, peer = rules.ends_at(_ConnectExceeded), rules.named(url.scheme, url.host, url.port)
+    if at is None and peer is None:
+        return request, None, None
     extensions = dict(request.extensions)
     copy = httpx.Request(
         request.method, url, headers=request.headers, stream=request.stream, extensions=extensions
@@ -102,9 +108,17 @@ def _prepare(rules: calling.Rules, request: httpx.Request) -> tuple[httpx.Reques
         copy.read()
     if at is not None:
         copy.extensions["timeout"] = _Timeouts(request.extensions.get("timeout", {}), at)
-    if named:
-        calling.write_headers(copy.headers, at)
-    return copy, at
+        copy.extensions[http2.ALONE] = True
+    if peer is not None:
+        peer.write(copy.headers, at)
+    return copy, at, peer
+
+
+def _received(response: httpx.Response, at: float, peer: calling.Peer | None) -> httpx.Response:
+    if peer is not None:
+        peer.read(response.headers)
+    response.stream = _Body(response.stream, at)
+    return response
 
 
 class DeadlineTransport(httpx.BaseTransport):
@@ -120,15 +134,14 @@ class DeadlineTransport(httpx.BaseTransport):
         self._rules = calling.Rules(type(self).__name__, hosts, margin)
         given = checks.optional("DeadlineTransport.transport", transport, httpx.BaseTransport)
         self._transport = given or httpx.HTTPTransport()
+        http2.keep_apart(given)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        request, at = _prepare(self._rules, request)
+        request, at, peer = _prepare(self._rules, request)
         if at is None:
             return self._transport.handle_request(request)
         with _marking_exceeded(at):
-            response = self._transport.handle_request(request)
-        response.stream = _Body(response.stream, at)
-        return response
+            return _received(self._transport.handle_request(request), at, peer)
 
     def close(self) -> None:
         self._transport.close()
@@ -147,15 +160,14 @@ class AsyncDeadlineTransport(httpx.AsyncBaseTransport):
         self._rules = calling.Rules(type(self).__name__, hosts, margin)
         given = checks.optional("AsyncDeadlineTransport.transport", transport, httpx.AsyncBaseTransport)
         self._transport = given or httpx.AsyncHTTPTransport()
+        http2.keep_apart(given)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        request, at = _prepare(self._rules, request)
+        request, at, peer = _prepare(self._rules, request)
         if at is None:
             return await self._transport.handle_async_request(request)
         with _marking_exceeded(at):
-            response = await self._transport.handle_async_request(request)
-        response.stream = _Body(response.stream, at)
-        return response
+            return _received(await self._transport.handle_async_request(request), at, peer)
 
     async def aclose(self) -> None:
         await self._transport.aclose()

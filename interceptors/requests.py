@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from contextvars import ContextVar
-from time import monotonic
 from typing import Any, NamedTuple
 
 from . import _checks as checks
-from . import _threads, deadline
+from . import deadline
 from ._http import calling
 
 try:
@@ -19,6 +15,8 @@ try:
     import urllib3
     from requests.adapters import BaseAdapter, HTTPAdapter
     from urllib3.exceptions import MaxRetryError, ResponseError
+
+    from ._http import requests_body
 except ImportError as error:
     message = "interceptors.requests needs the requests extra: pip install requests"
     raise ImportError(message) from error
@@ -26,16 +24,31 @@ except ImportError as error:
 __all__ = ["DeadlineAdapter"]
 
 
-# A timeout that the deadline caused is both a `requests.Timeout` and a `deadline.Exceeded`.
+# A timeout that the deadline caused is requests' own error, a `requests.Timeout` and a `deadline.Exceeded`.
 class _ConnectExceeded(requests.ConnectTimeout, deadline.Exceeded): ...
 
 
 class _ReadExceeded(requests.ReadTimeout, deadline.Exceeded): ...
 
 
+class _ConnectionExceeded(requests.ReadTimeout, requests.ConnectionError, deadline.Exceeded): ...
+
+
+class _ProxyExceeded(requests.Timeout, requests.exceptions.ProxyError, deadline.Exceeded): ...
+
+
+_EXCEEDED: dict[type, type[requests.Timeout]] = {
+    requests.ConnectTimeout: _ConnectExceeded,
+    requests.ReadTimeout: _ReadExceeded,
+    requests.ConnectionError: _ConnectionExceeded,  # a write's timeout, or a read's after retries
+    requests.exceptions.ProxyError: _ProxyExceeded,
+}
+
+
 class _Sending(NamedTuple):
     at: float
-    headers: Any  # to write the time left into before each retry, or None
+    peer: calling.Peer | None
+    headers: Any  # to write the time left into before each retry
 
 
 _SENDING: ContextVar[_Sending | None] = ContextVar("interceptors.requests", default=None)
@@ -92,58 +105,12 @@ class _InTime(urllib3.Retry):
 
     def sleep(self, response: Any = None) -> None:
         super().sleep(response)
-        if (sending := _SENDING.get()) is not None and sending.headers is not None:
-            calling.write_headers(sending.headers, sending.at)
+        if (sending := _SENDING.get()) is not None and sending.peer is not None:
+            sending.peer.write(sending.headers, sending.at)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled session gets the policy back as it was given."""
         return type(self).__bases__[1], (), vars(self)
-
-
-@functools.cache
-def _in_time(kind: Any) -> Any:
-    return type(kind.__name__, (_InTime, kind), {})
-
-
-class _Body:
-    """Ends the reading of a body at the deadline. A read timeout would start anew with each byte."""
-
-    def __init__(self, raw: urllib3.HTTPResponse, at: float) -> None:
-        self._raw, self._at = raw, at
-        self._lock = threading.Lock()
-        self._released = self._cut = False
-        self._timer = _threads.later(at - monotonic(), self._cut_off)
-        vars(raw).update(
-            read=functools.partial(self._read, raw.read),
-            stream=functools.partial(self._stream, raw.stream),
-            release_conn=functools.partial(self._release, raw.release_conn),
-        )
-
-    def _cut_off(self) -> None:
-        with self._lock, contextlib.suppress(OSError, RuntimeError, ValueError):  # it is closed already
-            if not self._released:
-                self._cut = True
-                self._raw.shutdown()
-
-    def _release(self, release: Callable[[], None]) -> None:
-        with self._lock:  # from here on, the connection may carry another request
-            self._released = True
-        self._timer.cancel()
-        release()
-
-    def _read(self, read: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-        try:
-            data = read(*arguments, **named)
-        except urllib3.exceptions.HTTPError as error:
-            if not calling.is_due(self._at):
-                raise
-            raise _ReadExceeded("the deadline passed while the body was read") from error
-        if self._cut:  # a body with no stated length would seem to have ended
-            raise _ReadExceeded("the deadline passed while the body was read")
-        return data
-
-    def _stream(self, stream: Callable[..., Iterator[bytes]], /, *arguments: Any, **named: Any) -> Any:
-        return iter(functools.partial(self._read, next, stream(*arguments, **named), None), None)
 
 
 class DeadlineAdapter(BaseAdapter):
@@ -178,27 +145,28 @@ class DeadlineAdapter(BaseAdapter):
         proxies: Any = None,
     ) -> requests.Response:
         url = urllib3.util.parse_url(request.url or "")
-        named = self._rules.gets_headers(url.scheme or "", url.host or "", url.port)
+        peer = self._rules.named(url.scheme or "", url.host or "", url.port)
         at, sent = self._rules.ends_at(_ConnectExceeded), request
-        if named:  # on a copy: a redirect is built from the original, and may lead to any host
-            calling.write_headers((sent := request.copy()).headers, at)
-        token = _SENDING.set(None if at is None else _Sending(at, sent.headers if named else None))
+        if peer is not None:  # on a copy: a redirect is built from the original, and may lead to any host
+            peer.write((sent := request.copy()).headers, at)
+        token = _SENDING.set(None if at is None else _Sending(at, peer, sent.headers))
         try:
             timeout = timeout if at is None else self._capped(timeout, at)
             response = self._adapter.send(
                 sent, stream=stream, timeout=timeout, verify=verify, cert=cert, proxies=proxies
             )
         except (requests.ConnectionError, requests.Timeout) as error:
-            if at is None or not calling.is_due(at) or isinstance(error, deadline.Exceeded):
+            if at is None or not calling.is_due(at) or (kind := _EXCEEDED.get(type(error))) is None:
                 raise
-            kind = _ConnectExceeded if isinstance(error, requests.ConnectTimeout) else _ReadExceeded
             raise kind("the deadline passed", request=request) from error
         finally:
             _SENDING.reset(token)
         # Digest authentication sends its second request through `connection`.
         vars(response).update(request=request, connection=self)
-        if at is not None and isinstance(response.raw, urllib3.HTTPResponse) and response.raw.connection:
-            _Body(response.raw, at)
+        if peer is not None:
+            peer.read(response.headers)
+        if at is not None:
+            requests_body.bound(response, at)
         return response
 
     def _capped(self, timeout: Any, at: float) -> Any:
@@ -210,7 +178,7 @@ class DeadlineAdapter(BaseAdapter):
             return capped.connect_timeout, capped.read_timeout
         if not isinstance(adapter.max_retries, _InTime):
             own: Any = urllib3.Retry.from_int(adapter.max_retries)
-            policy = object.__new__(_in_time(own.__class__))
+            policy = object.__new__(requests_body.mixed(_InTime, own.__class__))
             vars(policy).update(vars(own))
             adapter.max_retries = policy
         return capped

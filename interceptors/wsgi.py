@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from . import _checks as checks
-from . import _headers, _wire, deadline
+from . import _headers, deadline
 from ._http.serving import Answer, Settings, answer_to
 from ._scope import CURRENT
 
@@ -18,10 +18,7 @@ __all__ = ["DeadlineMiddleware", "DjangoErrors", "handle_error"]
 
 _T = TypeVar("_T")
 
-_HEADERS = {
-    name: f"HTTP_{name.upper().replace('-', '_')}"
-    for name in (_headers.TIMEOUT, _wire.DEADLINE, _wire.PRIORITY)
-}
+_HEADERS = {name: f"HTTP_{name.upper().replace('-', '_')}" for name in _headers.READ}
 _METHOD: ContextVar[str | None] = ContextVar("interceptors.wsgi", default=None)
 
 
@@ -66,7 +63,7 @@ class _Exchange:
     def __init__(self, settings: Settings, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         self.finished = False  # the response has ended
         headers = {name: environ[key] for name, key in _HEADERS.items() if key in environ}
-        self._scope = settings.scope(headers, self)
+        self._scope, self._added = settings.read(headers, self)
         self._method = environ.get("REQUEST_METHOD")
         self._start_response = start_response
         self._held: tuple[Any, ...] | None = None
@@ -88,7 +85,7 @@ class _Exchange:
     ) -> Callable[[bytes], object]:
         if self._begun:
             return self._start_response(status, headers, exc_info)
-        self._held = status, headers
+        self._held = status, [*headers, *self._added] if self._added else headers
         return self._write_now
 
     def _write_now(self, data: bytes) -> object:
@@ -106,7 +103,7 @@ class _Exchange:
         if self._begun or (answer := answer_to(error, self._method)) is None:
             raise error
         self._begun = True
-        return _respond(answer, {}, self._start_response)
+        return _respond(answer._replace(headers=answer.headers + self._added), {}, self._start_response)
 
 
 class _Body:

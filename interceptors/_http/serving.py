@@ -32,17 +32,21 @@ class Settings:
     ) -> None:
         self._timeout = checks.optional_seconds("DeadlineMiddleware.timeout", timeout)
         self._inherit = checks.flag("DeadlineMiddleware.inherit", inherit)
-        self._skew = checks.seconds("DeadlineMiddleware.max_clock_skew", max_clock_skew, zero=True)
-        self._trust_priority = checks.flag("DeadlineMiddleware.trust_priority", trust_priority)
+        self._reader = _headers.Reader(
+            "DeadlineMiddleware",
+            max_clock_skew=checks.seconds("DeadlineMiddleware.max_clock_skew", max_clock_skew, zero=True),
+            trust_priority=checks.flag("DeadlineMiddleware.trust_priority", trust_priority),
+        )
 
-    def scope(self, headers: Any, owner: Owner) -> Scope:
-        """The present scope, shortened by the request's headers and by the timeout until `owner` finishes."""
-        read, outer = headers if self._inherit else None, current()
-        scope = _headers.inherit(read, max_clock_skew=self._skew, trust_priority=self._trust_priority)
+    def read(self, headers: Any, owner: Owner) -> tuple[Scope, list[tuple[str, str]]]:
+        """The request's scope, which lasts until `owner` finishes, and the headers to add to its response."""
+        outer = current()
+        scope, stamp = self._reader.read(headers if self._inherit else None)
         if self._timeout is not None:
             scope = scope.until(time.monotonic() + self._timeout, "local")
         afterwards = None if outer is EMPTY else outer
-        return Scope(scope.at, scope.source, scope.priority, scope.inbound, owner, afterwards)
+        owned = Scope(scope.at, scope.source, scope.priority, scope.inbound, owner, afterwards)
+        return owned, [(_headers.SERVER_CLOCK, stamp)] if stamp else []
 
 
 class Answer(NamedTuple):

@@ -68,7 +68,12 @@ def test_a_request_gets_the_earlier_of_its_own_deadline_and_ours(path):
 
 def test_an_expired_request_is_not_run():
     with site() as client:
-        for headers in ({"grpc-timeout": "0m"}, {"grpc-timeout": "5S", "x-request-deadline": ago(1)}):
+        for headers in (
+            {"grpc-timeout": "0m"},
+            {"grpc-timeout": "5S", "x-request-deadline": ago(1)},
+            {"x-request-deadline": ago(3600)},
+            [("grpc-timeout", "5S"), ("x-request-deadline", ago(1)), ("x-request-deadline", ago(3600))],
+        ):
             assert client.get("/on_loop", headers=headers).status_code == 504
         assert not client.seen
         assert client.get("/on_loop").json() == {"left": None}
@@ -76,7 +81,6 @@ def test_an_expired_request_is_not_run():
 
 def test_a_clock_that_is_far_off_is_ignored():
     with site() as client:
-        assert client.get("/on_loop", headers={"x-request-deadline": ago(3600)}).json()["left"] is None
         headers = {"x-request-deadline": ago(3600), "grpc-timeout": "100S"}
         assert 50 < client.get("/on_loop", headers=headers).json()["left"] <= 100
 
@@ -89,6 +93,23 @@ def test_whom_to_trust():
         assert client.get("/on_loop", headers=headers).json()["x-request-priority"] == "critical"
     with site(inherit=False) as client:
         assert client.get("/on_loop", headers=headers).json() == {"left": None}
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("claims", [["low"], ["low", "critical"], ["critical", "low"], ["low, high"]])
+def test_a_caller_may_lower_its_priority_and_the_lowest_counts(trust, claims):
+    with site(trust_priority=trust) as client:
+        got = client.get("/on_loop", headers=[("x-request-priority", claim) for claim in claims]).json()
+    assert got["x-request-priority"] == "low"
+
+
+def test_an_ignored_claim_is_logged_once(caplog):
+    with site() as client:
+        for claim in ("low", "normal", "high", "critical"):
+            client.get("/on_loop", headers={"x-request-priority": claim})
+            assert caplog.text.count("DeadlineMiddleware trust_priority=True") == (
+                claim in ("high", "critical")
+            )
 
 
 def test_only_the_deadlines_errors_become_504():

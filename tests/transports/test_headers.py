@@ -93,7 +93,12 @@ def test_a_malformed_value_is_ignored(value):
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from(sorted(OURS)) | st.binary(), st.text() | st.binary() | st.integers()))
+    st.lists(
+        st.tuples(
+            st.sampled_from([*sorted(OURS), "x-server-deadline"]) | st.binary(),
+            st.text() | st.binary() | st.integers(),
+        )
+    )
 )
 def test_no_header_raises(pairs):
     assert (left(pairs) or 0) >= 0
@@ -113,3 +118,15 @@ def test_headers_passed_on_by_detached_work_lose_their_deadline(carrier):
     with deadline.extract(headers), deadline.detached():
         deadline.inject(headers)
     assert left(headers) is None
+
+
+def test_a_raised_priority_is_passed_on_only_if_it_is_trusted():
+    claim = {"x-request-priority": "critical"}
+    with deadline.extract(claim, trust_priority=True):
+        assert deadline.inject({}) == claim
+    with deadline.extract(claim):
+        assert deadline.inject(dict(claim)) == {}
+        with priority("high"):
+            assert deadline.inject(dict(claim)) == {"x-request-priority": "high"}
+    with priority("low"), deadline.extract({"x-request-priority": "normal"}):
+        assert deadline.inject({}) == {"x-request-priority": "low"}

@@ -9,6 +9,7 @@ from wsgiref.util import FileWrapper
 import flask
 import pytest
 from starlette.background import BackgroundTask
+from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import Response, StreamingResponse
 
 from interceptors import asgi, deadline, wsgi
@@ -32,11 +33,11 @@ def ask_asgi(app, disconnect=False, broken=False):
 
     headers = [(b"grpc-timeout", b"100S"), (b"x-request-priority", b"low")]
     scope = {"type": "http", "method": "GET", "headers": headers}
-    asyncio.run(asgi.DeadlineMiddleware(app, trust_priority=True)(scope, receive, send))
+    asyncio.run(asgi.DeadlineMiddleware(app)(scope, receive, send))
 
 
 def ask_wsgi(app):
-    return wsgi.DeadlineMiddleware(app, trust_priority=True)(ENVIRON, lambda *arguments: None)
+    return wsgi.DeadlineMiddleware(app)(ENVIRON, lambda *arguments: None)
 
 
 @pytest.mark.parametrize("error", [None, deadline.Exceeded, RuntimeError, asyncio.CancelledError])
@@ -78,6 +79,21 @@ def test_starlettes_background_tasks_inherit_nothing(disconnect):
     ask_asgi(
         StreamingResponse(endless(), background=task) if disconnect else Response(background=task), disconnect
     )
+    assert seen == [set()]
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3])
+@pytest.mark.parametrize(("content", "status"), [("", 200), ("answer", 200), (None, 204)])
+def test_background_tasks_inherit_nothing_behind_starlettes_middleware(layers, content, status):
+    seen = []
+
+    async def note():
+        seen.append(inherited())
+
+    app = Response(content, status, background=BackgroundTask(note))
+    for _ in range(layers):
+        app = BaseHTTPMiddleware(app, lambda request, call_next: call_next(request))
+    ask_asgi(app)
     assert seen == [set()]
 
 

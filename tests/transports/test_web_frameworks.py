@@ -130,6 +130,6 @@ def test_the_settings():
     assert call(app, {"HTTP_X_REQUEST_PRIORITY": "low"}, trust_priority=True)[1] == [
         b"['x-request-priority']"
     ]
-    assert call(app, {"HTTP_X_REQUEST_DEADLINE": "1" + "0" * 15}) == (["200 OK"], [b"[]"])
+    assert call(app, {"HTTP_X_REQUEST_DEADLINE": "1" + "0" * 15})[0] == ["504 Gateway Timeout"]
     with pytest.raises(PolicyError, match=r"DeadlineMiddleware\.timeout must be"):
         DeadlineMiddleware(app, timeout="soon")
