@@ -28,7 +28,7 @@ class Script:
     trouble: tuple[float, float] = (0.0, 0.0)
     cuts: bool = False  # connections are reset when the trouble starts, and refused until it ends
     subscribes: bool = False  # each step is a quiet stream, opened again after any failure
-    first_answer: float = QUICK  # how long after the trouble the backend can first answer
+    from_first_answer: bool = False  # calls count only once the guarded caller has had an answer
 
 
 def _calls(
@@ -64,11 +64,19 @@ def failure_shares(seed: int) -> dict[str, Script]:
     }
 
 
+def few_answers(seed: int) -> dict[str, Script]:
+    steps = [*_calls(100, 40, seed, lambda at: (DOWN, 0)), *_calls(4, 40, seed)]
+    return {"96% fail, from the first answer on": Script(steps, from_first_answer=True)}
+
+
 def events(seed: int) -> dict[str, Script]:
     quick = _calls(30, 6, seed)
     return {
         "one tenant's calls all give UNKNOWN": Script(
             [*_calls(20, 6, seed, lambda at: ("UNKNOWN", 0)), *_calls(8, 6, seed)]
+        ),
+        "one tenant's calls all give INTERNAL": Script(
+            [*_calls(20, 6, seed, lambda at: ("INTERNAL", 0)), *_calls(1, 6, seed)]
         ),
         "40 slow calls fail at one moment": Script([*quick, *_together(40, 1, DOWN, 0.5)]),
         "100 calls are refused at one moment": Script([*quick, *_together(100, 3, FULL, 0)], THROTTLED),
@@ -84,9 +92,12 @@ def outages(seed: int) -> dict[str, Script]:
         return Script(steps, guard, 0.5, (1, 1 + seconds))
 
     def subscribers(seconds: float) -> Script:
-        return Script([Step(0)] * 20, deadline=6, trouble=(1, 1 + seconds), subscribes=True, first_answer=0)
+        return Script([Step(0)] * 20, deadline=6, trouble=(1, 1 + seconds), subscribes=True)
 
-    slow = _calls(15, 16, seed, lambda at: (DOWN, 0) if at < 2 else ("OK", 11))
+    def slow(takes: float) -> Script:
+        steps = _calls(15, takes + 5, seed, lambda at: (DOWN, 0) if at < 2 else ("OK", takes))
+        return Script(steps, deadline=30, trouble=(0, 2))
+
     flapping = _calls(20, 20, seed, lambda at: (DOWN, 0) if at % 4 < 2 else ("OK", QUICK))
     return {
         "down for 2 s": script(2, 40),
@@ -94,7 +105,8 @@ def outages(seed: int) -> dict[str, Script]:
         "hung for 10 s": script(10, 20, ("OK", FOREVER)),
         "refusing all for 6 s": script(6, 60, (FULL, 0), THROTTLED),
         "down for 2 s in every 4": Script(flapping, trouble=(16, 18)),
-        "down for 2 s, then calls take 11 s": Script(slow, deadline=30, trouble=(0, 2), first_answer=11),
+        "down for 2 s, then calls take 3 s": slow(3),
+        "down for 2 s, then calls take 11 s": slow(11),
         "20 quiet streams, down for 0.3 s": subscribers(0.3),
         "20 quiet streams, down for 3 s": subscribers(3),
         "not listening for 5 s": Script(_calls(20, 16, seed), trouble=(1, 6), cuts=True),

@@ -41,6 +41,7 @@ async def measure(lab: Lab) -> list[Record]:
     """The loads are light, so the cells of each wave run at once."""
     waves = (
         scripts.failure_shares(_SEED),
+        scripts.few_answers(_SEED),
         scripts.events(_SEED),
         scripts.outages(_SEED),
         scripts.lasting_outages(_SEED),
@@ -89,12 +90,13 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
     lasting = Table("Lasting outages", [OPENS, DEADLINES, REACHING, REFUSAL_TIME, CHAIN, LATENESS])
     for table, wave in (
         (shares, scripts.failure_shares),
+        (shares, scripts.few_answers),
         (events, scripts.events),
         (outages, scripts.outages),
     ):
         for setup, script in _measured(cells, wave(_SEED)):
             ours = cells[setup, script.guard]
-            table.put(setup, script.guard, _answers(ours, cells[setup, PLAIN]))
+            table.put(setup, script.guard, _answers(script, ours, cells[setup, PLAIN]))
             if table is outages:
                 table.put(setup, script.guard, _recovery(script, ours))
     for setup, script in _measured(cells, scripts.lasting_outages(_SEED)):
@@ -104,9 +106,10 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
             reached = sum(rounds.each("reached")) / len(rounds.calls())
             lasting.put(setup, contender, {CHAIN: reached, LATENESS: rounds.lateness()})
 
-    shares.require("Client: answers with up to 80% failing, against plain", _OURS, [KEPT], "at least", 0.95)
+    shares.require("Client: answers with up to 96% failing, against plain", _OURS, [KEPT], "at least", 0.95)
     events.require("Client: calls refused after one event or tenant", _OURS, [REFUSALS], "at most", 0)
     outages.require("Client: calls flow again after an outage", _OURS, [RECOVERY], "at most", 1)
+    outages.require("Breaker: slow calls flow again after an outage", _OURS, [RECOVERY], "at most", 1, "take")
     lasting.require("Breaker: opens on a dead backend", _OURS, [OPENS], "at most", 1, "dead")
     lasting.require("Breaker: opens on a hung backend, in deadlines", _OURS, [DEADLINES], "at most", 2.25)
     lasting.require("Breaker: calls that reach the backend once open", _OURS, [REACHING], "under", 0.1)
@@ -124,13 +127,19 @@ def _with(code: str, rounds: Rounds) -> list[Call]:
     return [call for call in rounds.calls() if call.code == code]
 
 
-def _answers(ours: Rounds, plain: Rounds) -> dict[Column, float]:
-    answered, theirs = len(_with("OK", ours)), len(_with("OK", plain))
+def _answers(script: Script, ours: Rounds, plain: Rounds) -> dict[Column, float]:
+    since = -math.inf
+    if script.from_first_answer:
+        since = min((call.planned + call.late + call.took for call in _with("OK", ours)), default=math.inf)
+    answered, theirs, refused = (
+        sum(call.planned >= since for call in calls)
+        for calls in (_with("OK", ours), _with("OK", plain), _with(REFUSED, ours))
+    )
     return {
         THEIRS: theirs,
         OURS: answered,
         KEPT: answered / theirs if theirs else math.nan,
-        REFUSALS: len(_with(REFUSED, ours)),
+        REFUSALS: refused,
         LATENESS: ours.lateness(),
     }
 
@@ -142,7 +151,7 @@ def _recovery(script: Script, ours: Rounds) -> dict[Column, float]:
         figures[BACKOFF], back = connected - back, connected
     last = max((call.planned for call in _with(REFUSED, ours)), default=0)
     flowed = any(call.planned > last for call in _with("OK", ours))
-    return {**figures, RECOVERY: max(0, last - back - script.first_answer) if flowed else math.inf}
+    return {**figures, RECOVERY: max(0, last - back) if flowed else math.inf}
 
 
 def _cut_off(script: Script, ours: Rounds) -> dict[Column, float]:
