@@ -39,11 +39,6 @@ def place(parts: Place) -> str:
     return "".join(f"[{shown(part)}]" if type(part) is int else f".{key(part)}" for part in parts).lstrip(".")
 
 
-def _is_marked_default(item: object) -> bool:
-    """Such as `Shed`'s `max_limit`, which would mean something else if it were written out."""
-    return isinstance(item, int) and type(item) not in (int, bool)
-
-
 def setting(field: Field, item: object) -> str:
     """A checked value, in a form that loads again."""
     if item is None:
@@ -54,7 +49,7 @@ def setting(field: Field, item: object) -> str:
         given = [
             f"{name} = {setting(each, inner)}"
             for name, each, inner in pairs
-            if (inner is not None or parameters[name].default is not None) and not _is_marked_default(inner)
+            if inner is not None or parameters[name].default is not None
         ]
         return f"{{ {', '.join(given)} }}" if given else "true"
     if field.is_duration and isinstance(item, float):
