@@ -13,6 +13,7 @@ import functools
 import math
 import re
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -41,12 +42,16 @@ _SHORTEST, _LONGEST = 10, 2**31 - 1  # ms; a shorter cap could cancel the COMMIT
 _UNITS = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
 _QUERY_CANCELED = "57014"
 _CANCELLED = "the database cancelled the statement at the deadline"
+# A cancellation ends a commit's wait for a synchronous standby, and PostgreSQL then reports success.
+_UNSURE = "the statement ended after the deadline's cancellation: it may be committed, but not replicated"
 _CANCEL_AGAIN = 0.05  # PostgreSQL drops a cancellation that comes between two statements
 _SCRIPT = re.compile(r";\s*[^\s;]")
 _ENDS_TRANSACTION = re.compile(r"\s*(ROLLBACK|RELEASE|COMMIT)\b", re.IGNORECASE)
-_BEGINS_TRANSACTION = re.compile(r"\s*(BEGIN|START\s+TRANSACTION|SAVEPOINT)\b[^;]*(;\s*)?\Z", re.IGNORECASE)
+# These two are found anywhere in a script, which needs no timeout since it is cancelled as a whole.
+_BEGINS_TRANSACTION = re.compile(r"(\A|;)\s*(BEGIN|START\s+TRANSACTION|SAVEPOINT)\b", re.IGNORECASE)
 _SETS_TIMEOUT = re.compile(
-    r"\s*(RE)?SET\s+((LOCAL\s+|SESSION\s+)?statement_timeout|ALL)\b|\s*SELECT\s+set_config\('statement_timeout'",
+    r"(\A|;)\s*((RE)?SET\s+((LOCAL\s+|SESSION\s+)?statement_timeout|ALL)\b"
+    r"|SELECT\s+set_config\('statement_timeout')",
     re.IGNORECASE,
 )
 # Keys of a connection's `info`.
@@ -60,7 +65,7 @@ class _State:
 
     own: int  # the statement_timeout that would hold without us, in ms; 0 is none
     changed: bool = False
-    capped: bool = False  # the statement in hand has our timeout and not its own
+    ends_at: float = math.inf  # the soonest that our timeout fires, if the statement in hand has it
 
 
 def obey_deadline(engine: Engine | AsyncEngine) -> None:
@@ -80,7 +85,7 @@ def obey_deadline(engine: Engine | AsyncEngine) -> None:
     if target.dialect.name == "postgresql":
         event.listen(target, "begin", _forget)
         event.listen(target, "begin_twophase", _forget)
-        event.listen(target, "after_cursor_execute", _restore_timeout)
+        event.listen(target, "after_cursor_execute", _after)
         event.listen(target, "checkin", _checked_in)
         event.listen(target, "do_executemany", _execute_many)
         event.listen(target, "do_execute", _execute)
@@ -146,12 +151,12 @@ def _before(connection: Connection, cursor: object, statement: str, *_: object) 
     if left is not None and left <= 0:
         raise deadline.Exceeded("the statement was not sent, as the deadline had passed")
     # In autocommit mode, a cap on BEGIN would be undone inside the transaction, and return on ROLLBACK.
-    if connection.dialect.name != "postgresql" or _BEGINS_TRANSACTION.match(statement):
+    if connection.dialect.name != "postgresql" or _BEGINS_TRANSACTION.search(statement):
         return
     # SQLAlchemy 2.0 would neither wrap an error from here nor notice a lost connection. The statement itself
     # meets the same fault, where it does both.
     with contextlib.suppress(connection.dialect.loaded_dbapi.Error, OSError):
-        if _SETS_TIMEOUT.match(statement):
+        if _SETS_TIMEOUT.search(statement):
             _cap(connection, None)
             _forget(connection)
         else:
@@ -163,18 +168,34 @@ def _cap(connection: Connection, left: float | None) -> None:
     if state is None:
         state = connection.info[_STATE] = _State(_own_timeout(connection))
     cap = math.inf if left is None else min(max(math.ceil(left * 1000), _SHORTEST), _LONGEST)
-    state.capped = cap < (state.own or math.inf)
+    capped = cap < (state.own or math.inf)
+    state.ends_at = time.monotonic() + cap / 1000 if capped else math.inf
     if getattr(connection.connection.dbapi_connection, "autocommit", False):
-        if state.capped:
+        if capped:
             connection.info[_TO_RESTORE] = state.own
             _set(connection, f"SET statement_timeout = {cap}")
-    elif state.capped or state.changed:  # for each statement, as a savepoint may bring an old cap back
+    elif capped or state.changed:  # for each statement, as a savepoint may bring an old cap back
         state.changed = True
-        _set(connection, f"SET LOCAL statement_timeout = {cap if state.capped else state.own}")
+        _set(connection, f"SET LOCAL statement_timeout = {cap if capped else state.own}")
 
 
-def _restore_timeout(connection: Connection, *_: object) -> None:
-    if (own := connection.info.get(_TO_RESTORE)) is not None:
+def _timed_out(connection: Connection) -> bool:
+    state: _State | None = connection.info.get(_STATE)
+    return state is not None and time.monotonic() >= state.ends_at
+
+
+def _after(connection: Connection, cursor: object, statement: str, *_: object) -> None:
+    """Only in autocommit mode can a statement, such as a procedure, commit under our timeout."""
+    unsure = _TO_RESTORE in connection.info and _timed_out(connection)
+    _restore_timeout(connection)
+    if unsure and not _ENDS_TRANSACTION.match(statement):
+        raise deadline.Exceeded(_UNSURE)
+
+
+def _restore_timeout(connection: Connection) -> None:
+    for _ in range(2):  # a timeout that fires as its statement ends cancels the next one
+        if (own := connection.info.get(_TO_RESTORE)) is None:
+            return
         with contextlib.suppress(connection.dialect.loaded_dbapi.Error, OSError):  # see _checked_in
             _set(connection, f"SET statement_timeout = {own}")
             del connection.info[_TO_RESTORE]
@@ -223,7 +244,7 @@ async def _within(seconds: float, run: Callable[[], None]) -> None:
             await greenlet_spawn(run)
     except TimeoutError:
         if limit.expired():
-            raise deadline.Exceeded(_CANCELLED) from None
+            raise deadline.Exceeded(f"{_CANCELLED}, unless it had committed") from None
         raise
 
 
@@ -252,6 +273,8 @@ class _Canceller:
         with self._lock:  # a cancellation that is on its way must not meet the next statement
             self._cancel = None
             self._timer.cancel()
+        if self._sent and error is None:
+            raise deadline.Exceeded(_UNSURE)
         if self._sent and error is not None and _is_cancellation(error):
             raise deadline.Exceeded(_CANCELLED) from error
 
@@ -275,13 +298,4 @@ def _failed(context: ExceptionContext) -> BaseException | None:
     if connection is None or connection.closed or connection.invalidated or context.is_disconnect:
         return None
     _restore_timeout(connection)
-    state, left = connection.info.get(_STATE), _time_left()
-    if (
-        _is_cancellation(cause)
-        and state is not None
-        and state.capped
-        and left is not None
-        and left <= _MARGIN
-    ):
-        return deadline.Exceeded(_CANCELLED)
-    return None
+    return deadline.Exceeded(_CANCELLED) if _is_cancellation(cause) and _timed_out(connection) else None

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 import sqlalchemy as sa
@@ -8,6 +9,7 @@ from sqlalchemy.util import greenlet_spawn
 
 from interceptors import PolicyError, deadline
 from interceptors.sqlalchemy import obey_deadline
+from tests.support.components import Postgres, eventually
 
 
 @pytest.fixture(scope="module")
@@ -276,3 +278,85 @@ def test_timeouts_take_no_place_among_the_prepared_statements(on_engine, mode):
             assert "SELECT 'mine'" in prepared and not [each for each in prepared if each.startswith("SET")]
 
     on_engine(steps, isolation_level=mode)
+
+
+@pytest.mark.parametrize("on_engine", ["psycopg", "async psycopg"], indirect=True)
+def test_a_script_in_autocommit_mode_leaves_only_its_own_timeout(on_engine):
+    def steps(engine):
+        with engine.connect() as connection:
+            with deadline.after(100):
+                connection.exec_driver_sql("SELECT 1; COMMIT; BEGIN; SELECT 2")
+                connection.exec_driver_sql("ROLLBACK")
+            assert timeout(connection) == 0
+            with deadline.after(100):
+                connection.exec_driver_sql("SELECT 1; SET statement_timeout = '5min'")
+            assert timeout(connection) == 300
+
+    on_engine(steps, isolation_level="AUTOCOMMIT")
+
+
+class TestWithAnAbsentStandby:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def database():
+        with Postgres() as server:
+            url = sa.make_url(server.new_database())
+            engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+            with engine.connect() as connection:
+                for statement in (
+                    "CREATE TABLE t (n int)",
+                    "CREATE PROCEDURE put() AS 'BEGIN INSERT INTO t SELECT 1; COMMIT; END' LANGUAGE plpgsql",
+                    "ALTER SYSTEM SET synchronous_commit = on",
+                    "ALTER SYSTEM SET synchronous_standby_names = 'absent'",
+                    "SELECT pg_reload_conf()",
+                ):
+                    connection.exec_driver_sql(statement)
+                eventually(lambda: value(connection, "SHOW synchronous_standby_names"))
+            yield url
+            server.stop("immediate")
+
+    @pytest.mark.parametrize(
+        ("mode", "statement", "rows"),
+        [
+            ("AUTOCOMMIT", "INSERT INTO t VALUES (:n)", [{"n": 1}, {"n": 2}]),
+            ("AUTOCOMMIT", "CALL put()", None),
+            ("AUTOCOMMIT", "DO 'BEGIN INSERT INTO t VALUES (1); COMMIT; END'", None),
+            ("AUTOCOMMIT", "INSERT INTO t VALUES (1); INSERT INTO t VALUES (2)", None),
+            ("READ COMMITTED", "INSERT INTO t VALUES (1); COMMIT", None),
+        ],
+    )
+    def test_a_commit_whose_wait_was_cancelled_is_not_reported_as_done(
+        self, on_engine, mode, statement, rows
+    ):
+        def steps(engine):
+            if engine.driver == "asyncpg" and statement.startswith("INSERT INTO t VALUES (1);"):
+                pytest.skip("asyncpg runs no scripts")
+            with engine.connect() as connection:
+                with deadline.after(0.3), pytest.raises(deadline.Exceeded):
+                    connection.execute(sa.text(statement), rows)
+                connection.rollback()
+                assert timeout(connection) == 0
+
+        on_engine(steps, isolation_level=mode)
+
+    @MODES
+    def test_any_other_commit_goes_on_waiting(self, on_engine, database, mode):
+        other, waited = sa.create_engine(database, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool), []
+        end_a_long_wait = (
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            " WHERE wait_event = 'SyncRep' AND query_start < now() - interval '0.7 s'"
+        )
+
+        def watch():
+            with other.connect() as connection:
+                eventually(lambda: value(connection, end_a_long_wait))
+                waited.append(True)
+
+        def steps(engine):
+            with pytest.raises(sa.exc.DBAPIError), deadline.after(0.5), engine.begin() as connection:
+                connection.exec_driver_sql("INSERT INTO t VALUES (1)")
+
+        (watcher := threading.Thread(target=watch)).start()
+        on_engine(steps, isolation_level=mode)
+        watcher.join()
+        assert waited
