@@ -94,7 +94,8 @@ class Outbox:
     def requeue(self, database: _sql.Database, ids: Iterable[str] | None = None) -> int:
         """Sends these dead letters again, or all, with the same ids and no expiry. Returns how many."""
         revive = self._table.update().values(dead_at=None, reason=None, expires_at=None, failures=0)
-        return self._change_dead(database, revive, ids)
+        # Kafka counts retention from a record's timestamp, and would delete an old one as it arrives.
+        return self._change_dead(database, revive.values(created_at=_sql.Now()), ids)
 
     def discard(self, database: _sql.Database, ids: Iterable[str] | None) -> int:
         """Deletes these dead letters for good, or all of them if `ids` is None. Returns how many."""

@@ -21,7 +21,6 @@ EXPIRES_HEADER = "x-event-expires"
 
 _TOPIC = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}")
 # The value column takes no NULL, so a tombstone is marked in its headers, under a name that `add` refuses.
-# A relay that does not know the mark stops at it, and so never sends an empty value in its place.
 _TOMBSTONE = {"": None}
 _OWN_HEADERS = 100  # bytes, at most, of the id and expiry headers with their values
 

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from opentelemetry import metrics
 
 from .. import _checks as checks
+from .. import _threads
 from .._log import LOGGER, sparingly
 from . import _sql
 from ._database import open_engine
@@ -97,8 +98,7 @@ class Relay:
         except SchemaError:
             self._close()
             raise
-        self._thread = threading.Thread(target=self._run_in_thread, name="outbox-relay", daemon=True)
-        self._thread.start()
+        self._thread = _threads.start("outbox-relay", self._run_in_thread)
 
     def stop(self) -> None:
         """Gives the current batch two seconds. After `start()`, waits for the thread and raises its error."""

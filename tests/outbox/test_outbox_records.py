@@ -1,15 +1,20 @@
 """What a real broker gets: tombstones and timestamps, no topic by accident, and all of it after a fork."""
 
+import contextvars
+import functools
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
+import sqlalchemy as sa
 
+from interceptors import deadline
 from interceptors.outbox import Inbox, Outbox, Relay
 from tests.outbox.test_outbox_schema import stored_v1  # noqa: F401
 from tests.outbox.tools import add, drained, id_of, on_postgres, on_sqlite, sql, status_when
-from tests.support.components import ROOT
+from tests.support.components import ROOT, eventually
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -61,6 +66,32 @@ def test_a_record_has_the_time_at_which_it_was_added(outbox, engine, kafka):
     with Relay(engine, kafka.address):
         drained(outbox, engine)
     assert kafka.read(topic)[0].timestamp()[1] == added // 1000
+
+
+def test_a_requeued_record_has_the_time_of_requeueing(outbox, engine, kafka):
+    topic, began = kafka.new_topic(1), time.time()
+    add(outbox, engine, topic, "k", 0)
+    sql(engine, "UPDATE guard_outbox SET created_at = 1000000, dead_at = 2000000")
+    assert outbox.requeue(engine) == 1
+    with Relay(engine, kafka.address):
+        drained(outbox, engine)
+    assert kafka.read(topic)[0].timestamp()[1] > (began - 1) * 1000
+
+
+@on_sqlite
+def test_a_relay_that_a_request_started_does_not_keep_its_deadline(outbox, engine, kafka, monkeypatch):
+    start = threading.Thread.start
+
+    def inheriting(thread):  # as in a free-threaded Python
+        thread.run = functools.partial(contextvars.copy_context().run, thread.run)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", inheriting)
+    left = []
+    with deadline.after(100), Relay(engine, kafka.address):
+        sa.event.listen(engine, "begin", lambda _: left.append(deadline.remaining()))
+        eventually(lambda: left)
+    assert set(left) == {None}
 
 
 @on_sqlite
