@@ -14,7 +14,6 @@ def connect(url: str, *, timeout: float, retries: int) -> Any:
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 
-    url = url.removeprefix("redis+") if url.startswith("redis+unix://") else url
     retry = Retry(NoBackoff(), retries)
     return Redis.from_url(url, socket_timeout=timeout, socket_connect_timeout=timeout, retry=retry)
 

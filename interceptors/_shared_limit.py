@@ -20,7 +20,7 @@ _MOST_STUCK = 64  # threads that wait on a client with no timeouts of its own
 _THREADS = _threads.Workers("guard-rate-limit", daemon=True)
 
 # A moving window: a list of the times of the latest calls, by Redis's clock. Returns the milliseconds to
-# wait, or 0. The key and the list are those of the `limits` package, which earlier releases used.
+# wait, or 0.
 _TAKE = """
 local calls, seconds = tonumber(ARGV[1]), tonumber(ARGV[2])
 local time = redis.call('TIME')

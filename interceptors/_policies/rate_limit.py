@@ -15,7 +15,7 @@ from . import Clock
 
 MAX_KEYS = 60_000  # in each of the two tables of `Buckets`
 _ROUNDING = 1e-9
-_SCHEMES = ("redis://", "rediss://", "unix://", "redis+unix://")
+_SCHEMES = ("redis://", "rediss://", "unix://")
 
 
 class RedisClient(Protocol):

@@ -26,7 +26,7 @@ def test_both_follow_a_primary_that_has_become_read_only(pool, caplog, monkeypat
         def where():
             if pool is None:
                 return pair.url
-            client = redis.Redis(connection_pool=pool.from_url(pair.url.removeprefix("redis+")))
+            client = redis.Redis(connection_pool=pool.from_url(pair.url))
             for single in [client.client() for _ in range(4)]:  # so that the pool holds several connections
                 single.close()
             return client

@@ -73,7 +73,7 @@ def test_a_timeout_in_the_url_holds_no_call_either(served, redis_server):
 def test_a_socket_may_be_spelt_as_redis_py_spells_it(stack, patient):
     path = Node(stack).folder / "socket"
     assert shared(f"unix://{path}", burst=1).take(None) is None
-    assert shared(f"redis+unix://{path}", burst=1).take(None) > 0
+    assert shared(f"unix://{path}", burst=1).take(None) > 0
 
 
 def test_threads_that_are_stuck_on_redis_are_bounded(redis_server, monkeypatch):

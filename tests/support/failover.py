@@ -41,7 +41,7 @@ class Pair(contextlib.ExitStack):
             self.replicate()
             self._link = self.primary.folder / "current"
             self._link.symlink_to(self.primary.folder / "socket")
-            self.url = f"redis+unix://{self._link}"
+            self.url = f"unix://{self._link}"
             self.enter_context(stack.pop_all())
         return self
 
