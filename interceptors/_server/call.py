@@ -6,6 +6,7 @@ The steps are `read_deadline`, `advance` if it has stages, `start`, `answered`, 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from time import monotonic, time
 from typing import Any
 
@@ -32,6 +33,8 @@ _IGNORED_CLAIM = (
     "A caller of %r asked for priority %r, which counts as normal. To heed callers that you trust, set "
     "ServerPolicy(trust_priority=True)"
 )
+# A Deduplicator collects here the calls of the guards that come after it in a server's list.
+MADE: ContextVar[list[ServerCall] | None] = ContextVar("interceptors.made", default=None)
 
 
 class ServerCall(Admission):
@@ -75,6 +78,8 @@ class ServerCall(Admission):
         self.streams = streams
         self.permits = {}
         intake.arrived += 1
+        if (made := MADE.get()) is not None:
+            made.append(self)
         telemetry = plan.telemetry
         if now >= telemetry.look_at:
             telemetry.look(now)

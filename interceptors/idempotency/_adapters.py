@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from ._call import KeyedCall
+from ._call import KeyedCall, views
 from ._format import Outcome
 from ._run import AsyncContext, PlainContext, Run, SyncContext
 
@@ -27,7 +27,9 @@ def on_thread(call: KeyedCall, *, aio: bool) -> Callable[[Any, Any], Any]:
     def deduplicated(request: Any, context: Any) -> Any:
         call.answer.begin(context)
         answer: Outcome | float | None
-        answer = call.check_key() or call.identify(call.settings.scope(context), request, context)
+        answer = call.check_key() or call.identify(
+            [*map(call.settings.scope, views(context))], request, context
+        )
         if answer is None:
             while isinstance(answer := _ask_on_thread(call), float):
                 time.sleep(answer)
@@ -79,10 +81,9 @@ def on_loop(call: KeyedCall) -> Callable[[Any, Any], Any]:
         call.answer.begin(context)
         answer: Outcome | float | None = call.check_key()
         if answer is None:
-            identity = call.settings.scope(context)
-            answer = call.identify(
-                await identity if inspect.isawaitable(identity) else identity, request, context
-            )
+            found = map(call.settings.scope, views(context))
+            identities = [await each if inspect.isawaitable(each) else each for each in found]
+            answer = call.identify(identities, request, context)
         if answer is None:
             while isinstance(answer := await _ask(call), float):
                 await asyncio.sleep(answer)

@@ -16,14 +16,15 @@ from opentelemetry import trace
 
 from .. import _grpcio, _wire, deadline
 from .. import _log as log
-from .._scope import current
+from .._scope import CURRENT
+from .._server.call import ServerCall
 from . import _format
 from ._answer import Answer, Seen
 from ._claims import ClaimQueue
 from ._format import Outcome
 from ._leases import Renewal, UnsureClaims
 from ._run import Run
-from ._store import VERSION, Claim, Store, StoreFull
+from ._store import VERSION, Claim, OutcomeDropped, Store, StoreFull
 from ._writer import Writer
 
 REPLAYED = "x-idempotency-replayed"
@@ -36,10 +37,17 @@ _FINAL_WAIT = 1.0  # the longest that a repeat waits for what gRPC sent to repla
 _LEAST_WRITE_WAIT = 0.05
 # In place of a success, these tell the caller to ask again, so the success is what a repeat must get.
 _ANSWER_LOST = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)
-# These describe one attempt or one server, and a guard sets them afresh.
-_NOT_REPLAYED = (_wire.SERVER_TIME, _wire.REFUSED, _wire.REFUSED_RETRY, _wire.DRAINING)
+# These describe one attempt, or the state of a server at the time.
+_NOT_REPLAYED = (
+    _wire.SERVER_TIME,
+    _wire.REFUSED,
+    _wire.REFUSED_RETRY,
+    _wire.REFUSED_DOWNSTREAM,
+    _wire.DRAINING,
+)
 # With these codes, "do not retry" would tell a guarded caller of an outage further down.
 _NO_PUSHBACK = (_Code.OK, _Code.UNKNOWN, _Code.INTERNAL, _Code.RESOURCE_EXHAUSTED)
+_DO_NOT_RETRY = (_wire.PUSHBACK, "-1")
 
 
 class Settings(NamedTuple):
@@ -53,9 +61,32 @@ class Settings(NamedTuple):
     log_owner: object
 
 
+class _Reversed:
+    """A servicer context whose metadata comes in the opposite order."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def invocation_metadata(self) -> Any:
+        return tuple(self._context.invocation_metadata())[::-1]
+
+
+def views(context: Any) -> list[Any]:
+    """The contexts in which `scope` must find the same caller.
+
+    Of a key that is sent twice, authentication may have checked one value while `scope` reads the other.
+    """
+    pairs = {(key, value) for key, value in context.invocation_metadata() or ()}
+    return [context] if len(dict(pairs)) == len(pairs) else [context, _Reversed(context)]
+
+
 class KeyedCall:
     claim: Claim
     behavior: Any
+    inner_guards: list[ServerCall]  # those that `behavior` leads to, through other interceptors
     received = b""
     _pause = _FIRST_PAUSE
     _final_by = math.inf
@@ -98,20 +129,26 @@ class KeyedCall:
             return self.refuse("invalid", _Code.INVALID_ARGUMENT, why)
         return None
 
-    def identify(self, identity: object, request: Any, context: Any) -> Outcome | None:
+    def identify(self, identities: list[object], request: Any, context: Any) -> Outcome | None:
+        """`identities` is what `scope` made of each of `views`."""
+        identity = identities[0]
+        if len(identities) > 1 and identities[1] != identity:
+            why = "its metadata repeats a key, and so names more than one caller"
+            return self.refuse("invalid", _Code.INVALID_ARGUMENT, why)
         if _format.is_nobody(identity):
             return self.refuse("invalid", _Code.UNAUTHENTICATED, "an idempotency key needs a known caller")
         key = _format.stored_key(identity, self.method, self._key)
         fingerprint = _format.fingerprint(request, self.received)
         self._digest = _format.canonical_digest(request)
         owner = _format.new_owner(self._digest)
-        self.claim = Claim(key, fingerprint, owner, self.settings.lease, self.settings.ttl)
+        caller = _format.caller_hash(identity)
+        self.claim = Claim(key, fingerprint, owner, self.settings.lease, self.settings.ttl, caller)
         limits = [each for each in (context.time_remaining(), deadline.remaining()) if each is not None]
         remaining = min(limits, default=math.inf)
         self._deadline_at = math.inf if remaining > _grpcio.NO_DEADLINE else monotonic() + remaining
         self._writer = Writer(self.settings.store, self.claim, self._log)
         self._kept: Outcome | None = None  # the outcome in the store, while the answer sent is not yet known
-        self._inbound = current().inbound
+        self._inbound = CURRENT.get().inbound
         return None
 
     def _caller_left(self) -> bool:
@@ -125,10 +162,15 @@ class KeyedCall:
                 self.claim = self._writer.claim = self.claim._replace(fingerprint=record.fingerprint)
         except deadline.Exceeded:  # from an engine whose waits are capped
             return self.refuse("expired", _Code.DEADLINE_EXCEEDED, "no time was left")
+        except OutcomeDropped:
+            why = f"an earlier call with its {_wire.IDEMPOTENCY_KEY} ran, and its outcome is no longer stored"
+            refusal = self.refuse("outcome_dropped", _Code.FAILED_PRECONDITION, why)
+            return refusal._replace(trailers=(_DO_NOT_RETRY,))
+        except StoreFull as error:
+            self._log("full", logging.ERROR, "The idempotency store is full, so %s is refused: %s", error)
+            return self.refuse("store_full", _Code.RESOURCE_EXHAUSTED, "the idempotency store is full")
         except Exception as error:
             self._log("claim", logging.ERROR, "The idempotency store failed, so %s is refused: %r", error)
-            if isinstance(error, StoreFull):
-                return self.refuse("store_full", _Code.RESOURCE_EXHAUSTED, "the idempotency store is full")
             self.settings.unsure.add(self.claim)
             return self.refuse("store_down", _Code.UNAVAILABLE, "the idempotency store is not available")
         remaining = 0.0 if self._caller_left() else self._deadline_at - monotonic()
@@ -184,12 +226,13 @@ class KeyedCall:
     def _replay(self, outcome: Outcome) -> Outcome:
         _note("replayed")
         ours = {REPLAYED: "true"}
-        downstream = dict(outcome.trailers).get(_wire.REFUSED_DOWNSTREAM)
-        if outcome.final and self._inbound is not None and isinstance(downstream, str):
-            self._inbound.blame_downstream(downstream)  # a guard strips that trailer unless it set it
         if outcome.code not in _NO_PUSHBACK:
             ours[_wire.PUSHBACK] = "-1"  # a retry would get the same again
-        kept = [pair for pair in outcome.trailers if pair[0] not in (*ours, *_NOT_REPLAYED)]
+        kept = [
+            pair
+            for pair in outcome.trailers
+            if pair[0] not in (*ours, *_NOT_REPLAYED) and pair != _DO_NOT_RETRY
+        ]
         return outcome._replace(trailers=(*kept, *ours.items()))
 
     def renewing(self) -> Renewal:
@@ -198,9 +241,8 @@ class KeyedCall:
     def keep(self, run: Run, *, ended: bool = True) -> Future[None]:
         """Stores the handler's outcome, or frees the key. The caller is answered once the future is done."""
         outcome = run.outcome(self.answer.serializer)
-        # Inside a guard, x-refused can only be the handler's. Outside one, it marks the guard's refusal.
-        trailer = dict(outcome.trailers).get(_wire.REFUSED)
-        refused = self._inbound is None and _wire.parse_refused(trailer, self.method)
+        # No trailer is believed, since a handler may have copied it from a call of its own.
+        refused = any(each.started is None and each.refused is not None for each in self.inner_guards)
         if outcome.code is not _Code.OK and (refused or not run.committed):
             if ended:
                 return self._writer.write(None)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextvars
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
-from .. import _threads
+from .. import _threads, deadline
 
 _AT_ONCE = 32
 _THREADS = _threads.Workers("guard-idempotency-claims", daemon=True)
@@ -28,7 +26,7 @@ class ClaimQueue:
         future: Future[Any] = Future()
         future.add_done_callback(self._forget)
         with self._lock:
-            self._waiting[future] = partial(contextvars.copy_context().run, function)
+            self._waiting[future] = deadline.bind(function)
             if has_room := self._threads < _AT_ONCE:
                 self._threads += 1
         if has_room:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -13,7 +14,7 @@ import grpc
 from .. import _checks as checks
 from .. import _grpcio, _wire
 from .._config import protos
-from .._server.call import ServerCall
+from .._server.call import MADE, ServerCall
 from .._server.handlers import behavior_of, with_behavior
 from ._adapters import on_loop, on_thread
 from ._answer import Seen
@@ -21,6 +22,7 @@ from ._call import KeyedCall, Settings
 from ._claims import ClaimQueue
 from ._leases import UnsureClaims
 from ._memory import MemoryStore
+from ._shield import shielding
 from ._store import Store
 
 _NAME = re.compile(r"[A-Za-z_][\w.-]*(/[A-Za-z_][\w.-]*)?", re.ASCII)
@@ -70,7 +72,10 @@ class Deduplicator:
     def aio_interceptor(self) -> grpc.aio.ServerInterceptor:
         return _AioInterceptor(self)
 
-    def _wrap(self, handler: Any, details: Any, task: asyncio.Task[Any] | None, seen: Seen) -> Any:
+    def _wrap(
+        self, handler: Any, details: Any, task: asyncio.Task[Any] | None, seen: Seen, later: list[ServerCall]
+    ) -> Any:
+        """`later` has the calls of the guards that come after the deduplicator."""
         if handler is None:
             return None
         name, streams = details.method[1:], handler.request_streaming or handler.response_streaming
@@ -82,6 +87,9 @@ class Deduplicator:
         call = KeyedCall(self._settings, details.method, keys, handler, task, seen)
         behavior = behavior_of(handler)
         guard = None if streams else _guard_of(behavior)
+        call.inner_guards = [each for each in later if each is not guard and not streams]
+        for each in call.inner_guards:
+            each.behavior = shielding(each.behavior)
         call.behavior = behavior if guard is None else guard.behavior
         if task is not None and (streams or inspect.iscoroutinefunction(call.behavior)):
             wrapper = on_loop(call)
@@ -94,6 +102,18 @@ class Deduplicator:
         return with_behavior(handler, wrapper)._replace(
             request_deserializer=call.deserialize, response_serializer=call.answer.serialize
         )
+
+
+@contextmanager
+def _later_guards() -> Iterator[list[ServerCall]]:
+    outer = MADE.get()  # another Deduplicator's
+    MADE.set(calls := list[ServerCall]())
+    try:
+        yield calls
+    finally:
+        MADE.set(outer)
+        if outer is not None:
+            outer += calls
 
 
 def _guard_of(behavior: Any) -> ServerCall | None:
@@ -127,8 +147,9 @@ class _Interceptor(grpc.ServerInterceptor):
         self._seen = Seen()
 
     def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
-        handler = continuation(handler_call_details)
-        return self._deduplicator._wrap(handler, handler_call_details, None, self._seen)
+        with _later_guards() as later:
+            handler = continuation(handler_call_details)
+        return self._deduplicator._wrap(handler, handler_call_details, None, self._seen, later)
 
 
 class _AioInterceptor(grpc.aio.ServerInterceptor):
@@ -137,5 +158,8 @@ class _AioInterceptor(grpc.aio.ServerInterceptor):
         self._seen = Seen()
 
     async def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
-        handler = await continuation(handler_call_details)
-        return self._deduplicator._wrap(handler, handler_call_details, asyncio.current_task(), self._seen)
+        with _later_guards() as later:
+            handler = await continuation(handler_call_details)
+        return self._deduplicator._wrap(
+            handler, handler_call_details, asyncio.current_task(), self._seen, later
+        )

@@ -46,6 +46,11 @@ def stored_key(identity: object, method: str, key: str) -> str:
     return hashlib.sha256(json.dumps([_plain(identity), method, key]).encode()).hexdigest()
 
 
+def caller_hash(identity: object) -> int:
+    """It is salted, so that no caller can choose to be counted as another."""
+    return hash(json.dumps(_plain(identity))) % (1 << 32)
+
+
 def fingerprint(request: Any, received: bytes) -> str:
     """Equal messages may differ on the wire, as in the order of a map."""
     data = request.SerializeToString(deterministic=True) if isinstance(request, Message) else received
@@ -71,7 +76,7 @@ def canonical_digest(request: Any) -> str | None:
 def new_owner(digest: str | None) -> str:
     """32 hex digits, which start with any `canonical_digest`.
 
-    It is stored there so that the fingerprint and the columns stay as earlier releases expect them.
+    A record has no other field for that.
     """
     return (digest or secrets.token_hex(8)) + secrets.token_hex(8)
 
@@ -113,7 +118,7 @@ class Serialized(bytes):
 
 
 class Outcome(NamedTuple):
-    """Earlier releases neither write nor read the last two fields."""
+    """A record may lack the last two fields."""
 
     code: grpc.StatusCode
     details: str = ""

@@ -14,6 +14,7 @@ from .. import _wire
 from .._refusals import Failure
 from ..deadline import Exceeded
 from ._format import Outcome
+from ._shield import shielded
 
 _Code = grpc.StatusCode
 _RUN: ContextVar[Run | None] = ContextVar("interceptors.idempotency", default=None)
@@ -22,12 +23,12 @@ _RUN: ContextVar[Run | None] = ContextVar("interceptors.idempotency", default=No
 def current_key() -> str | None:
     """64 hex digits for this caller, method and key: the value for a unique column. None with no key."""
     run = _RUN.get()
-    return None if run is None else run.key
+    return None if run is None or run.ended else run.key
 
 
 def nothing_committed() -> None:
     """Says that the handler has had no effect. If it now fails, the key is freed and a retry runs it anew."""
-    if (run := _RUN.get()) is not None:
+    if (run := _RUN.get()) is not None and not run.ended:
         run.committed = False
 
 
@@ -37,6 +38,7 @@ class Run:
     trailers: tuple[tuple[str, str | bytes], ...] = ()
     sent = False  # an aio server sends the first abort, and nothing after it
     committed = True  # unless the handler says otherwise
+    ended = False  # a task that the handler started may go on, and do other calls' work
     response: Any = None
     error: BaseException | None = None
 
@@ -47,11 +49,13 @@ class Run:
     def watching(self) -> Iterator[None]:
         token = _RUN.set(self)
         try:
-            yield
+            with shielded():
+                yield
         except GeneratorExit:  # the loop has gone, and this is another context
             raise
         except BaseException as error:
             self.error = error
+        self.ended = True
         _RUN.reset(token)
 
     def result(self) -> Any:

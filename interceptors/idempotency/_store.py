@@ -18,6 +18,7 @@ class Claim(NamedTuple):
     owner: str  # unique to one attempt; see `_format.new_owner`
     lease: float
     ttl: float
+    caller: int = 0  # 32 bits that stand for its identity, in this process
 
 
 class Record(NamedTuple):
@@ -28,6 +29,10 @@ class Record(NamedTuple):
 
 class StoreFull(Exception):
     pass
+
+
+class OutcomeDropped(Exception):
+    """The key has run, and the store has kept only that fact."""
 
 
 class Store(ABC):

@@ -37,7 +37,7 @@ def store(request, tmp_path):
     """An empty store. `end_leases()` does to it what the passing of time would; `raw` is its client."""
     if request.param == "memory":
         store = MemoryStore()
-        entries = store._entries
+        entries = store._running
         store.end_leases = lambda: entries.update({k: e._replace(lease_until=0) for k, e in entries.items()})
         yield store
     elif request.param == "redis":

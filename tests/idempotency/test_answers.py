@@ -217,7 +217,9 @@ def test_a_repeat_gets_the_status_that_the_guard_gave_to_an_outage_further_down(
     assert "x-refused-downstream" in trailers(first)
     again = server.start()
     assert seen(again)[:2] == seen(first)[:2]
-    assert (trailers(again), server.runs) == (trailers(first) | {ADDED[0]: "true"}, 1)
+    # The outage was the first call's. A repeat must not count against a breaker or a throttle.
+    pushback = {"grpc-retry-pushback-ms": "-1"} if idempotent else {}
+    assert (trailers(again), server.runs) == ({ADDED[0]: "true"} | pushback, 1)
 
 
 async def aborts_twice(request, context):
@@ -281,8 +283,8 @@ def test_an_aio_abort_is_stored_and_sent_before_the_handler_has_cleaned_up(bank)
             await wait(go)
 
     assert bank(cleans_up, once(store)).start().code() == StatusCode.ABORTED
-    [entry] = store._entries.values()
-    assert Outcome.decode(entry.record.outcome).code == StatusCode.ABORTED
+    [entry] = store._saved.values()
+    assert Outcome.decode(entry.outcome).code == StatusCode.ABORTED
     go.set()
 
 

@@ -215,6 +215,30 @@ def test_a_handler_cannot_free_its_key_by_passing_on_a_refusal(bank, ordered):
     assert server.runs == 1
 
 
+@pytest.mark.parametrize("guards", [[], [{"enforce": False}]], ids=["no guard", "observing"])
+def test_a_copied_refusal_is_neither_believed_nor_replayed(bank, guards):
+    async def proxy(request, context):
+        context.set_trailing_metadata([("x-refused", f"shed {PAY}")])
+        await done(context.abort(StatusCode.RESOURCE_EXHAUSTED, "below"))
+
+    server = bank(proxy, *(ServerGuard({"*": ServerPolicy(**each)}) for each in guards), once())
+    server.start().code()
+    assert (trailers(server.start()), server.runs) == ({"x-idempotency-replayed": "true"}, 1)
+
+
+@pytest.mark.parametrize("which", [0, -1], ids=["first", "last"])
+def test_an_identity_that_is_sent_twice_gets_no_other_callers_answer(bank, which):
+    def scope(context):
+        return [value for key, value in context.invocation_metadata() if key == "user"][which]
+
+    server = bank(receipt, once(scope=scope))
+    answer = server.pay()
+    for first, last in ("ann", "bob"), ("bob", "ann"):
+        call = server.start(user=first, more=[("user", last)])
+        assert call.code() == StatusCode.INVALID_ARGUMENT and "more than one caller" in call.details()
+    assert (server.pay(more=[("user", "ann"), ("via", "a"), ("via", "b")]), server.runs) == (answer, 1)
+
+
 def test_the_slot_is_held_until_the_handler_ends(bank, ordered):
     go = threading.Event()
     guard = ServerGuard({"*": ServerPolicy(bulkhead=Bulkhead(max_concurrent=1, max_queue=0))})

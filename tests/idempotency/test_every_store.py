@@ -125,10 +125,11 @@ def test_a_stalled_worker_is_taken_over_and_cannot_overwrite(bank, store, late):
     assert (server.pay(), server.runs) == ("new", 2)
 
 
-def claim(owner, *, key="k", lease=60.0, ttl=60.0):
-    return Claim(key, "request", owner, lease, ttl)
+def claim(owner, *, key="k", lease=60.0, ttl=60.0, caller=0):
+    return Claim(key, "request", owner, lease, ttl, caller)
 
 
+@pytest.mark.parametrize("store", ["redis", "sqlite", "postgres"], indirect=True)
 def test_a_lease_ends_by_the_stores_clock(store):
     assert store._claim(claim("first", lease=0.05)) is None
     eventually(lambda: store._claim(claim("second")) is None)

@@ -90,6 +90,6 @@ def test_an_odd_trailer_does_not_lose_the_outcome(bank, trailer, code):
     store = MemoryStore()
     server = bank(odd, Deduplicator([PAY], store, scope=caller))
     first = server.start()
-    eventually(lambda: any(entry.record.outcome for entry in list(store._entries.values())), 5)
+    eventually(lambda: store._saved, 5)
     first.cancel()
     assert (server.start().code().name, server.runs) == (code, 1)

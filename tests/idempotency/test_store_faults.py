@@ -1,4 +1,4 @@
-"""Stores that are down, hang, fill up or are set up wrongly."""
+"""Stores that are down, hang or are set up wrongly."""
 
 import signal
 import subprocess
@@ -13,9 +13,8 @@ import sqlalchemy as sa
 from grpc import StatusCode
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from interceptors import PolicyError, ServerGuard, deadline
-from interceptors.idempotency import Deduplicator, MemoryStore, RedisStore, SqlStore, _memory
-from interceptors.idempotency._store import StoreFull
+from interceptors import PolicyError, ServerGuard
+from interceptors.idempotency import Deduplicator, MemoryStore, RedisStore, SqlStore
 from interceptors.sqlalchemy import obey_deadline
 from tests.idempotency.serving import PAY, caller, wait
 from tests.idempotency.test_every_store import claim, receipt
@@ -96,7 +95,7 @@ def test_an_engine_that_obeys_deadlines_still_takes_a_late_outcome(bank, lasting
     store.create_tables()
 
     async def slow(request, context):
-        threading.Timer(deadline.remaining() + 0.02, late.set).start()
+        threading.Timer(context.time_remaining() + 0.02, late.set).start()
         await wait(late)
         return await receipt(request, context)
 
@@ -104,61 +103,6 @@ def test_an_engine_that_obeys_deadlines_still_takes_a_late_outcome(bank, lasting
     eventually(lambda: server.start(timeout=0.3).code() == StatusCode.DEADLINE_EXCEEDED and server.runs)
     assert (server.start().code(), server.runs) == (StatusCode.OK, 1)
     engine.dispose()
-
-
-@pytest.mark.parametrize("limit", [{"max_entries": 1}, {"max_bytes": 10}])
-def test_a_full_memory_store_refuses_new_keys_and_forgets_none(bank, limit):
-    server = bank(receipt, Deduplicator([PAY], MemoryStore(**limit), scope=caller))
-    first = server.pay()
-    assert server.start(key="new").code() == StatusCode.RESOURCE_EXHAUSTED
-    assert (server.pay(), server.runs) == (first, 1)
-
-
-def test_a_full_memory_store_forgets_its_oldest_outcomes_but_no_recent_or_running_one(monkeypatch, caplog):
-    now = [0.0]
-    monkeypatch.setattr(_memory, "monotonic", lambda: now[0])
-    store = MemoryStore(max_entries=3)
-    store._claim(claim("a", key="running", ttl=86_400))
-    for now[0], key in (0, "oldest"), (1, "old"):
-        store._claim(held := claim("a", key=key, ttl=86_400))
-        store._save(held, b"done")
-    now[0] = 599
-    with pytest.raises(StoreFull):
-        store._claim(claim("a", key="new"))
-    now[0] = 700
-    assert store._claim(claim("a", key="new")) is None
-    assert (list(store._entries), store._bytes) == (["running", "old", "new"], 4)
-    assert "forgot an outcome after 700 s" in caplog.text
-
-
-def test_a_full_memory_store_with_one_ttl_finds_room_without_a_sweep(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(_memory, "monotonic", lambda: now[0])
-    store = MemoryStore(max_entries=2)
-    store._claim(claim("a", key="running", ttl=1))
-    store._claim(held := claim("a", ttl=1))
-    store._save(held, b"done")
-    with pytest.raises(StoreFull):
-        store._claim(claim("a", key="new"))
-    now[0] = 1
-    assert store._claim(claim("a", key="new")) is None
-    assert (list(store._entries), store._sweep_at) == (["running", "new"], -float("inf"))
-
-
-def test_expired_records_make_room_in_memory(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(_memory, "monotonic", lambda: now[0])
-    store = MemoryStore(max_entries=2, max_bytes=8)
-    for key, ttl in ("long", 1000), ("short", 10):
-        store._claim(held := claim("a", key=key, ttl=ttl))
-        store._save(held, b"four")
-    with pytest.raises(StoreFull, match="raise max_entries"):
-        store._claim(claim("a", key="new"))
-    now[0] = 11
-    assert store._claim(claim("a", key="new")) is None
-    now[0] = 2000
-    store._claim(claim("a", key="last"))
-    assert (list(store._entries), store._bytes) == (["last"], 0)
 
 
 @pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
