@@ -15,6 +15,7 @@ try:
     import httpx
 
     from ._http import http2
+    from ._private.httpx import wrap_transports
 except ImportError as error:
     raise ImportError("interceptors.httpx needs the http extra: pip install httpx") from error
 
@@ -188,7 +189,5 @@ def obey_deadline(client: _Client, *, hosts: Iterable[str] = (), margin: checks.
         ours._rules = rules
         return ours
 
-    # httpx has no public way to list a client's transports.
-    client._transport = wrapped(client._transport)
-    client._mounts = {pattern: each and wrapped(each) for pattern, each in client._mounts.items()}
+    wrap_transports(client, wrapped)
     return client

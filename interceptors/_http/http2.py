@@ -14,13 +14,14 @@ from typing import Any
 import httpcore
 import httpx
 
+from .._private.httpx import http2_pool
+
 ALONE = "interceptors.alone"  # the extension that marks such a request
 
 
 def keep_apart(transport: object) -> None:
     """Applies to httpx's own transport, also inside the transports that wrap it."""
-    pool: Any = getattr(transport, "_pool", None)
-    if getattr(pool, "_http2", False) and "create_connection" not in vars(pool):
+    if (pool := http2_pool(transport)) is not None and "create_connection" not in vars(pool):
         create = pool.create_connection
         pool.create_connection = lambda origin: _Connection(create(origin))
     for inner in getattr(transport, "__dict__", {}).values():

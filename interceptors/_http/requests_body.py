@@ -18,6 +18,7 @@ import urllib3
 from urllib3.exceptions import ReadTimeoutError
 
 from .. import deadline
+from .._private.urllib3 import source
 from . import calling
 
 
@@ -30,11 +31,9 @@ class BodyExceeded(requests.ReadTimeout, requests.ConnectionError, deadline.Exce
 
 def bound(response: Any, at: float) -> None:
     raw = response.raw
-    try:
-        original = raw._original_response
-        sock = original.fp.raw._sock
-    except AttributeError:  # the body is empty, or does not come from a socket
+    if (found := source(raw)) is None:
         return
+    original, sock = found
     raw.deadline_reader = _Reader(original.fp, getattr(sock, "socket", sock), at)  # TLS may wrap the socket
     original.fp = io.BufferedReader(raw.deadline_reader)
     raw.__class__ = mixed(_Raw, raw.__class__)

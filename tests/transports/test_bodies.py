@@ -15,9 +15,10 @@ import time
 import httpx
 import pytest
 import requests
+import urllib3
 from urllib3.exceptions import ReadTimeoutError
 
-from interceptors import deadline
+from interceptors import _private, deadline
 from interceptors.httpx import AsyncDeadlineTransport, DeadlineTransport
 from interceptors.requests import DeadlineAdapter
 from tests.support.certificates import certificates  # noqa: F401
@@ -133,6 +134,16 @@ def test_a_response_can_be_pickled(site):
     with deadline.after(100):
         again = pickle.loads(pickle.dumps(get(f"{site.url}/length/whole")))
     assert type(again) is requests.Response and again.content == BODY
+
+
+def test_without_urllib3s_private_parts_a_body_is_still_read(site, monkeypatch):
+    monkeypatch.setattr(_private, "LOST", {})
+    with deadline.after(100):
+        assert get(f"{site.url}/length/whole").content == BODY and not _private.LOST
+        hidden = property(lambda raw: None, lambda raw, value: None)
+        monkeypatch.setattr(urllib3.HTTPResponse, "_original_response", hidden, raising=False)
+        assert get(f"{site.url}/length/whole").content == BODY
+    assert list(_private.LOST.values()) == ["a slow body can outlast its deadline"]
 
 
 def test_a_dropped_response_frees_its_socket_at_once(site):
