@@ -112,12 +112,11 @@ def _parse(data):
 
 
 class Server(grpc.GenericRpcHandler):
-    def __init__(self, rig, kind, handler, guard, workers, options):
+    def __init__(self, rig, kind, handler, guard, pool, options):
         self.kind, self.handler, self.guard = kind, handler, guard
         self.lock = threading.Lock()
         self.visits, self.inside, self.most_inside = [], 0, 0
         self._rig = rig
-        pool = ThreadPoolExecutor(workers, thread_name_prefix="own-pool")
         rig.stack.callback(pool.shutdown, wait=False)
         if kind == "sync":
             self.native = grpc.server(pool, [self], [guard.interceptor()] if guard else [], **options)
@@ -336,10 +335,11 @@ class Rig:
         return lambda visit: b"ok" if release.wait(3 * WAIT) else b"never released", release
 
     def server(self, handler=lambda visit: b"ok", policies=None, *, kind=None, workers=16, **settings):
-        """`guard=None` leaves it unguarded. Other settings go to the guard, and `native` ones to grpcio."""
+        """`guard=None` leaves it unguarded. `pool` and `native` go to grpcio, and the rest to the guard."""
         native = settings.pop("native", {})
+        pool = settings.pop("pool", None) or ThreadPoolExecutor(workers, thread_name_prefix="own-pool")
         guard = settings["guard"] if "guard" in settings else ServerGuard(policies, **settings)
-        server = Server(self, kind or self.server_kind, handler, guard, workers, native)
+        server = Server(self, kind or self.server_kind, handler, guard, pool, native)
         self.stack.callback(server.stop)
         return server
 

@@ -11,6 +11,7 @@ from .. import Clock
 from .bulkhead import Bulkhead
 from .limiter import NO_LIMIT, Limiter
 from .queue import Place, Ticket
+from .threads import Threads
 from .waiting import WaitingRoom
 
 _DEFAULT_QUEUE = 10_000  # with no bulkhead, the limiter bounds the queue by time and this bounds the memory
@@ -137,6 +138,13 @@ class Compartment:
         with self._lock:
             woken = self._return_thread(ticket, self.clock())
         _wake(woken)
+
+    def reclaim_thread(self, ticket: Ticket, threads: Threads) -> None:
+        """The holder is about to use one, whether or not one is free."""
+        with self._lock:
+            if ticket.threads is None and ticket.place is Place.HOLDING:
+                ticket.threads = threads
+                threads.busy += 1
 
     # Under the lock
 

@@ -98,6 +98,8 @@ class ShedStage(BulkheadStage):
 
     def got_request(self, call: Admission, permit: ShedTicket) -> None:
         permit.unread = False
+        if permit.threads is None and call.threads is not None:
+            self._compartment.reclaim_thread(permit, call.threads)
 
     def starting(self, call: Admission, permit: ShedTicket, now: float) -> None:
         """`Shed` tries every call that has a chance, until its queue stands."""
