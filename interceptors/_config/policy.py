@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import partial
 from typing import Any, ClassVar
@@ -37,14 +37,21 @@ def _margin(setting: str, value: object) -> float:
     return checks.optional_seconds(setting, value, zero=True) or 0.0
 
 
+def _optional(kind: type) -> Callable[[str, Any], object]:
+    return partial(checks.optional, kind=kind)
+
+
+def _setting(check: Callable[[str, Any], object], default: object) -> Any:
+    """A policy's field. `default` is its value when no key sets it."""
+    return field(default=INHERIT, metadata={"check": check, "default": default})
+
+
 class Policy:
-    # For each field: its check, and its value when no key sets it.
-    _FIELDS: ClassVar[dict[str, tuple[Callable[[str, Any], object], object]]]
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __post_init__(self) -> None:
         for name, value in given(self).items():
-            check, _ = self._FIELDS[name]
+            check = self.__dataclass_fields__[name].metadata["check"]
             checks.freeze(self, **{name: check(f"{type(self).__name__}.{name}", value)})
 
     def __repr__(self) -> str:
@@ -55,76 +62,47 @@ class Policy:
 
 def given(policy: Policy) -> dict[str, Any]:
     """The fields that a policy sets."""
-    values = {field.name: getattr(policy, field.name) for field in fields(policy)}
+    values = {each.name: getattr(policy, each.name) for each in fields(policy)}
     return {name: value for name, value in values.items() if value is not INHERIT}
 
 
 def defaults(kind: type[Policy]) -> dict[str, Any]:
-    return {name: default for name, (_, default) in kind._FIELDS.items()}
+    return {each.name: each.metadata["default"] for each in fields(kind)}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ServerPolicy(Policy):
     """How a server treats inbound calls. `None` switches a field off. Times are seconds or `timedelta`."""
 
-    timeout: checks.Duration | Inherit | None = INHERIT
-    absolute_deadline: bool | Inherit | None = INHERIT
-    max_clock_skew: checks.Duration | Inherit = INHERIT
-    idempotent: bool | Inherit | None = INHERIT
-    trust_priority: bool | Inherit | None = INHERIT
-    rate_limit: RateLimit | Inherit | None = INHERIT
-    shed: Shed | Inherit | None = INHERIT
-    bulkhead: Bulkhead | Inherit | None = INHERIT
-    enforce: bool | Inherit = INHERIT
-    idle_timeout: checks.Duration | Inherit | None = INHERIT
-
-    _FIELDS: ClassVar = {
-        "timeout": (checks.optional_seconds, None),
-        "idle_timeout": (checks.optional_seconds, None),
-        "absolute_deadline": (_switch, True),
-        "max_clock_skew": (checks.seconds, 60.0),
-        "idempotent": (_switch, False),
-        "trust_priority": (_switch, False),
-        "rate_limit": (partial(checks.optional, kind=RateLimit), None),
-        "shed": (partial(checks.optional, kind=Shed), None),
-        "bulkhead": (partial(checks.optional, kind=Bulkhead), None),
-        "enforce": (checks.flag, True),
-    }
+    timeout: checks.Duration | Inherit | None = _setting(checks.optional_seconds, None)
+    absolute_deadline: bool | Inherit | None = _setting(_switch, True)
+    max_clock_skew: checks.Duration | Inherit = _setting(checks.seconds, 60.0)
+    idempotent: bool | Inherit | None = _setting(_switch, False)
+    trust_priority: bool | Inherit | None = _setting(_switch, False)
+    rate_limit: RateLimit | Inherit | None = _setting(_optional(RateLimit), None)
+    shed: Shed | Inherit | None = _setting(_optional(Shed), None)
+    bulkhead: Bulkhead | Inherit | None = _setting(_optional(Bulkhead), None)
+    enforce: bool | Inherit = _setting(checks.flag, True)
+    idle_timeout: checks.Duration | Inherit | None = _setting(checks.optional_seconds, None)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ClientPolicy(Policy):
     """How a channel treats outgoing calls. `None` switches a field off. Times are seconds or `timedelta`."""
 
-    timeout: checks.Duration | Inherit | None = INHERIT
-    margin: checks.Duration | Inherit | None = INHERIT
-    retry: Retry | Inherit | None = INHERIT
-    breaker: Breaker | Inherit | None = INHERIT
-    throttle: Throttle | Inherit | None = INHERIT
-    rate_limit: RateLimit | Inherit | None = INHERIT
-    bulkhead: Bulkhead | Inherit | None = INHERIT
-    fallback: Fallback | Inherit | None = INHERIT
-    idempotency_key: bool | Inherit | None = INHERIT
-    enforce: bool | Inherit = INHERIT
-    idle_timeout: checks.Duration | Inherit | None = INHERIT
-    hedge: Hedge | Inherit | None = INHERIT
-    inherit: bool | Inherit | None = INHERIT
-
-    _FIELDS: ClassVar = {
-        "timeout": (checks.optional_seconds, None),
-        "idle_timeout": (checks.optional_seconds, None),
-        "margin": (_margin, 0.005),
-        "retry": (partial(checks.optional, kind=Retry), Retry()),
-        "hedge": (partial(checks.optional, kind=Hedge), None),
-        "breaker": (partial(checks.optional, kind=Breaker), Breaker()),
-        "throttle": (partial(checks.optional, kind=Throttle), None),
-        "rate_limit": (partial(checks.optional, kind=RateLimit), None),
-        "bulkhead": (partial(checks.optional, kind=Bulkhead), None),
-        "fallback": (partial(checks.optional, kind=Fallback), None),
-        "idempotency_key": (_switch, False),
-        "inherit": (_switch, True),
-        "enforce": (checks.flag, True),
-    }
+    timeout: checks.Duration | Inherit | None = _setting(checks.optional_seconds, None)
+    margin: checks.Duration | Inherit | None = _setting(_margin, 0.005)
+    retry: Retry | Inherit | None = _setting(_optional(Retry), Retry())
+    breaker: Breaker | Inherit | None = _setting(_optional(Breaker), Breaker())
+    throttle: Throttle | Inherit | None = _setting(_optional(Throttle), None)
+    rate_limit: RateLimit | Inherit | None = _setting(_optional(RateLimit), None)
+    bulkhead: Bulkhead | Inherit | None = _setting(_optional(Bulkhead), None)
+    fallback: Fallback | Inherit | None = _setting(_optional(Fallback), None)
+    idempotency_key: bool | Inherit | None = _setting(_switch, False)
+    enforce: bool | Inherit = _setting(checks.flag, True)
+    idle_timeout: checks.Duration | Inherit | None = _setting(checks.optional_seconds, None)
+    hedge: Hedge | Inherit | None = _setting(_optional(Hedge), None)
+    inherit: bool | Inherit | None = _setting(_switch, True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -32,7 +32,7 @@ class Bulkhead:
         if max_queue is None:
             max_queue = 4 * max_concurrent
         if per is not None:
-            allowed = 'a metadata key such as "x-client-id" (a peer is not known before the queue)'
+            allowed = 'a metadata key such as "x-client-id", and not a peer'
             per = checks.metadata_key("Bulkhead.per", per, allowed)
             if per == "peer":
                 raise checks.wrong("Bulkhead.per", per, allowed)
