@@ -14,19 +14,18 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from . import _checks as checks
 from . import _threads, deadline
 from ._log import harmless
+from ._private.sqlalchemy import greenlet_spawn, pool_queue
 
 try:
     from sqlalchemy import Connection, Engine, QueuePool, event
     from sqlalchemy.engine import ExceptionContext
-    from sqlalchemy.util import greenlet_spawn
-    from sqlalchemy.util.queue import Empty
 except ImportError as error:
     raise ImportError(
         "interceptors.sqlalchemy needs the sql extra: pip install 'sqlalchemy[asyncio]'"
@@ -99,9 +98,9 @@ def _time_left() -> float | None:
 
 def _cap_pool(engine: Engine) -> None:
     """SQLAlchemy has no event before the wait, so this wraps the pool's private queue."""
-    if not isinstance(engine.pool, QueuePool):
+    if not isinstance(engine.pool, QueuePool) or (found := pool_queue(engine.pool)) is None:
         return
-    queue: Any = engine.pool._pool
+    queue, empty = found
     get = queue.get
 
     def capped_get(block: bool = True, timeout: float | None = None) -> Any:
@@ -110,7 +109,7 @@ def _cap_pool(engine: Engine) -> None:
             return get(block, timeout)
         try:
             return get(left > 0, left)
-        except Empty:
+        except empty:
             raise deadline.Exceeded("the deadline passed while waiting for a database connection") from None
 
     queue.get = capped_get
@@ -226,22 +225,24 @@ def _as_a_whole(context: Any, execute: Callable[..., None], *arguments: Any) -> 
     connection, left = context.root_connection, max(left, _SHORTEST / 1000)
     run = functools.partial(execute, *arguments, context)
     try:
-        if connection.dialect.is_async:
-            connection.connection.dbapi_connection.run_async(lambda _: _within(left, run))
-        else:
+        if not connection.dialect.is_async:
             with _Canceller(connection.connection.driver_connection, left):
                 run()
+        elif (spawn := greenlet_spawn()) is not None:
+            connection.connection.dbapi_connection.run_async(lambda _: _within(left, spawn(run)))
+        else:
+            return False
     except deadline.Exceeded:
         _restore_timeout(connection)
         raise
     return True
 
 
-async def _within(seconds: float, run: Callable[[], None]) -> None:
+async def _within(seconds: float, running: Awaitable[None]) -> None:
     """Both async drivers cancel the statement of a task that is cancelled."""
     try:
         async with asyncio.timeout(seconds) as limit:
-            await greenlet_spawn(run)
+            await running
     except TimeoutError:
         if limit.expired():
             raise deadline.Exceeded(f"{_CANCELLED}, unless it had committed") from None

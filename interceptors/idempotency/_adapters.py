@@ -37,7 +37,7 @@ def on_thread(call: KeyedCall, *, aio: bool) -> Callable[[Any, Any], Any]:
             call.answer.prepare(answer)
             ok = answer.code is grpc.StatusCode.OK
             return answer.message() if ok else context.abort(answer.code, answer.details)
-        call.answer.detect_wrappers()
+        call.answer.detect_wrappers(on_loop=False)
         run = Run(call.claim.key)
 
         def send_abort() -> None:
@@ -91,7 +91,7 @@ def on_loop(call: KeyedCall) -> Callable[[Any, Any], Any]:
             call.answer.prepare(answer)
             ok = answer.code is grpc.StatusCode.OK
             return answer.message() if ok else await context.abort(answer.code, answer.details)
-        call.answer.detect_wrappers()
+        call.answer.detect_wrappers(on_loop=True)
         run = Run(call.claim.key)
         # The handler gets a task of its own, which a cancellation does not reach. This task waits for it
         # all the same, so that a guard's slot is held for as long as the handler runs.

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -55,14 +54,14 @@ class Answer:
         if self._task is not None and not hasattr(context, "done"):
             self._readable = _async_context_under(context)
 
-    def detect_wrappers(self) -> None:
+    def detect_wrappers(self, *, on_loop: bool) -> None:
         """Finds out from the stack whether gRPC called the handler directly, or only through a guard."""
-        frame: Any = sys._getframe()
+        frame: Any = inspect.currentframe()
         while frame is not None and frame.f_globals.get("__name__", "").startswith("interceptors."):
             frame = frame.f_back
         if self._task is None:
             self.wrapped = frame is None or not frame.f_globals.get("__name__", "").startswith("grpc.")
-        elif asyncio._get_running_loop() is not None and asyncio.current_task() is self._task:
+        elif on_loop and asyncio.current_task() is self._task:
             self.wrapped = frame is not None and bool(frame.f_code.co_flags & _SUSPENDS)
 
     def serialize(self, response: Any) -> Any:

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import secrets
+import sys
 import uuid
 from base64 import b64decode, b64encode
 from typing import Any, NamedTuple
@@ -65,7 +66,9 @@ def canonical_digest(request: Any) -> str | None:
     if isinstance(request, Message):
         if not _may_hold_any(request.DESCRIPTOR):
             return None
-    elif not isinstance(request := getattr(request, "_pb", None), Message):
+    elif (plus := sys.modules.get("proto.message")) is not None and isinstance(request, plus.Message):
+        request = type(request).pb(request)
+    else:
         return None
     copy = type(request)()
     copy.CopyFrom(request)

@@ -7,7 +7,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
-from interceptors import PolicyError, deadline
+from interceptors import PolicyError, _private, deadline
 from interceptors.sqlalchemy import obey_deadline
 from tests.support.components import Postgres, eventually
 
@@ -360,3 +360,21 @@ class TestWithAnAbsentStandby:
         on_engine(steps, isolation_level=mode)
         watcher.join()
         assert waited
+
+
+@pytest.mark.parametrize("name", ["sqlalchemy.util.greenlet_spawn", "sqlalchemy.util.queue.Empty"])
+def test_a_missing_private_name_is_reported_and_statements_are_still_capped(database, monkeypatch, name):
+    monkeypatch.setattr(_private, "LOST", {})
+    engine = create_async_engine(database.set(drivername="postgresql+psycopg"))
+
+    def steps():
+        with engine.sync_engine.connect() as connection, deadline.after(100), monkeypatch.context() as patch:
+            patch.delattr(name)
+            obey_deadline(engine)
+            connection.exec_driver_sql("SELECT 1; SELECT 2")
+        with engine.sync_engine.connect() as connection, deadline.after(100):
+            assert 50 < timeout(connection) < 100
+        engine.sync_engine.dispose()
+
+    asyncio.run(greenlet_spawn(steps))
+    assert len(_private.LOST) == 1
