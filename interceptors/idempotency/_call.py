@@ -41,6 +41,7 @@ _ANSWER_LOST = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)
 _NOT_REPLAYED = (
     _wire.SERVER_TIME,
     _wire.REFUSED,
+    _wire.REFUSED_FOR,
     _wire.REFUSED_RETRY,
     _wire.REFUSED_DOWNSTREAM,
     _wire.DRAINING,

@@ -218,7 +218,7 @@ def test_a_handler_cannot_free_its_key_by_passing_on_a_refusal(bank, ordered):
 @pytest.mark.parametrize("guards", [[], [{"enforce": False}]], ids=["no guard", "observing"])
 def test_a_copied_refusal_is_neither_believed_nor_replayed(bank, guards):
     async def proxy(request, context):
-        context.set_trailing_metadata([("x-refused", f"shed {PAY}")])
+        context.set_trailing_metadata([("x-refused", f"shed {PAY}"), ("x-refused-for", "tag")])
         await done(context.abort(StatusCode.RESOURCE_EXHAUSTED, "below"))
 
     server = bank(proxy, *(ServerGuard({"*": ServerPolicy(**each)}) for each in guards), once())

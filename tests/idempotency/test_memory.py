@@ -125,13 +125,12 @@ def test_no_key_runs_twice_within_its_ttl_and_the_limits_hold(now, seed):
 
 @pytest.mark.slow
 def test_a_key_takes_under_40_bytes(now):
-    store = MemoryStore(max_bytes=10_000)
-    for number in range(150_000):  # which makes every bucket
-        send(store, number, caller=number)
+    store = MemoryStore(max_bytes=10_000, min_age=0.1)
     tracemalloc.start()
     try:
-        for number in range(150_000, 600_000):
-            send(store, number, caller=number)
+        for number in range(600_000):
+            now[0] += 0.1
+            assert send(store, number, caller=number) == "ran"
         assert tracemalloc.get_traced_memory()[0] < 40 * 600_000
     finally:
         tracemalloc.stop()
