@@ -47,9 +47,10 @@ class PolicyError(ValueError):
     _parts: tuple[str, object, str] | None = None  # lets a file's error be worded in the file's terms
 
 
-def wrong(setting: str, value: object, allowed: str) -> PolicyError:
+def wrong(setting: str, value: object, allowed: str, in_a_file: str | None = None) -> PolicyError:
+    """`in_a_file` says what is allowed, where a policy file spells that otherwise than Python."""
     error = PolicyError(f"{setting} must be {allowed}, not {shown(value)}")
-    error._parts = setting, value, allowed
+    error._parts = setting, value, in_a_file or allowed
     return error
 
 
@@ -79,8 +80,8 @@ def seconds(setting: str, value: object, *, zero: bool = False) -> float:
     if isinstance(span, int | float) and not isinstance(span, bool):  # noqa: SIM102
         if 0 < span <= LONGEST or (zero and span == 0):
             return float(span)
-    least = "from 0" if zero else "above 0 and"
-    raise wrong(setting, value, f"seconds or a timedelta, {least} up to a year")
+    bounds = "from 0 up to a year" if zero else "above 0 and up to a year"
+    raise wrong(setting, value, f"seconds or a timedelta, {bounds}", f"a duration {bounds}")
 
 
 def optional_seconds(setting: str, value: object, *, zero: bool = False) -> float | None:
@@ -105,7 +106,7 @@ def number(setting: str, value: object, least: float, most: float = 1e9, *, abov
 def flag(setting: str, value: object) -> bool:
     if isinstance(value, bool):
         return value
-    raise wrong(setting, value, "True or False")
+    raise wrong(setting, value, "True or False", "true or false")
 
 
 def optional(setting: str, value: object, kind: type[T]) -> T | None:

@@ -76,16 +76,23 @@ def _retry(values: dict[str, Any]) -> _Doubts:
         break
 
 
+def _cuts_before(seconds: float | None, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The fields that end an attempt before it has run this long, each with the words for that."""
+    attempt = values["retry"] and values["retry"].attempt_timeout
+    for field, name, cut in (
+        ("timeout", "the timeout", values["timeout"]),
+        ("retry", "attempt_timeout", attempt),
+    ):
+        if seconds is not None and cut is not None and seconds >= cut:
+            yield field, f"({spell(seconds)}) is not under {name} ({spell(cut)})"
+
+
 def _hedge(values: dict[str, Any]) -> _Doubts:
-    policy, retry, bulkhead = values.get("hedge"), values.get("retry"), values["bulkhead"]
+    policy, bulkhead = values.get("hedge"), values["bulkhead"]
     if policy is None:
         return
-    cuts = {"timeout": values["timeout"], "retry": retry and retry.attempt_timeout}
-    for field, cut in cuts.items():
-        if policy.delay is not None and cut is not None and policy.delay >= cut:
-            name = "the timeout" if field == "timeout" else "attempt_timeout"
-            text = f"its delay ({spell(policy.delay)}) is not under {name} ({spell(cut)})"
-            yield ("hedge", field), f"no hedge will be sent: {text}"
+    for field, cut in _cuts_before(policy.delay, values):
+        yield ("hedge", field), f"no hedge will be sent: its delay {cut}"
     if bulkhead is not None and bulkhead.max_concurrent == 1:
         yield ("hedge", "bulkhead"), "no hedge will be sent: it needs a second slot of the bulkhead"
 
@@ -124,12 +131,8 @@ def _breaker(values: dict[str, Any]) -> _Doubts:
         return
     if breaker.codes == frozenset() and breaker.slow_call is None:
         yield ("breaker",), "with no codes and no slow_call, nothing counts as a failure"
-    cuts = {"timeout": values["timeout"], "retry": values["retry"] and values["retry"].attempt_timeout}
-    for field, cut in cuts.items():
-        if breaker.slow_call is not None and cut is not None and breaker.slow_call >= cut:
-            name = "the timeout" if field == "timeout" else "attempt_timeout"
-            text = f"slow_call ({spell(breaker.slow_call)}) is not under {name} ({spell(cut)})"
-            yield ("breaker", field), f"{text}, so no call counts as slow"
+    for field, cut in _cuts_before(breaker.slow_call, values):
+        yield ("breaker", field), f"slow_call {cut}, so no call counts as slow"
     if limit is not None and opening_rate(breaker) and breaker.consecutive_failures is None:
         most = int(limit.burst + limit.per_second * (breaker.window or WINDOW))
         if most < (least := breaker.min_calls or MIN_CALLS):

@@ -23,6 +23,7 @@ class Field(NamedTuple):
     can_be_off: bool
     is_flag: bool
     is_duration: bool
+    is_number: bool
     table: type[Any] | None  # the class that a table of settings makes
 
 
@@ -37,6 +38,7 @@ def _fields_of(kind: type[Any]) -> dict[str, Field]:
             can_be_off=type(None) in options and name not in _NEVER_OFF,
             is_flag=bool in options,
             is_duration=timedelta in options,
+            is_number=(int in options or float in options) and timedelta not in options,
             table=tables[0] if tables else None,
         )
     return fields

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import tomllib
-import unicodedata
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -16,26 +15,13 @@ from .spelling import Place
 
 Path: TypeAlias = str | os.PathLike[str]
 
-# Patterns for a line that TOML rejects, each with its fix. The first match wins.
-_SLIPS = (
-    (r"[\u2018\u2019\u201c\u201d]", 'Use straight quotes (")'),
+# Slips that our own format invites in a line that TOML rejects, each with its fix.
+_HINTS = (
     (r"^\s*\[\s*(server|client)\.([^\"'\]]*[/*][^\"'\]]*)\]", r'Put the key in quotes: [\1."\2"]'),
-    (r"^\s*```", "Remove the Markdown fence"),
-    (r"^\s*(;|//)", "Start a comment with #"),
-    (r"^\s*[\w\"-]+\s*:", "Write name = value: this file is TOML"),
-    (r"^\s*\{", "This file is TOML, not JSON"),
-    (r"=\s*(?i:true|yes|on)\b(?<!true)", "Write true, in lower case"),
-    (r"=\s*(?i:none|null|nil)\b", "Write false to switch it off"),
-    (r"=\s*(?i:false|no|off)\b(?<!false)", "Write false, in lower case"),
     (r"=\s*([0-9.]+ ?[a-zA-Z]+)\s*([,}#]|$)", r'Put the duration in quotes: "\1"'),
-    (r"=\s*[0-9]+,[0-9]", "Write a number with a decimal point and no commas, such as 0.5 or 1000"),
-    (r"=\s*\.([0-9]+)", r"Write 0.\1"),
-    (r"=\s*[0-9.]+ ?%", "Write a share as a number, such as 0.5 for 50%"),
-    (r"=\s*\[?\s*(?!true|false)([A-Za-z][\w-]*)\s*([],}#]|$)", r'Put text in quotes: "\1"'),
-    (r"\{[^}]*$", "Keep a { ... } table on one line"),
-    (r",\s*\}", "Remove the comma before }"),
-    (r"\{[^}]*\w\"?\s*:\s", "Write name = value inside { ... }"),
+    (r"=\s*(?i:none|null|off)\b", "Write false to switch it off"),
 )
+_HINTED = 300  # characters of a line in which to look, so that a long one costs no more
 
 
 def read(path: Path) -> str:
@@ -78,15 +64,16 @@ class Source:
             raise PolicyError(f"{self.name}: a number is too long") from None
 
     def _syntax(self, error: str) -> str:
-        found = re.search(r" \(at line (\d+), column (\d+)\)$", error)
-        lines = self._text.replace("\r\n", "\n").split("\n")
+        """Before Python 3.14 only the message has the line, and not if the error is at the file's end."""
+        found = re.search(r"\(at line (\d+), column \d+\)$", error)
         number = int(found[1]) if found else self._text.rstrip().count("\n") + 1
-        line = lines[number - 1]
-        at_fault = line[int(found[2]) - 1 :][:1] if found else ""
-        fix = _fix(error, checks.without_passwords(line[:300]), at_fault)
-        cause = checks.shown(error[: found.start()] if found else error, str)
-        quoted = checks.shown(line.strip(), str if line.strip().isprintable() else repr)
-        return f"{self.name}:{number}: not valid TOML: {cause}{f'. {fix}' if fix else ''}\n    {quoted}"
+        line = checks.without_passwords(self._text.split("\n")[number - 1].strip(" \t\r"))[:_HINTED]
+        hints = (f". {slip.expand(fix)}" for pattern, fix in _HINTS if (slip := re.search(pattern, line)))
+        # Escapes show up what looks right and is not, such as a curly quote or a no-break space.
+        quoted = checks.shown(line, str if line.isascii() and line.isprintable() else ascii)
+        return (
+            f"{self.name}:{number}: not valid TOML: {checks.shown(error, str)}{next(hints, '')}\n    {quoted}"
+        )
 
     @cached_property
     def _lines(self) -> dict[Place, int]:
@@ -116,20 +103,3 @@ def _key_of(statement: str) -> Place:
         [(name, node)] = node.items()
         parts.append(name)
     return tuple(parts)
-
-
-def _fix(error: str, line: str, at_fault: str) -> str | None:
-    if "\0" in line:
-        return "The file holds zero bytes, as UTF-16 does. Save it as UTF-8"
-    if at_fault == "\r" or "\r" in line:
-        return "A line ends in a carriage return alone. Save the file with LF or CRLF line ends"
-    if at_fault and at_fault != "\t" and not at_fault.isprintable():
-        return (
-            f"Remove the invisible character U+{ord(at_fault):04X} {unicodedata.name(at_fault, '')}".strip()
-        )
-    if re.search("twice|overwrite|Duplicate|immutable", error):
-        return "This is set earlier in the file too: keep one of the two"
-    for pattern, fix in _SLIPS:
-        if found := re.search(pattern, line):
-            return found.expand(fix)
-    return None

@@ -14,6 +14,8 @@ from .spelling import Place
 
 _PROBABLY_MILLISECONDS = 100
 _PROBABLY_NOT_MINUTES = re.compile(r"\s*([1-9][0-9]{2,})\s*[mM]\s*")  # in grpc-timeout, m is milliseconds
+_QUOTED_NUMBER = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?)\s*(%?)")
+_SHARES = ("failure_rate", "max_share", "max_extra", "max_cpu", "max_memory")  # often written as percent
 _OTHER_NAMES = {
     "deadline": "timeout",
     "retries": "retry",
@@ -33,21 +35,17 @@ class Mistake(Exception):
 
 
 def must_be(place: Place, allowed: str, value: object, fix: str | None = None) -> Mistake:
-    return Mistake(place, f"must be {allowed}, not {spelling.shown(value)}", fix or _retyped(value, allowed))
+    return Mistake(place, f"must be {allowed}, not {spelling.shown(value)}", fix)
 
 
-def _retyped(value: object, allowed: str) -> str | None:
-    if not isinstance(value, str):
-        return None
-    if allowed.startswith("a list") and value.upper() in checks.ERROR_CODES:
-        return f'Write ["{value}"]'
-    if allowed.startswith("one of") and (code := checks.nearest(value, checks.ERROR_CODES)):
-        return f'Did you mean "{code}"?'
-    if "false" in allowed and value.lower() in ("false", "off", "no", "none"):
+def _meant(field: Field, value: object) -> str | None:
+    """The fix for a switch or a number that is in quotes."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if text in ("false", "off", "no", "none") and (field.is_flag or field.can_be_off):
         return "Write false, without quotes"
-    if "true" in allowed and value.lower() in ("true", "on", "yes"):
+    if text in ("true", "on", "yes") and (field.is_flag or field.table):
         return "Write true, without quotes"
-    if "number" in allowed and (found := re.fullmatch(r"\s*([0-9]{1,12}(?:\.[0-9]+)?)\s*(%?)", value)):
+    if (found := _QUOTED_NUMBER.fullmatch(text)) and field.is_number:
         return f"Write {float(found[1]) / 100:g}" if found[2] else f"Write {found[1]}, without quotes"
     return None
 
@@ -65,16 +63,18 @@ def unknown_field(place: Place, kind: type) -> Mistake:
     return Mistake(place, "unknown field", fix)
 
 
-def duration(place: Place, value: object, *, can_be_off: bool = False) -> float:
+def duration(place: Place, value: object, field: Field | None = None) -> float:
     seconds = durations.parse(value) if isinstance(value, str) else value
     if isinstance(seconds, timedelta):
         return seconds.total_seconds()
     if isinstance(seconds, int | float) and not isinstance(seconds, bool):
         return seconds
-    fix = None
+    fix = _meant(field, value) if field else None
     if isinstance(value, str) and durations.parse(f"{value}s") is not None and value[-1].isdigit():
         fix = f'Give the unit: "{value}s" or "{value}ms"'
-    allowed = f'seconds or a duration such as "500ms" or "2s"{", or false" if can_be_off else ""}'
+    allowed = (
+        f'seconds or a duration such as "500ms" or "2s"{", or false" if field and field.can_be_off else ""}'
+    )
     raise must_be(place, allowed, value, fix)
 
 
@@ -84,7 +84,7 @@ def convert(place: Place, field: Field, value: object, notes: list[tuple[Place, 
     if value is False and field.can_be_off:
         return None
     if field.is_duration:
-        seconds = duration(place, value, can_be_off=field.can_be_off)
+        seconds = duration(place, value, field)
         if isinstance(value, int) and _PROBABLY_MILLISECONDS <= value <= checks.LONGEST:
             notes.append((place, f'{value} means seconds. Write "{value}ms", or "{value}s" to confirm'))
         elif isinstance(value, str) and (slip := _PROBABLY_NOT_MINUTES.fullmatch(value)):
@@ -95,7 +95,7 @@ def convert(place: Place, field: Field, value: object, notes: list[tuple[Place, 
         return value
     if value is not True and not isinstance(value, Mapping):
         example = f"{{ {next(iter(fields_of(field.table)))} = ... }}"
-        raise must_be(place, f"a table such as {example}, or false", value)
+        raise must_be(place, f"a table such as {example}, or false", value, _meant(field, value))
     return _table(place, field.table, value if isinstance(value, Mapping) else {}, notes)
 
 
@@ -114,22 +114,22 @@ def _table(place: Place, kind: type, written: Mapping[Any, Any], notes: list[tup
 
 
 def make(place: Place, kind: type, settings: dict[str, Any], written: Mapping[Any, Any]) -> Any:
-    """Makes a settings object. If its own checks fail, their error is reworded in the file's terms."""
+    """Makes a settings object. If its own checks fail, their error is given its place and a fix."""
     try:
         return kind(**settings)
     except checks.PolicyError as error:
         if error._parts is None:
             raise Mistake(place, str(error)) from None
         setting, value, allowed = error._parts
-    name, fix = setting.rpartition(".")[2], None
+    name = setting.rpartition(".")[2]
     field = fields_of(kind).get(name)
-    if field is not None and field.is_duration:
-        value = written.get(name, value)
-        allowed = allowed.replace("seconds or a timedelta,", "a duration")
-    if field is not None and field.can_be_off and settings.get(name) == 0 and not field.is_flag:
-        fix = "Write false to switch it off"
-    if allowed.endswith(" to 1") and isinstance(value, int | float) and 1 < value <= 100:
-        fix = f"For {value:g}%, write {value / 100:g}"
-    if field is not None and field.table is not None:
+    if field is None or field.table is not None:
         raise Mistake((*place, name), f"must be {allowed}")
-    raise must_be((*place, name), allowed.replace("True or False", "true or false"), value, fix)
+    fix = _meant(field, value)
+    if field.can_be_off and value == 0 and not field.is_flag:
+        fix = "Write false to switch it off"
+    elif name in _SHARES and isinstance(value, int | float) and 1 < value <= 100:
+        fix = f"For {value:g}%, write {value / 100:g}"
+    elif name == "codes" and (code := checks.nearest(value, checks.ERROR_CODES)):
+        fix = f'Write ["{code}"]' if value == settings[name] else f'Did you mean "{code}"?'
+    raise must_be((*place, name), allowed, written.get(name, value) if field.is_duration else value, fix)
