@@ -65,7 +65,6 @@ class Attempt:
     is_hedge = False  # it began while another was running
     replica: Replica | None = None
     via: Any = None  # that replica's multicallable
-    depth = 1  # the unary calls that the replica had from us, with this one
     draining = False  # its trailers had the drain mark
     cut_short = False  # its timeout is `Retry.attempt_timeout`, which ends before the deadline
     skew: Skew | None = None  # of the clock that it went to, if it has a deadline

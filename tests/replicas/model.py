@@ -1,4 +1,4 @@
-"""The real client machine, chooser and hedger on a virtual clock, before modelled replicas."""
+"""The real client machine, picker, ejector and hedger on a virtual clock, before modelled replicas."""
 
 import heapq
 import itertools
@@ -14,7 +14,9 @@ from interceptors._client.attempt import UNARY, Attempt
 from interceptors._client.call import ClientCall
 from interceptors._client.outgoing import Method
 from interceptors._client.replicas.stage import ReplicaStage
-from interceptors._policies.replicas.chooser import Chooser
+from interceptors._policies.replicas.ejection import Ejector
+from interceptors._policies.replicas.members import Members
+from interceptors._policies.replicas.picker import Picker
 from interceptors._policies.replicas.replica import READY, Replica
 from interceptors._refusals import Refused
 from tests.client.test_machine import Status, refusing
@@ -59,11 +61,22 @@ def fails(share=1.0, only=None):
 
 
 def refuses(rng, method, took):
-    return 0, refusing(Refused("shed", "overloaded"), method)
+    return 0, Refused("shed", "overloaded")
 
 
 def slower(times):
     return lambda rng, method, took: (took * times, None)
+
+
+@dataclass
+class Neighbour:
+    """Another caller on the same channel. It sends `burst` calls at once, `rate` times a second."""
+
+    rate: float
+    burst: int = 1
+    deadline: float = 1.0
+    error: str | None = None  # that any replica gives its requests
+    heavy: float = 1  # how many times longer they take
 
 
 class RoundRobin:
@@ -72,10 +85,11 @@ class RoundRobin:
     def __init__(self, world):
         self.world, self._servers = world, itertools.cycle(world.servers)
 
-    def call(self, method):
+    def call(self, method, neighbour=None):
         world = self.world
-        took, error = next(self._servers).serve(world.rng, world.now, method, world.handler(world.rng))
-        world.calls.append((world.now, min(took, world.deadline), error is None and took < world.deadline))
+        took, error = world.serve(next(self._servers), method, neighbour)
+        good = error is None and took < world.deadline
+        world.note(neighbour, world.now, min(took, world.deadline), good)
 
 
 class Guarded:
@@ -83,43 +97,52 @@ class Guarded:
         self.world = world
         self.guard = ClientGuard({"*": policy}, clock=world.clock)
         self.changes = Counter()
-        self.chooser = Chooser(world.rng.random, lambda _, change: self.changes.update([change]))
-        self.chooser.replace([Replica(str(n), lambda: READY, each) for n, each in enumerate(world.servers)])
-        pool = SimpleNamespace(chooser=self.chooser, started=True, closed=False, problem=None)
+        rng = world.rng.random
+        members = Members(lambda _, change: self.changes.update([change]))
+        replicas = [Replica(str(n), lambda: READY, each, rng) for n, each in enumerate(world.servers)]
+        members.replace(replicas[1:] if world.joins else replicas)
+        if world.joins:
+            world.after(world.joins, members.replace, replicas)
+        pool = SimpleNamespace(members=members, ejector=Ejector(members, rng), started=True, closed=False)
+        pool.picker, pool.problem = Picker(members, pool.ejector, rng), None
         self._route = ReplicaStage(pool, lambda server: server)
 
-    def call(self, path):
+    def call(self, path, neighbour=None):
         world, method = self.world, Method(path, UNARY, refusing, route=self._route)
         plan = self.guard._plans[path]
-        self._advance(
-            ClientCall(plan, method, b"", world.deadline, None, None, world.clock, world.rng.random)
-        )
+        deadline = (neighbour or world).deadline
+        call = ClientCall(plan, method, b"", deadline, None, None, world.clock, world.rng.random)
+        if world.patience:
+            world.after(world.patience, call.cancel)
+        self._advance(call, neighbour)
 
-    def _advance(self, call):
+    def _advance(self, call, neighbour):
         world = self.world
         while not call.finished:
             step = call.next()
             if isinstance(step, BaseException):
-                world.calls.append((call.began, world.now - call.began, False))
+                world.note(neighbour, call.began, world.now - call.began, False)
             elif isinstance(step, Attempt):
-                took, error = step.via.serve(world.rng, world.now, call.method.path, world.handler(world.rng))
+                took, error = world.serve(step.via, call.method.path, neighbour)
+                if isinstance(error, Refused):
+                    error = Status(error.code.name, error.trailers(call.method.path, step.metadata))
                 if took >= step.timeout:
                     took, error = step.timeout, Status("DEADLINE_EXCEEDED")
-                world.after(took, self._ended, call, step, error)
+                world.after(took, self._ended, call, neighbour, step, error)
             else:
                 if step < math.inf:
-                    world.after(step + 1e-9, self._advance, call)
+                    world.after(step + 1e-9, self._advance, call, neighbour)
                 return
 
-    def _ended(self, call, attempt, error):
+    def _ended(self, call, neighbour, attempt, error):
         if attempt.settled:
             return
         if error is None:
             call.succeeded(attempt, b"", None)
-            self.world.calls.append((call.began, self.world.now - call.began, True))
+            self.world.note(neighbour, call.began, self.world.now - call.began, True)
         else:
             call.failed(attempt, error)
-            self._advance(call)
+            self._advance(call, neighbour)
 
 
 class World:
@@ -128,16 +151,34 @@ class World:
     def __init__(
         self, seed, servers, policy=ClientPolicy(), *,  # noqa: B008
         seconds=20, rate=120, clients=1, handler=usual, deadline=1.0, methods=(READ,),
+        neighbour=None, joins=None, patience=None,
     ):  # fmt: skip
         self.servers, self.handler, self.deadline, self.rng = servers, handler, deadline, random.Random(seed)
+        self._work = random.Random(f"work {seed}")  # so that runs which are compared get the same work
         self.now, self.calls, self._events, self._order = 0.0, [], [], itertools.count()
+        self.patience = patience  # seconds after which a caller cancels
+        self.joins = joins  # when the first server is added, if not at the start
         self.clients = [RoundRobin(self) if policy is None else Guarded(self, policy) for _ in range(clients)]
         arrivals, at = random.Random(f"arrivals {seed}"), 0.0
         while (at := at + arrivals.expovariate(rate)) < seconds:
             self.after(at, arrivals.choice(self.clients).call, arrivals.choice(methods))
+        at = 2.0
+        while neighbour and (at := at + arrivals.expovariate(neighbour.rate)) < seconds:
+            for _ in range(neighbour.burst):
+                self.after(at, self.clients[0].call, methods[0], neighbour)
         while self._events:
             self.now, _, action, arguments = heapq.heappop(self._events)
             action(*arguments)
+
+    def serve(self, server, method, neighbour):
+        if neighbour and neighbour.error:
+            return TRANSIT, Status(neighbour.error)
+        took = self.handler(self._work) * (neighbour.heavy if neighbour else 1)
+        return server.serve(self.rng, self.now, method, took)
+
+    def note(self, neighbour, began, took, good):
+        if neighbour is None:
+            self.calls.append((began, took, good))
 
     def clock(self):
         return self.now
@@ -148,6 +189,9 @@ class World:
     def success(self, since=0):
         ended = [good for began, _, good in self.calls if began >= since]
         return sum(ended) / len(ended)
+
+    def lost(self):
+        return sum(not good for *_, good in self.calls)
 
     def p99(self, since=0):
         times = sorted(took for began, took, _ in self.calls if began >= since)

@@ -56,8 +56,8 @@ def test_a_replica_that_has_stopped_costs_no_write(fleet):
 
 
 def test_a_failing_replica_is_shunned_and_then_restored(fleet, caplog, monkeypatch):
-    monkeypatch.setattr("interceptors._policies.replicas.replica._PENALTY_FADES", 0.02)
-    monkeypatch.setattr("interceptors._policies.replicas.chooser._FIRST_PROBE", 0.1)
+    monkeypatch.setattr("interceptors._policies.replicas.load._PENALTY_FADES", 0.02)
+    monkeypatch.setattr("interceptors._policies.replicas.ejection._FIRST_PROBE", 0.1)
     good, sick = fleet.rig.server(), fleet.rig.server(failing(Code.UNAVAILABLE))
     client = fleet.client([good, sick], QUICK)
     codes = until(client, lambda: client.replicas()[sick.target] == "shunned", READ)
@@ -117,7 +117,7 @@ def test_a_rate_limit_keeps_its_pushback_and_is_no_fault_of_the_replica(fleet):
     ("code", "trailers"), [(Code.INVALID_ARGUMENT, ()), (Code.UNKNOWN, ((_wire.PUSHBACK, "-1"),))]
 )
 def test_bad_requests_and_failures_further_down_are_not_the_replicas(fleet, monkeypatch, code, trailers):
-    monkeypatch.setattr("interceptors._policies.replicas.replica.Replica.penalize", lambda *_: None)
+    monkeypatch.setattr("interceptors._policies.replicas.load.Load.penalize", lambda *_: None)
     good, blameless = fleet.rig.server(), fleet.rig.server(failing(code, trailers=trailers), guard=None)
     client = fleet.client([good, blameless])
     until(client, lambda: len(blameless.visits) >= 15)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import gc
 import itertools
 import os
@@ -15,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from interceptors import ClientGuard, PolicyError, _threads, refusal
+from interceptors import ClientGuard, PolicyError, _threads, deadline, refusal
 from interceptors._client.replicas import pool, stage, targets
 from interceptors._policies.replicas.replica import READY
 from tests.replicas.test_spread_calls import until
@@ -102,7 +104,7 @@ def test_a_new_replica_warms_up_and_a_removed_one_finishes_its_calls(fleet, bris
     client = fleet.open(lambda: addresses)
     running = [client.start(shape) for shape in SHAPES]
     old.visited(4)
-    (replica,) = next(iter(client.guard._pools._open())).chooser.replicas
+    (replica,) = next(iter(client.guard._pools._open())).members.replicas
     addresses = [old.target, new.target]
     eventually(lambda: client.replicas() == {old.target: "ready", new.target: "warming"})
     addresses = [new.target]
@@ -362,8 +364,8 @@ def test_calls_that_wait_for_a_connection_share_one_poll(fleet, monkeypatch):
     client = fleet.open([address])
     assert client.call().code is Code.UNAVAILABLE
     (own,), picks, polls = client.guard._pools._open(), [], []
-    pick, wake = own.chooser.pick, own._waiters.wake
-    own.chooser.pick = lambda *arguments: picks.append(1) or pick(*arguments)
+    pick, wake = own.picker.pick, own._waiters.wake
+    own.picker.pick = lambda *arguments: picks.append(1) or pick(*arguments)
     own._waiters.wake = lambda state: polls.append(1) or wake(state)
     waiting = [client.start(wait_for_ready=True) for _ in range(5)]
     eventually(lambda: len(polls) > 15)
@@ -385,3 +387,40 @@ def test_a_loop_that_is_not_running_collects_no_work(rig, brisk):
         queued = len(loop._ready)
         loop.run_until_complete(channel.close())
     assert queued <= 2
+
+
+def test_upkeep_inherits_nothing_from_the_call_that_began_it(fleet, brisk, monkeypatch):
+    """From Python 3.14 a thread may inherit its starter's context, and a loop's callbacks always do."""
+    start, seen, request = threading.Thread.start, {}, contextvars.ContextVar("request", default=None)
+
+    def inheriting(thread):
+        thread.run = functools.partial(contextvars.copy_context().run, thread.run)
+        start(thread)
+
+    def noting(name, job):
+        def noted(*arguments):
+            seen.setdefault(name, []).append((deadline.remaining(), request.get()))
+            return job(*arguments)
+
+        return noted
+
+    (server,) = fleet.servers(1)
+    monkeypatch.setattr(threading.Thread, "start", inheriting)
+    monkeypatch.setattr(_threads, "BACKGROUND", _threads.Workers("guard-background", daemon=True))
+    monkeypatch.setattr(_threads, "later", _threads._Timers().later)  # their threads have yet to start
+    for name in ("_found", "_chores", "_poll"):
+        monkeypatch.setattr(pool.Pool, name, noting(name, getattr(pool.Pool, name)))
+    client = fleet.open(noting("find", lambda: [server.target]))
+
+    def first_call():
+        request.set("the first")
+        with deadline.after(WAIT):
+            return client.stub("UU")(b"")
+
+    async def on_the_loop():
+        return await first_call()
+
+    aio = client.kind == "aio"
+    assert (fleet.rig.run(on_the_loop()) if aio else contextvars.Context().run(first_call)) == b"ok"
+    eventually(lambda: len(seen) == 4 and len(seen["find"]) >= 3)
+    assert {each for noted in seen.values() for each in noted} == {(None, None)}

@@ -22,7 +22,9 @@ import grpc
 
 from ... import _log as log
 from ... import _threads
-from ..._policies.replicas.chooser import Chooser
+from ..._policies.replicas.ejection import Ejector
+from ..._policies.replicas.members import Members
+from ..._policies.replicas.picker import Picker
 from ..._policies.replicas.replica import CONNECTING, FAILED, READY, Link, Replica
 from ..attempt import Attempt
 from .targets import Target, dialled
@@ -72,13 +74,13 @@ class Pools:
         return [pool for ref in self._pools if (pool := ref()) is not None and not pool.closed]
 
     def number(self, new: list[Replica], gone: list[Replica]) -> None:
-        members = {replica for pool in self._open() for replica in pool.chooser.replicas}
+        members = {replica for pool in self._open() for replica in pool.members.replicas}
         taken = {replica.slot for replica in members.difference(gone)}
         for replica, slot in zip(new, (n for n in itertools.count() if n not in taken), strict=False):
             replica.slot = slot
 
     def snapshot(self) -> list[dict[str, Any]]:
-        return [entry for pool in self._open() for entry in pool.chooser.snapshot(monotonic())]
+        return [entry for pool in self._open() for entry in pool.members.snapshot(monotonic())]
 
     def after_fork(self) -> None:
         self.lock = threading.RLock()
@@ -91,7 +93,9 @@ class Pool:
         self.target = target
         self._transport = transport
         self._pools = pools
-        self.chooser = Chooser(random.random, partial(_on_change, weakref.ref(self)))
+        self.members = Members(partial(_on_change, weakref.ref(self)))
+        self.ejector = Ejector(self.members, random.random)
+        self.picker = Picker(self.members, self.ejector, random.random)
         self.started = self.closed = False
         self.problem: str | None = None  # why the last look-up gave nothing
         self._removed: list[Replica] = []  # whose calls have yet to finish
@@ -118,15 +122,15 @@ class Pool:
     def close(self) -> list[Any]:
         """Returns the channels, for the caller to close."""
         with self._pools.lock:
-            replicas = [*self.chooser.replicas, *self._removed]
+            replicas = [*self.members.replicas, *self._removed]
             self.closed, self._removed = True, []
-            self.chooser.replace([])
+            self.members.replace([])
         return [replica.channel for replica in replicas]
 
     def after_fork(self) -> None:
         """The parent's timer, connections and calls are not the child's, whose first use starts afresh."""
-        self._removed += self.chooser.replicas
-        self.chooser.after_fork()
+        self._removed += self.members.replicas
+        self.members.after_fork()
         self.started, self.problem, self._salt, self._waiters = False, None, random.random(), Waiters()
 
     def state(self, *, connect: bool) -> grpc.ChannelConnectivity:
@@ -137,7 +141,7 @@ class Pool:
             if connect:
                 self.start()
             return _State.IDLE
-        links = self.chooser.links(monotonic())
+        links = self.members.links(monotonic())
         if READY in links:
             return _State.READY
         connecting = CONNECTING in links or not (links or self.problem)
@@ -168,7 +172,7 @@ class Pool:
         except Exception as error:
             addresses, problem = [], f"{type(error).__name__}: {error}"
         if not addresses:
-            kept = "; the last ones are kept" if self.chooser.replicas else ""
+            kept = "; the last ones are kept" if self.members.replicas else ""
             message = "Found no addresses for %s (%s)%s"
             log.sparingly(self._topic, logging.WARNING, message, self.target.name, problem, kept)
             self.problem = problem
@@ -185,7 +189,7 @@ class Pool:
     def _subset(self, addresses: list[str]) -> list[str]:
         """Each pool ranks addresses in its own stable order, so clients spread out and seldom move."""
         failed_at = self._failed_at
-        for replica in self.chooser.replicas:
+        for replica in self.members.replicas:
             if replica.link == FAILED:
                 failed_at[replica.address] = self._looked_at
             elif replica.link == READY:
@@ -199,15 +203,15 @@ class Pool:
         return ranked[:MOST_REPLICAS]
 
     def _use(self, addresses: list[str]) -> None:
-        known = {replica.address: replica for replica in self.chooser.replicas}
+        known = {replica.address: replica for replica in self.members.replicas}
         if known.keys() == set(addresses):
             return
         new = {address: self._open(address) for address in addresses if address not in known}
         members = [new.get(address) or known.pop(address) for address in addresses]
         self._pools.number(list(new.values()), list(known.values()))
         self._removed += known.values()
-        self.chooser.replace(members)
-        self.chooser.links(monotonic())
+        self.members.replace(members)
+        self.members.links(monotonic())
 
     def _open(self, address: str) -> Replica:
         channel, state = self._transport.open(dialled(address))
@@ -217,7 +221,7 @@ class Pool:
                 return READY
             return CONNECTING if now in (_State.IDLE, _State.CONNECTING) else FAILED
 
-        return Replica(address, ask_link, channel)
+        return Replica(address, ask_link, channel, random.random)
 
     # Chores
 
@@ -227,11 +231,11 @@ class Pool:
     def _chores(self) -> None:
         self._plan_chores()  # only now, or they would pile up in an event loop that is not running
         now = monotonic()
-        if READY not in self.chooser.links(now):
+        if READY not in self.members.links(now):
             self.look_soon()
-        self.chooser.fade(now)
+        self.members.fade(now)
         with self._pools.lock:
-            done = [replica for replica in self._removed if not (replica.calls or replica.streams)]
+            done = [each for each in self._removed if not (each.load.calls or each.load.streams)]
             self._removed = [replica for replica in self._removed if replica not in done]
             if due := now >= self._look_at - CHORES_EVERY / 2 and not self._looking:
                 self._looking = True
@@ -247,7 +251,7 @@ def _on_timer(ref: weakref.ref[Pool]) -> None:
 
 
 def _on_change(ref: weakref.ref[Pool], replica: Replica, change: str) -> None:
-    """Under the chooser's lock, so a log handler, which may block, is left to another thread."""
+    """Under the lock of `Members`, so a log handler, which may block, is left to another thread."""
     if (pool := ref()) is None:
         return
     if change != "restored":

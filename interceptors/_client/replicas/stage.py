@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ class ReplicaStage(Stage):
     def __init__(self, pool: Pool, make: Callable[[Any], Any]) -> None:
         """`make` gives the method's multicallable on a replica's channel."""
         self._pool = pool
-        self._chooser = pool.chooser
+        self._members, self._picker, self._ejector = pool.members, pool.picker, pool.ejector
         self._make = make
         self._made: dict[Replica, Any] = {}
 
@@ -38,20 +39,19 @@ class ReplicaStage(Stage):
             pool.start()
         stream = call.shape > 0
         safe = call.plan.retries_outages and call.shape != REQUEST_STREAM
-        replica = self._chooser.pick(now, call.tried, stream, safe, call.same_replica)
+        replica = self._picker.pick(now, call.tried, stream, safe, call.same_replica)
         if replica is None and not call.wait_for_ready:
-            if pool.problem and not self._chooser.replicas:
+            if pool.problem and not self._members.replicas:
                 return Refused(
                     _wire.NO_REPLICA, f"found no addresses for {pool.target.name} ({pool.problem})"
                 )
-            replica = self._chooser.pick_failed(stream)
+            replica = self._picker.pick_failed(stream)
         if replica is None:
             if pool.closed:
                 return None
             pool.wake_when_connected(attempt)
             return max(_FIRST_CHECK, now - attempt.began)
         attempt.permits[self] = attempt.replica = replica
-        attempt.depth = replica.calls
         if stream or now >= replica.listen_at or replica.draining_since is not None:
             replica.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
         attempt.via = self._made.get(replica) or self._first_use(replica)
@@ -68,25 +68,22 @@ class ReplicaStage(Stage):
         return made
 
     def answered(self, attempt: Attempt, permit: Replica) -> None:
-        self._chooser.answered(permit, attempt.call.plan.name, attempt.sent_at)
+        self._ejector.answered(permit, attempt.call.plan.name, attempt.sent_at)
 
     def settle(self, attempt: Attempt, permit: Replica) -> None:
-        chooser, call = self._chooser, attempt.call
+        ejector, call = self._ejector, attempt.call
         unmarked = permit.draining_since is not None and attempt.code == "OK" and attempt.wants_trailers
         if attempt.draining or unmarked:
-            chooser.marked(permit, attempt.sent_at, call.clock(), draining=attempt.draining)
+            self._members.marked(permit, attempt.sent_at, call.clock(), draining=attempt.draining)
         if attempt.latency is not None and not call.shape:
-            chooser.succeeded(permit, call.plan.name, attempt.sent_at, attempt.latency, attempt.depth)
+            ejector.succeeded(permit, call.plan.name, attempt.sent_at, attempt.latency)
             return
-        chooser.release(permit, call.shape > 0, sent=attempt.number > 0)
+        self._picker.release(permit, call.shape > 0, sent=attempt.number > 0)
         if attempt.code is None:
             if not attempt.number:
                 attempt.replica = attempt.via = None
             elif not call.shape:
-                beaten = call.status == "OK" and attempt.number < call.attempts
-                chooser.abandoned(
-                    permit, call.plan.name, attempt.sent_at, call.clock(), attempt.depth, beaten=beaten
-                )
+                ejector.abandoned(permit, call.plan.name, attempt.sent_at, call.clock())
         elif attempt.failure is not None and not attempt.draining:
             self._failed(attempt, permit, attempt.failure)
 
@@ -98,17 +95,21 @@ class ReplicaStage(Stage):
             return
         if _grpcio.is_callers_fault(attempt.error) or failure.trailers.get(_wire.IDLE) == "client":
             return
+        method, now = call.plan.name, call.clock()
         if failure.code in _FAULTS:
             further_down = not failure.refused and bool(failure.downstream or failure.pushback == _wire.NEVER)
-            self._chooser.failed(replica, call.plan.name, call.clock(), blamed=not further_down)
+            timed_out = failure.code == "DEADLINE_EXCEEDED" and not call.shape
+            waited = now - attempt.sent_at if timed_out else math.inf
+            self._ejector.failed(replica, method, now, waited, blamed=not further_down)
         elif attempt.latency is None:
-            self._chooser.answered(replica, call.plan.name, attempt.sent_at)
+            self._ejector.answered(replica, method, attempt.sent_at)
 
     def goes_elsewhere(self, attempt: Attempt, failure: Failure) -> bool:
         """Whether one replica refused it for overload, and the call has yet to try another."""
-        return failure.refused in _OVERLOAD and self._chooser.has_other(attempt.call.tried)
+        tried = attempt.call.tried
+        return failure.refused in _OVERLOAD and any(each not in tried for each in self._members.serving)
 
     def others_answer(self, attempt: Attempt) -> bool:
-        return attempt.replica is not None and self._chooser.others_answer(
+        return attempt.replica is not None and self._ejector.others_answer(
             attempt.call.plan.name, attempt.replica
         )

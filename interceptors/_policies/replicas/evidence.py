@@ -9,18 +9,21 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from operator import itemgetter
 
 from .replica import Replica
 
 CONVINCING = 9.0  # three bad outcomes in a row, where the peers have next to none
-_GOOD = math.log(2)
-_MOST = 3 * CONVINCING
+_GOOD = math.log(2)  # what a good outcome takes off: it is twice as likely from a replica like its peers
+_MOST = 3 * CONVINCING  # a cap, so that an old fault is soon worked off
 _RAREST = 0.02  # peers count as bad at least this often, which caps what one outcome can prove
+_PRIOR = 0.5  # outcomes that peers are assumed to have had, half of them bad, so no record proves nothing
+_MEMORY = 256  # outcomes from which counts are scaled down to half of this, so that peers' past fades
 
-_SLOW_TIMES, _SLOW_MARGIN = 3.0, 0.005  # slow is this many times the lower quartile, plus these seconds
-_SAMPLES, _FIRST_SAMPLES, _REFRESH = 48, 6, 24
-_MEMORY = 256  # outcomes from which counts are scaled down to half of this, when a bad one is weighed
+# Slow is this many times the lower quartile, which stays a healthy replica's while up to 3 in 4 are slow.
+_SLOW_TIMES = 3.0
+_SLOW_MARGIN = 0.005  # seconds more: the interpreter's switch interval, by which any answer may be late
+_SAMPLES = 48  # latencies kept: enough for a quartile, and few enough to follow a change
+_FIRST_SAMPLES, _REFRESH = 6, 24  # answers between sorts of them: few at first, then enough to be cheap
 
 
 class _Record:
@@ -32,14 +35,13 @@ class _Record:
 
 
 class Evidence:
-    """One method's. The chooser calls it under its lock."""
+    """One method's, under the lock of `Members`."""
 
     def __init__(self) -> None:
         self.slow = math.inf  # seconds from which an answer is slow
-        self._usual_depth = 1.0  # of the quicker half of the answers
-        self._latencies: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
-        # Each answer's latency, and how many calls the replica had from us once it was sent that one.
-        self.fresh: list[tuple[float, int]] = []
+        self.enough = 0.0  # seconds in which a replica like its peers would have answered
+        self._latencies: deque[float] = deque(maxlen=_SAMPLES)
+        self.fresh: list[float] = []  # latencies that have yet to join those
         self.batch = _FIRST_SAMPLES
         self._records: dict[Replica, _Record] = {}
         self._outcomes = self._bad = 0.0
@@ -48,15 +50,10 @@ class Evidence:
         """To be called once `fresh` holds a `batch`. Adding to it is all that most calls pay."""
         self._latencies += self.fresh
         self.fresh.clear()
-        ordered = sorted(self._latencies, key=itemgetter(0))
-        self.slow = _SLOW_TIMES * ordered[len(ordered) // 4][0] + _SLOW_MARGIN
-        quick = ordered[: len(ordered) // 2]
-        self._usual_depth = sum(map(itemgetter(1), quick)) / len(quick)
+        ordered = sorted(self._latencies)
+        self.slow = _SLOW_TIMES * ordered[len(ordered) // 4] + _SLOW_MARGIN
+        self.enough = min(self.slow, ordered[-1])
         self.batch = min(len(ordered), _REFRESH)
-
-    def is_slow(self, latency: float, depth: int) -> bool:
-        """More so than a wait behind our own calls would explain."""
-        return latency > self.slow * max(1.0, depth / self._usual_depth)
 
     def good(self, replica: Replica) -> None:
         record = self._records.get(replica) or self._new_record(replica)
@@ -67,8 +64,7 @@ class Evidence:
             record.suspicion = max(0.0, record.suspicion - _GOOD)
             replica.suspicion = max(0.0, replica.suspicion - _GOOD)
 
-    def bad(self, replica: Replica, *, failed: bool) -> float:
-        """Returns what this outcome weighs."""
+    def bad(self, replica: Replica, *, failed: bool) -> None:
         if self._outcomes >= _MEMORY:
             self._fade()
         record = self._records.get(replica) or self._new_record(replica)
@@ -77,11 +73,12 @@ class Evidence:
         record.failing = failed
         record.bad += 1
         self._bad += 1
-        peers = max(_RAREST, (self._bad - record.bad + 0.25) / (self._outcomes - record.outcomes + 0.5))
+        peers = max(
+            _RAREST, (self._bad - record.bad + _PRIOR / 2) / (self._outcomes - record.outcomes + _PRIOR)
+        )
         weight = max(0.0, math.log((1 + peers) / (2 * peers)))
         record.suspicion = min(_MOST, record.suspicion + weight)
         replica.suspicion = min(_MOST, replica.suspicion + weight)
-        return weight
 
     def _new_record(self, replica: Replica) -> _Record:
         return self._records.setdefault(replica, _Record())

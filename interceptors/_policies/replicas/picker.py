@@ -1,0 +1,103 @@
+"""Gives each attempt the less loaded of two random replicas, among those that are in service."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .. import Random
+from .ejection import Ejector
+from .members import Members
+from .replica import FAILED, READY, Replica
+
+# In a fleet this large, each call would find its connection gone from the CPU's caches. So there, replicas
+# take turns at a run of calls, for as long as the one whose turn it is has no load.
+_LARGE, _RUN = 16, 16
+_FIRST_TURNS = 1_000_000  # each client starts at a random one of these, so that they do not move together
+
+
+class Picker:
+    def __init__(self, members: Members, ejector: Ejector, random: Random) -> None:
+        self._members = members
+        self._ejector = ejector
+        self._random = random
+        self._turn = int(random() * _FIRST_TURNS)
+
+    def pick(
+        self, now: float, tried: Sequence[Replica], stream: bool, safe: bool, again: bool = False
+    ) -> Replica | None:
+        """None if no replica is connected. `release` or `Ejector.succeeded` must follow.
+
+        `tried` are the call's earlier replicas, which it avoids; with `again` it returns to the last of them.
+        A call that is `safe` to retry is preferred as a probe.
+        """
+        members = self._members
+        with members.lock:
+            if now >= members.ask_at:
+                members.ask(members.unavailable, now)
+            replica = tried[-1] if again and tried[-1] in members.serving else None
+            if now >= members.probe_at and not tried:
+                replica = self._ejector.probe(now, safe)
+            while replica := replica or self._better_of_two(now, tried, stream):
+                if replica.ask_link() == READY:
+                    if stream:
+                        replica.load.streams += 1
+                    else:
+                        replica.load.calls += 1
+                    replica.attempts += 1
+                    break
+                members.ask([replica], now)
+                replica = None
+            return replica
+
+    def _better_of_two(self, now: float, tried: Sequence[Replica], stream: bool) -> Replica | None:
+        among = self._members.serving or self._last_resorts()
+        if tried:
+            among = [replica for replica in among if replica not in tried] or among
+        count = len(among)
+        if count < 2:
+            return among[0] if among else None
+        if count >= _LARGE and not stream:
+            self._turn += 1
+            one = among[self._turn // _RUN % count]
+            if not one.load.calls and now >= one.load.steady_at:
+                return one
+        first = int(self._random() * count)
+        one = among[first]
+        plain = not stream and now >= one.load.steady_at  # as is usual, its `value` is just its calls
+        if plain and not one.load.calls:
+            return one
+        other = among[first - 1 - int(self._random() * (count - 1))]
+        if plain and now >= other.load.steady_at:
+            return other if other.load.calls < one.load.calls else one
+        # Where most replicas fail, two draws seldom find one that does not.
+        if now < one.load.penalty_ends and now < other.load.penalty_ends:
+            return min(among, key=lambda each: each.load.value(now, stream) + self._random())
+        return other if other.load.value(now, stream) < one.load.value(now, stream) else one
+
+    def _last_resorts(self) -> list[Replica]:
+        """With none in service: a slow answer is best, then a draining replica's, then a likely error."""
+        shunned, unavailable = self._members.shunned, self._members.unavailable
+        slow = [replica for replica in shunned if replica.shunned == "slow"]
+        return slow or [replica for replica in unavailable if replica.link == READY] or shunned
+
+    def pick_failed(self, stream: bool) -> Replica | None:
+        """Any replica if none is even connecting, so that the caller gets gRPC's own account of it."""
+        with self._members.lock:
+            replicas = self._members.replicas
+            if not replicas or any(replica.link != FAILED for replica in replicas):
+                return None
+            replica = replicas[int(self._random() * len(replicas))]
+            replica.load.streams += stream
+            replica.load.calls += not stream
+            replica.attempts += 1
+            return replica
+
+    def release(self, replica: Replica, stream: bool, *, sent: bool) -> None:
+        with self._members.lock:
+            replica.load.streams -= stream
+            replica.load.calls -= not stream
+            if not sent:
+                replica.attempts -= 1
+                if replica.shunned:  # another policy held the probe back, so it is still due
+                    replica.probe_at = replica.last_probe_due
+                    self._members.sort()
