@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import itertools
+import random
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ AS_AIO_INTERCEPTORS = "default guards, `aio_interceptors()`"
 SDK, EMPTY = "default guards, SDK on", "one empty interceptor"
 TRACING, OFFICIAL = "default guards, tracing only", "official instrumentation"
 WATCHED = "default guards, `idle_timeout`"
+FLOOR = "the same metadata by hand"
 UNARY, TIMED, DOWN, UP = "no deadline", "with a deadline", "response stream", "request stream"
 MESSAGES = 150  # of a stream
 
@@ -141,7 +143,9 @@ def _channel(kind: str, contender: str, port: int, methods: int) -> Any:
         channel: Any = _channel(kind, PLAIN, port, methods)
         return guard.intercept(channel)
     if contender not in (AS_INTERCEPTOR, AS_AIO_INTERCEPTORS, OFFICIAL, EMPTY):
-        return (clients.sync_channel if kind == "sync" else clients.aio_channel)(contender, port)
+        return (clients.sync_channel if kind == "sync" else clients.aio_channel)(
+            PLAIN if contender == FLOOR else contender, port
+        )
     if kind == "aio":
         interceptors: Any = [_AioPassOn()] if contender == EMPTY else guard.aio_interceptors()
         if contender == OFFICIAL:
@@ -184,10 +188,14 @@ class _Stub:
 
 
 def _options(mode: str, server: str | None) -> dict[str, Any]:
-    metadata = [_TRACE_PARENT] if server in (TRACING, OFFICIAL) else []
-    if mode == TIMED and server is not None:
-        metadata.append(("x-request-deadline", str(int((time.time() + _TIMEOUT) * 1e6))))
-    return {"timeout": _TIMEOUT if mode == TIMED else None, "metadata": tuple(metadata) or None}
+    """What a guarded client sends to a guarded `server`, or with None to a plain one."""
+    timed = mode == TIMED
+    if timed and server is not None:
+        own = "x-request-deadline", str(int((time.time() + _TIMEOUT) * 1e6))
+    else:
+        own = "x-request-tag", f"{random.getrandbits(48):x}" + (f" {int(_TIMEOUT * 1e6)}" if timed else "")
+    metadata = (own, _TRACE_PARENT) if server in (TRACING, OFFICIAL) else (own,)
+    return {"timeout": _TIMEOUT if timed else None, "metadata": metadata}
 
 
 def turn(
@@ -196,7 +204,7 @@ def turn(
     """Makes `count` calls one after another, or one stream. Gives this process's CPU time for them.
 
     `server` names the contender that answers, if that is the measured side. It is sent what a guarded client
-    would send: an absolute deadline too, and a trace context where tracing is compared.
+    would send, and a trace context where tracing is compared.
     """
 
     async def open_aio() -> Any:
@@ -205,7 +213,9 @@ def turn(
     if (stub := _stubs.get((contender, port))) is None:
         channel = on_loop(open_aio()) if kind == "aio" else _channel(kind, contender, port, methods)
         stub = _stubs[contender, port] = _Stub(channel, methods)
-    options = functools.partial(_options, mode, server) if server else _options(mode, None).copy
+    options = {"timeout": _TIMEOUT if mode == TIMED else None}.copy
+    if server or contender == FLOOR:
+        options = functools.partial(_options, mode, server)
     began = time.process_time()
     if kind == "aio":
         on_loop(stub.aio_turn(mode, count, options))

@@ -13,6 +13,7 @@ from ..echo import (
     DEFAULTS,
     DOWN,
     EMPTY,
+    FLOOR,
     OFFICIAL,
     SDK,
     TIMED,
@@ -26,8 +27,8 @@ from ..tables import HAND, KIT, NATIVE, PLAIN, Column, Table, percent
 
 CALLS = 40  # of a turn
 SIDES = {
-    "sync client": (DEFAULTS, AS_INTERCEPTOR, SDK, TRACING, OFFICIAL, EMPTY, NATIVE, HAND),
-    "aio client": (DEFAULTS, AS_AIO_INTERCEPTORS, SDK, TRACING, OFFICIAL, EMPTY, NATIVE, HAND, KIT),
+    "sync client": (FLOOR, DEFAULTS, AS_INTERCEPTOR, SDK, TRACING, OFFICIAL, EMPTY, NATIVE, HAND),
+    "aio client": (FLOOR, DEFAULTS, AS_AIO_INTERCEPTORS, SDK, TRACING, OFFICIAL, EMPTY, NATIVE, HAND, KIT),
     "sync server": (DEFAULTS, SDK, TRACING, OFFICIAL, HAND),
     "aio server": (DEFAULTS, SDK, TRACING, OFFICIAL, HAND),
 }
@@ -92,7 +93,21 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
     for side in SIDES:
         most = 1.12 if side == "aio client" else 1.15
         table.require(f"Cost on the {side}", [DEFAULTS], [RATIO[UNARY], RATIO[TIMED]], "at most", most, side)
-    return [table, *_tracing(cells), *_idle_timeout(cells)]
+    return [table, *_over_floor(table), *_tracing(cells), *_idle_timeout(cells)]
+
+
+def _over_floor(cost: Table) -> list[Table]:
+    """A plain server is sent the same metadata as a guarded one, so it is its own floor."""
+    over = {mode: Column(f"{mode}, over the floor", "{:.1f} points", scale=100) for mode in (UNARY, TIMED)}
+    table = Table("Cost over the floor", [*over.values()])
+    for side in SIDES:
+        ours = cost.rows.get((side, DEFAULTS), {})
+        floor = cost.rows.get((side, FLOOR if "client" in side else PLAIN), {})
+        for mode, column in over.items():
+            if RATIO[mode] in ours and RATIO[mode] in floor:
+                table.put(side, DEFAULTS, {column: ours[RATIO[mode]] - floor[RATIO[mode]]})
+    table.require("Cost over the floor", [DEFAULTS], [*over.values()], "at most", 0.05)
+    return [table] if table.rows else []
 
 
 def _tracing(cells: dict[Key, Rounds]) -> list[Table]:
