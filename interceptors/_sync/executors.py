@@ -2,6 +2,9 @@
 
 An executor that is shut down, as all are when the interpreter exits, still runs the jobs that it has queued.
 With no guard those would include the calls that we hold back. So its remaining threads take them over.
+
+That cannot be done for an executor with a `submit` of its own, which may put a transaction round each job.
+So calls are not held back for its threads, and those that wait for `Shed`'s limit at shutdown are refused.
 """
 
 from __future__ import annotations
@@ -36,7 +39,8 @@ class Feeder:
 
     closed = False  # new calls must be refused, or steady traffic would keep a process from exiting
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_stock: bool = True) -> None:
+        self.is_stock = is_stock  # the executor has ThreadPoolExecutor's own `submit`
         self._lock = threading.Lock()
         self._queued: set[Job] = set()  # in the executor
         self._left_over: deque[Job] = deque()  # that it would not take
@@ -97,7 +101,7 @@ class Feeder:
             self._queued.remove(job)
             self._left_over.append(job)
             self.closed = bool(self._running or self._queued)
-            if self.closed and not self._cancelled:
+            if self.closed and self.is_stock and not self._cancelled:
                 return
             dropped, self._left_over = self._left_over, deque()
         for each in dropped:

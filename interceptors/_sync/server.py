@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -15,7 +16,7 @@ from .._server.call import ServerCall
 from .._server.handlers import behavior_of, with_behavior
 from .._server.intake import Intake
 from .._server.plan import ServerPlan
-from .admitting import AdmittingExecutor, Refuser
+from .admitting import AdmittingExecutor, DispatchingExecutor, Refuser
 from .executors import PROBES, Feeder
 from .handler import Handler
 
@@ -65,9 +66,11 @@ def _executor(call: ServerCall, local: Any) -> AdmittingExecutor | None:
         return AdmittingExecutor(call, PROBES, pool)
     if not plan.stages:
         return None
-    feeder = plan.feeders.get(pool) or plan.feeders.setdefault(pool, Feeder())
+    if (feeder := plan.feeders.get(pool)) is None:
+        is_stock = type(pool).submit in (ThreadPoolExecutor.submit, DispatchingExecutor.submit)
+        feeder = plan.feeders.setdefault(pool, Feeder(is_stock=is_stock))
     if plan.compartment is not None and plan.compartment.bulkhead is None:
-        call.threads = plan.threads_of(pool)
+        call.threads = plan.threads_of(pool) if feeder.is_stock else None
     elif plan.compartment is not None and plan.has_own_threads:
         feeder = feeder.for_bulkhead(plan.compartment, plan.compartment_name)
     return AdmittingExecutor(call, feeder, pool)

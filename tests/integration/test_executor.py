@@ -62,11 +62,11 @@ def test_an_idle_service_gets_the_next_free_thread(rig):
 
 def test_a_service_with_no_shed_gets_the_next_free_thread(rig):
     hold, release = rig.holding()
-    pool = Counting(1)
+    pool = ThreadPoolExecutor(1)
     server = rig.server(hold, {"rig.Service": SHED["*"]}, pool=pool)
     calls = queue_up(rig, server, ["UU"] * 5)
     calls.append(rig.client(server, guard=None).start("rig.Idle/UU"))
-    eventually(lambda: pool.submitted == 2)
+    eventually(lambda: pool._work_queue.qsize() == (2 if rig.server_kind == "sync" else 1))  # with a witness
     release.set()
     assert {call.result().code for call in calls} == {Code.OK}
     assert server.visits[1].method == "/rig.Idle/UU"
@@ -81,21 +81,27 @@ def test_handlers_run_on_threads_that_the_initializer_has_set_up(rig, policies):
     assert [client.call(shape).messages for shape in SHAPES] == [[b"open"]] * 4
 
 
-class Counting(ThreadPoolExecutor):
-    submitted = 0
+class Bounded(ThreadPoolExecutor):
+    def __init__(self, jobs):
+        super().__init__(1)
+        self.submitted, self._room = 0, threading.Semaphore(jobs)
 
     def submit(self, fn, /, *args, **kwargs):
+        assert self._room.acquire(timeout=WAIT)
         self.submitted += 1
-        return super().submit(fn, *args, **kwargs)
+        future = super().submit(fn, *args, **kwargs)
+        future.add_done_callback(lambda _: self._room.release())
+        return future
 
 
-def test_a_subclass_is_given_each_call_once(rig):
-    hold, release = rig.holding()
-    server = rig.server(hold, SHED, pool=(pool := Counting(1)))
-    calls = queue_up(rig, server, ["UU"] * 3)
-    release.set()
-    assert {call.result().code for call in calls} == {Code.OK}
-    assert pool.submitted == 4
+@pytest.mark.parametrize("shed", [Shed(), Shed(max_limit=1)], ids=str)
+def test_a_subclass_is_given_each_call_once_and_may_wait_in_submit(rig, shed):
+    server = rig.server(
+        policies={"*": ServerPolicy(shed=shed)}, pool=(pool := Bounded(1 if shed.max_limit else 9))
+    )
+    client = rig.client(server, guard=None)
+    assert {call.result().code for call in [client.start() for _ in range(8)]} == {Code.OK}
+    assert pool.submitted == 8
 
 
 class Daemons(Executor):
