@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,9 +17,14 @@ from ._registry import Registry
 from ._settings import Settings
 
 _EXPORTERS = ("opentelemetry.exporter.", "opencensus.", "ddtrace.", "newrelic.", "skywalking.")
-_WRAPPERS = (__name__, "opentelemetry.instrumentation.", "wrapt.")  # they only pass a call on
 _PACKAGE = __name__.partition(".")[0]  # another name, if the program has an `interceptors` of its own
 _GUARD_MODULES = (f"{_PACKAGE}._sync.", f"{_PACKAGE}._aio.")
+_OUR_MAKERS = {  # of a guard's channels to its replicas, the status listener and the status command's channel
+    (f"{_PACKAGE}._sync.spread", "dial"),
+    (f"{_PACKAGE}._aio.spread", "dial"),
+    (f"{_PACKAGE}.launcher._listener", "open"),
+    (f"{_PACKAGE}._cli.status", "_channel"),
+}
 
 
 def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -37,18 +42,15 @@ def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     setattr(owner, name, replaced)
 
 
-def _callers() -> Iterator[str]:
-    """The modules on the stack, nearest first, from the one that asked for a server or a channel."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if not (module := str(frame.f_globals.get("__name__"))).startswith(_WRAPPERS):
-            yield module
-        frame = frame.f_back
+def _stack() -> Iterator[tuple[str, str]]:
+    """The module and name of each function that is running on this thread."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        yield str(frame.f_globals.get("__name__")), frame.f_code.co_name
 
 
 def _made_by_us() -> bool:
-    """Such as a guard's channels to its replicas, and the status listener."""
-    return next(_callers(), "").startswith(f"{_PACKAGE}.")
+    """Any number of other tools' wrappers may stand between our function and the launcher's."""
+    return not _OUR_MAKERS.isdisjoint(_stack())
 
 
 def _has_guard(interceptors: Any) -> bool:
@@ -87,7 +89,7 @@ def apply(settings: Settings, registry: Registry, on_server: Callable[[], None])
         plain = make(*arguments, **named)
         target = arguments[0] if arguments else named["target"]
         target = target.decode(errors="replace") if isinstance(target, bytes) else str(target)
-        exporting = any(module.startswith(_EXPORTERS) for module in _callers())
+        exporting = any(module.startswith(_EXPORTERS) for module, _ in _stack())
         if exporting or _made_by_us() or _has_guard(own) or not settings.covers(target):
             return plain
         guarded = intercept(registry.client(target), plain)
