@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import json
 import os
 import re
 import socket
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any
 
 import grpc
+from google.protobuf.wrappers_pb2 import StringValue
 
 from .. import _checks as checks
+from .. import _threads
 from ..status import _service, _tls
 from ._settings import Settings
 
@@ -25,6 +30,21 @@ def _is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     return host == "localhost"
+
+
+class _Readers(Executor):
+    """Unlike a ThreadPoolExecutor, it never holds up the program's exit, and takes calls during it."""
+
+    _WORKERS = _threads.Workers("guard-status", most=1, daemon=True)
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        self._WORKERS.run(partial(fn, *args, **kwargs))
+        return Future()  # grpcio waits on it only under `maximum_concurrent_rpcs`
+
+
+def _get(requests: object, context: object) -> bytes:
+    """It is declared to take a stream, so that no thread waits for a reader that withholds its request."""
+    return StringValue(value=json.dumps(_service.report(None))).SerializeToString()
 
 
 class Listener:
@@ -64,8 +84,10 @@ class Listener:
         """Takes the first free port. Raises OSError if there is none."""
         if self._server is not None:
             return
-        server = grpc.server(ThreadPoolExecutor(1), options=[("grpc.so_reuseport", 0)])
-        _service.add_to_server(server)
+        readers: Any = _Readers()
+        get: Any = grpc.stream_unary_rpc_method_handler(_get)
+        handler = grpc.method_handlers_generic_handler(_service.SERVICE, {"Get": get})
+        server = grpc.server(readers, [handler], options=[("grpc.so_reuseport", 0)])
         # With the name, gRPC would settle for ::1 on a port whose 127.0.0.1 another worker has just taken.
         host = "127.0.0.1" if self._host == "localhost" else self._host
         for port in self._free_ports():

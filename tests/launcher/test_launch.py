@@ -1,8 +1,10 @@
 """Programs that know nothing of the guards, run as users run them."""
 
+import contextlib
 import dataclasses
 import gc
 import os
+import queue
 import signal
 import sys
 import tomllib
@@ -96,6 +98,28 @@ say(found)
         usual = 200 if "own" in name else None if name in ("excluded", "telemetry") else 100
         assert found == (True if name.endswith(("secure", "parts")) else usual), name
     assert (program.wait(), program.errors) == (0, "")
+
+
+def test_replicas_are_guarded_once_beneath_another_tools_wrapper(launch, backend):
+    source = """
+import asyncio, functools, grpc
+from interceptors import ClientGuard, ClientPolicy
+
+def wrapped(make):
+    return functools.wraps(make)(lambda *arguments, **named: make(*arguments, **named))
+
+grpc.insecure_channel, grpc.aio.insecure_channel = map(
+    wrapped, (grpc.insecure_channel, grpc.aio.insecure_channel)
+)
+target, own = sys.argv[1], ClientGuard({"*": ClientPolicy(timeout=200)})
+
+async def ask_aio():
+    async with own.aio_channel([target]) as channel:
+        return json.loads(await channel.unary_unary("/rig.Service/UU")(b""))[0]
+
+say([ask(own.channel([target])), asyncio.run(ask_aio()), ask(grpc.insecure_channel(target))])
+"""
+    assert launch(ASK + source, TIMEOUT.format(100), backend.target).next() == [200, 200, 100]
 
 
 @pytest.mark.parametrize("observe", [False, True])
@@ -329,6 +353,21 @@ def app(environ, start_response):
         assert http.get(f"http://127.0.0.1:{port}", timeout=30).json()[0] == 100
     [(pid, address)] = program.listeners(1).items()
     assert pid != program.process.pid and status(address)["guards"][0]["name"] == backend.target
+
+
+def test_readers_that_withhold_their_requests_hold_up_neither_others_nor_the_exit(launch, status):
+    source = SERVE + "grpc.server(ThreadPoolExecutor(1)); sys.stdin.read()"
+    program = launch(source, "[server]", options=["--status", "127.0.0.1:0"])
+    [address] = program.listeners(1).values()
+    with grpc.insecure_channel(address) as channel, contextlib.ExitStack() as stack:
+        withheld = queue.SimpleQueue()
+        get = channel.stream_unary("/grpc_guards.v1.Status/Get")
+        stalled = [get.future(iter(withheld.get, None)) for _ in range(3)]
+        for _ in stalled:
+            stack.callback(withheld.put, None)
+        assert get(iter([b""]), timeout=30)
+        assert status(address)["pid"] == program.process.pid
+        assert program.wait() == 0
 
 
 def test_the_listener_with_mutual_tls(launch, status, certificates):
