@@ -21,7 +21,8 @@ from .replicas.stage import ReplicaStage
 
 _TAGS = random.Random()  # not the shared one, which programs seed
 _TAG_BITS = 48
-os.register_at_fork(after_in_child=_TAGS.seed)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_TAGS.seed)
 
 
 @dataclass(slots=True)

@@ -2,11 +2,14 @@
 
 import asyncio
 import pickle
+import subprocess
+import sys
 
 import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 
 from interceptors import ClientPolicy, Retry, refusal
+from tests.support.components import ROOT
 from tests.support.rig import SHAPES, WAIT, Code, failing, path
 
 
@@ -68,3 +71,16 @@ def test_a_retry_sends_an_aio_calls_request_as_it_was(rig):
 
     rig.run(main())
     assert [StringValue.FromString(*visit.requests).value for visit in server.visits] == ["first", "first"]
+
+
+def test_refusals_work_without_grpcios_private_classes():
+    code = """
+import grpc._channel
+del grpc._channel._InactiveRpcError, grpc._channel._MultiThreadedRendezvous
+from interceptors import ClientGuard, refusal
+try:
+    ClientGuard().intercept(grpc.insecure_channel("unix:absent.sock")).unary_unary("/a.B/C")(b"", timeout=0)
+except grpc.RpcError as error:
+    print(refusal(error).reason)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "expired\n"
