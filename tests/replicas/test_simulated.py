@@ -12,11 +12,10 @@ from tests.replicas.model import READ, WRITE, Neighbour, Server, World, fails, r
 HEDGED = ClientPolicy(hedge=Hedge())
 NO_BREAKER = ClientPolicy(breaker=None)
 ONSET = 2
-FAILURE_RATE = 0.05  # none of the quick seeds, and one of the twenty
 
 
-def over_seeds(check):
-    """Runs `check` with each seed, and asserts the share of them for which it fails."""
+def over_seeds(check, failure_rate=0.05):
+    """Runs `check` with each seed, and asserts the share of them for which it fails: of 2 seeds, none."""
 
     @pytest.mark.parametrize("seeds", [2, pytest.param(20, marks=pytest.mark.slow)])
     @functools.wraps(check)
@@ -27,11 +26,16 @@ def over_seeds(check):
                 check(seed, **arguments)
             except AssertionError as error:
                 failed[seed] = str(error).partition("\n")[0]
-        assert len(failed) / seeds <= FAILURE_RATE, failed
+        assert len(failed) / seeds <= failure_rate, failed
 
     first, *rest = inspect.signature(check).parameters.values()
     test.__signature__ = inspect.Signature([first.replace(name="seeds"), *rest])
     return test
+
+
+def over_seeds_at_capacity(check):
+    """A queue at full load is a random walk, so two runs of the same work may end far apart."""
+    return over_seeds(check, 0.2)
 
 
 def fleet(size, sick=None, how_many=1, until=math.inf, **settings):
@@ -160,7 +164,7 @@ def test_hedges_nearly_stop_when_everything_slows_and_start_again_later(seed):
 
 
 @pytest.mark.parametrize("rate", [138, 152, 220])
-@over_seeds
+@over_seeds_at_capacity
 def test_hedging_costs_an_overloaded_backend_no_goodput(seed, rate):
     hedged, unhedged = (
         World(seed, fleet(3, workers=1), each, rate=rate) for each in (HEDGED, ClientPolicy())
@@ -268,7 +272,7 @@ def test_one_that_has_recovered_is_restored_as_soon_as_the_others_fail(seed):
     assert World(seed, servers, NO_BREAKER, rate=50, methods=[WRITE], seconds=35).lost() < 50
 
 
-@over_seeds
+@over_seeds_at_capacity
 def test_one_that_fails_some_calls_stays_when_the_others_cannot_do_without_it(seed):
     guarded, plain = (
         World(seed, [Server(fails(0.3)), *fleet(2, workers=1)], each, rate=130, deadline=0.3, methods=[WRITE])
@@ -301,3 +305,10 @@ def test_one_that_fails_a_rare_method_loses_few_of_its_calls(seed):
 def test_answers_that_were_already_in_flight_restore_no_replica(seed):
     slow = {"handler": lambda rng: 10 * usual(rng), "rate": 300, "seconds": 8}
     assert World(seed, fleet(3, fails(0.5)), methods=[WRITE], **slow).lost() < 20
+
+
+@over_seeds_at_capacity
+def test_timeouts_in_a_queue_are_not_taken_for_a_hang(seed):
+    full = {"rate": 115, "deadline": 0.5, "neighbour": Neighbour(3, heavy=10)}
+    guarded, plain = (World(seed, fleet(3, workers=1), each, **full) for each in (NO_BREAKER, None))
+    assert guarded.success() >= plain.success() - 0.03

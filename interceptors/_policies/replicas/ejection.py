@@ -93,6 +93,8 @@ class Ejector:
                 evidence.bad(replica, failed=True)
                 if not self._is_needed(replica):
                     self._judge(replica, method, now, "failing")
+                    if waited < math.inf:  # any answer, even to an earlier call, shows a queue and no hang
+                        replica.shunned_at = -math.inf
 
     def others_answer(self, method: str, replica: Replica) -> bool:
         """Whether another replica in service has not failed its latest attempt of this method."""
