@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from . import _checks as checks
-from . import _grpcio
+from ._private import grpcio
 from ._server.handlers import behavior_of, with_behavior
 
 __all__ = ["Faults", "ManualClock"]
@@ -160,5 +160,5 @@ def _plain(fault: _Fault, behavior: Callable[..., Any]) -> Callable[..., Any]:
     def faulty(request: Any, context: Any, *rest: Any) -> Any:
         return behavior(request, context, *rest) if fault.inject(context) else None
 
-    _grpcio.direct(faulty, behavior, None)
+    grpcio.direct(faulty, behavior, None)
     return faulty

@@ -11,7 +11,6 @@ import grpc
 from grpc import aio
 from opentelemetry import context as otel
 
-from .. import _grpcio
 from .._client.attempt import REQUEST_STREAM, RESPONSE_STREAM, UNARY
 from .._client.call import ClientCall
 from .._client.outgoing import Method
@@ -19,6 +18,7 @@ from .._client.plan import ClientPlan
 from .._client.replicas.pool import Pool
 from .._client.replicas.stage import ReplicaStage
 from .._plans.plans import Plans
+from .._private import grpcio
 from .._telemetry import official
 from . import handle
 from .driver import Calls, Driver
@@ -32,10 +32,10 @@ class _MultiCallable:
     def __init__(self, channel: Channel, path: str, make: Callable[[aio.Channel], Any]) -> None:
         self._plans = channel._guard_plans
         self._calls = channel._guard_calls
-        self._loop = _grpcio.loop_of(channel)
+        self._loop = grpcio.loop_of(channel)
         self._inner = make(channel._guarded)
         self._path = path
-        spans_below = any(map(official.wraps, _grpcio.interceptors_of(channel)))
+        spans_below = any(map(official.wraps, grpcio.interceptors_of(channel)))
         route = None if channel._guard_pool is None else ReplicaStage(channel._guard_pool, make)
         self._method = Method(path, self._shape, refusing, spans_below, route, channel._guard_calls.skew)
 

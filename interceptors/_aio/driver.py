@@ -16,11 +16,12 @@ from typing import Any, TypeAlias
 from grpc import aio
 from opentelemetry import context as otel
 
-from .. import _grpcio, _threads
 from .. import _log as log
+from .. import _threads
 from .._client.attempt import REQUEST_STREAM, Attempt
 from .._client.call import ClientCall
 from .._policies.skew import Skew
+from .._private import grpcio
 from .._refusals import Refusal, refusal
 from .idle import send_watched
 from .outcomes import Ended, noted
@@ -132,9 +133,7 @@ class Driver:
             self.attempt, self.rpc = attempt, rpc
             if self._changed is not None:
                 self.notify()
-        if type(rpc) is _grpcio.AIO_UNARY_CALL:
-            getattr(rpc, "_cython_call", rpc).add_done_callback(_DoneCallback(self, attempt))
-        else:
+        if not grpcio.add_plain_done_callback(rpc, _DoneCallback(self, attempt)):
             self._watch(attempt, rpc)
         if self.call.shape and not attempt.settled:
             if attempt.wants_headers:
@@ -150,7 +149,7 @@ class Driver:
             rpc.add_done_callback(_DoneCallback(self, attempt))
         except NotImplementedError:  # an interceptor beneath us has answered by itself
             self.ended(attempt)
-        if (task := getattr(rpc, _grpcio.INTERCEPTORS_TASK, None)) is not None:
+        if (task := getattr(rpc, grpcio.INTERCEPTORS_TASK, None)) is not None:
             task.add_done_callback(partial(self._intercepted, attempt))
 
     def _resume(self) -> None:
@@ -223,7 +222,7 @@ class Driver:
             return
         if error is None:
             self.succeeded(attempt, response, trailers)
-        elif _grpcio.is_local_cancellation(error):
+        elif grpcio.is_local_cancellation(error):
             if attempt in self._rpcs:
                 self._cancelled(rpc)
         else:
@@ -240,7 +239,7 @@ class Driver:
         if (rpc := self._rpcs.pop(attempt, None)) is None:
             return
         call = self.call
-        if not (call.has_waited and _grpcio.is_closed_channel(error)):
+        if not (call.has_waited and grpcio.is_closed_channel(error)):
             call.failed(attempt, error, may_retry=not (self._stopping or self._calls.closed))
             if call.would_raise(error):
                 self._failed = rpc
@@ -362,7 +361,7 @@ class Driver:
     async def await_status(self, attempt: Attempt) -> None:
         """After empty headers, waits for the status that may have come with them."""
         try:
-            async with asyncio.timeout(_grpcio.STATUS_LAG):
+            async with asyncio.timeout(grpcio.STATUS_LAG):
                 while attempt is self.attempt and attempt.latency is None:
                     await self.changed()
         except TimeoutError:

@@ -11,8 +11,8 @@ from typing import Any
 
 from grpc import aio
 
-from .. import _grpcio
 from .._client.attempt import REQUEST_STREAM, Attempt
+from .._private import grpcio
 from .driver import Driver
 from .outcomes import noted
 
@@ -141,14 +141,14 @@ class _Handle:
         if not isinstance(error, Exception) or (isinstance(error, _MISUSE) and rpc is driver.rpc):
             raise error
         writes = driver.call.shape == REQUEST_STREAM
-        if writes and isinstance(error, aio.AioRpcError) and _grpcio.is_failed_write(error):
+        if writes and isinstance(error, aio.AioRpcError) and grpcio.is_failed_write(error):
             await driver.final()
             error = (driver.status and driver.status.error) or error
         elif attempt is not None:
             driver.failed(attempt, error)
         if rpc is driver.rpc:
             if driver.details and isinstance(error, aio.AioRpcError):
-                _grpcio.set_details(error, driver.details)
+                grpcio.set_details(error, driver.details)
             raise noted(error, driver.refusal)
 
 
@@ -179,7 +179,7 @@ class _StreamResponse(_Handle):
     _messages: AsyncIterator[Any] | None = None
 
     def __del__(self) -> None:
-        if _grpcio.DROPPING_CANCELS and self._driver.call.committed:
+        if grpcio.DROPPING_CANCELS and self._driver.call.committed:
             self._driver.cancel()
 
     async def read(self) -> Any:
@@ -204,12 +204,7 @@ class _StreamResponse(_Handle):
             yield message
 
 
-class _StreamRequest(_Handle):
-    @property
-    def _done_writing_flag(self) -> bool:
-        """An intercepted call reads it before each write."""
-        return bool(getattr(self._driver.rpc, "_done_writing_flag", False))
-
+class _StreamRequest(_Handle, grpcio.WritesLikeGrpcio):
     async def write(self, request: Any) -> None:
         await self._do(methodcaller("write", request))
 
@@ -226,5 +221,5 @@ class UnaryStreamCall(_StreamResponse, aio.UnaryStreamCall): ...  # type: ignore
 class StreamUnaryCall(_StreamRequest, _UnaryResponse, aio.StreamUnaryCall): ...  # type: ignore[type-arg]
 
 
-@_grpcio.passes_for_a_bidi_call
+@grpcio.passes_for_a_bidi_call
 class StreamStreamCall(_StreamRequest, _StreamResponse, aio.StreamStreamCall): ...  # type: ignore[type-arg]

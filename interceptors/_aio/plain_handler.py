@@ -14,8 +14,8 @@ from typing import Any
 
 import grpc
 
-from .. import _grpcio, _threads
-from .._private import executors
+from .. import _threads
+from .._private import executors, grpcio
 from .._server.call import ServerCall
 from .._server.stream import Requests
 from . import serving
@@ -43,7 +43,7 @@ class PlainHandler:
 
     async def admit(self) -> None:
         """Waits on the loop, so that a waiting call holds no thread."""
-        call, found = self.call, self._task and _grpcio.aio_call(self._task)
+        call, found = self.call, self._task and grpcio.aio_call(self._task)
         if found is not None:
             context, pool = found
             call.read_deadline(context.time_remaining())
@@ -57,7 +57,7 @@ class PlainHandler:
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
         self._task = None
-        if _grpcio.handed_on(task):
+        if grpcio.handed_on(task):
             return
         self.call.caller_gone = not self.call.finished
         if self._owner.acquire(blocking=False):

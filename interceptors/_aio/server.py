@@ -10,8 +10,8 @@ from typing import Any
 
 import grpc
 
-from .. import _grpcio
 from .._plans.plans import Plans
+from .._private import grpcio
 from .._refusals import Refused
 from .._server.admission import precheck
 from .._server.call import ServerCall
@@ -50,7 +50,7 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         metadata = handler_call_details.invocation_metadata or ()
         plan = self._plans[method]
         may_turn_away = plan.stages and not self._intake.draining
-        if may_turn_away and _grpcio.is_outermost() and (refused := precheck(plan, metadata)):
+        if may_turn_away and grpcio.is_outermost() and (refused := precheck(plan, metadata)):
             self._intake.arrived += 1
             return _refusing(refused, method, metadata)
         streams = bool(handler.request_streaming or handler.response_streaming)

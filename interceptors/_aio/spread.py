@@ -11,11 +11,12 @@ from functools import partial
 import grpc
 from grpc import aio
 
-from .. import _grpcio, _threads
+from .. import _threads
 from .._client.plan import ClientPlan
 from .._client.replicas import targets
 from .._client.replicas.pool import Pool, Pools
 from .._plans.plans import Plans
+from .._private import grpcio
 from .channel import Channel
 
 _POLL_CONNECTING, _POLL = 0.005, 0.05
@@ -44,7 +45,7 @@ def open_channel(
         return Channel(plans, dial(str(given), options))
     dial_replica = partial(dial, options=target.options(options))
     unconnected = dial_replica(targets.NOWHERE)
-    transport = _Transport(dial_replica, _grpcio.loop_of(unconnected))
+    transport = _Transport(dial_replica, grpcio.loop_of(unconnected))
     return SpreadChannel(plans, unconnected, Pool(target, transport, pools))
 
 

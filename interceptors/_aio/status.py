@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 from grpc import aio
 
-from .. import _grpcio
+from .._private import executors, grpcio
 
 _PAUSES = tuple(0.001 * 2**step for step in range(10))  # a second in all: the status is already on its way
 
@@ -26,7 +26,7 @@ async def error_of(rpc: Any, *, writes: bool) -> aio.AioRpcError | None:
     """
     error = await _error_now(rpc)
     for pause in _PAUSES if writes else ():
-        if error is None or not _grpcio.is_failed_write(error):
+        if error is None or not grpcio.is_failed_write(error):
             break
         await asyncio.sleep(pause)
         error = await _error_now(rpc)
@@ -47,6 +47,6 @@ def ran_at_once(coroutine: Coroutine[Any, Any, None]) -> bool:
     except StopIteration:
         return True
     if asyncio.isfuture(awaited):
-        awaited._asyncio_future_blocking = False  # as a task would, so that it can be awaited again
+        executors.unblock(awaited)
     coroutine.close()
     return False

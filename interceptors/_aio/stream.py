@@ -11,7 +11,8 @@ from typing import Any, Self
 
 import grpc
 
-from .. import _grpcio, _threads, _wire
+from .. import _threads, _wire
+from .._private import grpcio
 from .._server.call import ServerCall
 from .._server.stream import Stream
 from .contexts import AsyncContext, PlainContext
@@ -55,11 +56,11 @@ class AioStream(Stream):
         if context is None or task is None or not self.is_open():
             return
         native = context.native
-        if isinstance(context, PlainContext) and (native := _grpcio.async_context(native)) is None:
+        if isinstance(context, PlainContext) and (native := grpcio.async_context(native)) is None:
             context.aborted = True
             _threads.BACKGROUND.run(lambda: context.native.abort(code, details, trailers))
             return
-        while context.has_headers and not _grpcio.headers_sent(native):
+        while context.has_headers and not grpcio.headers_sent(native):
             await asyncio.sleep(_TICK)
             if not self.is_open():
                 return

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import threading
 from collections.abc import Callable
 
 from .. import _threads
@@ -12,11 +13,13 @@ from .. import _threads
 
 class Signal:
     def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        self._loop = loop or asyncio.get_running_loop()
+        """To be made on the loop's thread."""
+        self._loop, self._thread = loop or asyncio.get_running_loop(), threading.get_ident()
         self._future: asyncio.Future[None] = self._loop.create_future()
 
     def set(self) -> None:
-        if asyncio._get_running_loop() is self._loop:  # waking a loop costs two system calls
+        # Waking a loop costs two system calls.
+        if threading.get_ident() == self._thread and self._loop.is_running():
             self._resolve()
             return
         with contextlib.suppress(RuntimeError):  # the loop has closed, and taken the waiter with it

@@ -16,6 +16,8 @@ def render(report: dict[str, Any]) -> str:
     head = (
         f"Process {printable(report['pid'])}. Rates and times are of the last minute, and counts are totals."
     )
+    for name, ability in report.get("lost", {}).items():
+        head += printable(f" {name} is missing, so {ability}.")
     return "\n\n".join([head, *(blocks or ["It has no guards."])])
 
 

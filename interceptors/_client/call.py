@@ -16,9 +16,10 @@ from typing import Any
 
 from opentelemetry.context import Context, get_current
 
-from .. import _grpcio, _refusals, _sdks, _wire
+from .. import _refusals, _sdks, _wire
 from .._policies import Clock, Random
 from .._policies.replicas.replica import Replica
+from .._private import grpcio
 from .._refusals import Failure, Refusal, Refused
 from .._scope import CURRENT, EMPTY
 from .._telemetry.propagation import with_trace_headers
@@ -429,7 +430,7 @@ class ClientCall:
         self.status = "UNKNOWN" if failure is None else failure.code
         if failure is not None:
             if self.limit and hasattr(error, "details"):
-                _grpcio.set_details(error, f"{error.details()} (the deadline was set by {self.limit})")
+                grpcio.set_details(error, f"{error.details()} (the deadline was set by {self.limit})")
             refused = failure.refused
             _refusals.note(
                 error, Refusal(refused, local, self.attempts > self._never_ran) if refused else None

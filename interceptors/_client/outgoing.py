@@ -11,8 +11,8 @@ from time import time
 from typing import Any
 
 from .. import _wire
-from .._grpcio import NO_DEADLINE
 from .._policies.skew import LISTEN_EVERY, NOTICEABLE, Skew
+from .._private.grpcio import NO_DEADLINE
 from .._refusals import Refused
 from .._scope import EMPTY, Scope
 from .attempt import Attempt

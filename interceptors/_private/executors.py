@@ -1,4 +1,4 @@
-"""What the standard library does not tell of its executors and its exit."""
+"""What the standard library does not tell of its executors, its event loop and its exit."""
 
 from __future__ import annotations
 
@@ -50,6 +50,12 @@ def default_executor(loop: asyncio.AbstractEventLoop) -> Executor | None:
 def before_atexit(function: Callable[[], object]) -> None:
     """Has it called when the main thread ends, which is when a ThreadPoolExecutor waits for its jobs."""
     if not hasattr(threading, "_register_atexit"):
-        return lost("threading._register_atexit", "an atexit function may run beside a store's last writes")
+        lost("threading._register_atexit", "an atexit function may run beside a store's last writes")
+        return
     with contextlib.suppress(RuntimeError):  # the main thread has ended already
         threading._register_atexit(function)
+
+
+def unblock(future: asyncio.Future[Any]) -> None:
+    """As a task does with what its coroutine yields, so that the future can be awaited again."""
+    future._asyncio_future_blocking = False  # `asyncio.isfuture` has just found it

@@ -13,8 +13,8 @@ from typing import Any
 from opentelemetry import context as otel
 
 from .. import _wire
-from .._grpcio import NO_DEADLINE
 from .._policies.compartment.queue import ANSWER_TIME
+from .._private.grpcio import NO_DEADLINE
 from .._refusals import Refused
 from .._scope import CURRENT, Scope
 from .._telemetry import limits

@@ -32,7 +32,7 @@ def callers_time_left(
         return relative, "relative", True, False
     absolute -= time()
     if relative is None:
-        usable, skewed = -plan.max_clock_skew <= absolute <= LONGEST, False
+        usable, skewed = abs(absolute) <= LONGEST, False  # a guard never sends it alone, so it is meant
     else:
         usable, skewed = abs(relative - absolute) <= plan.max_clock_skew, disagree(relative, absolute)
     if usable and (relative is None or absolute < relative):

@@ -15,8 +15,8 @@ from typing import Any
 import grpc
 
 from .. import _checks as checks
-from .. import _grpcio
 from .. import _log as log
+from .._private import grpcio
 from .intake import MARK, Intake, OpenCall, intakes_of
 from .stream import Stream
 
@@ -51,7 +51,7 @@ class Drain:
             isinstance(health, type) or not hasattr(health, "enter_graceful_shutdown")
         ):
             raise checks.wrong("drain: health", health, "the server's HealthServicer, or None")
-        drain = _DRAINS.setdefault(server, cls(intakes_of(owner, _grpcio.interceptors_of_server(server))))
+        drain = _DRAINS.setdefault(server, cls(intakes_of(owner, grpcio.interceptors_of_server(server))))
         drain._notice_ends = min(drain._notice_ends, notice_ends)
         drain._grace_ends = min(drain._grace_ends, grace_ends)
         if drain.cut is None:
@@ -78,7 +78,7 @@ class Drain:
         if not late:
             # A handler may outlast its caller, and grpcio does not wait for that one.
             running = any(call.started is not None for call in _without_watches(calls))
-            if running or self._busy_at is None or _grpcio.has_open_rpcs(server):
+            if running or self._busy_at is None or grpcio.has_open_rpcs(server):
                 self._busy_at = now
             return running or (not stopped and now < self._busy_at + _LINGER)
         if self._flushed_at is None:

@@ -14,7 +14,8 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from .. import _grpcio, _threads, _wire
+from .. import _threads, _wire
+from .._private import grpcio
 from .._refusals import Refused
 from .._server import answers
 from .._server.call import ServerCall
@@ -41,7 +42,7 @@ class AdmittingExecutor(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         call = self._call
-        self.taken, native = True, _grpcio.sync_call(args, Handler)
+        self.taken, native = True, grpcio.sync_call(args, Handler)
         if native is None:  # its handler does the admitting
             return self._pool.submit(fn, *args, **kwargs)
         self._native, self._function, self.arguments = native, fn, args
@@ -131,15 +132,15 @@ class Refuser(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         self.taken = True
-        native = _grpcio.sync_call(args, Refuser)
+        native = grpcio.sync_call(args, Refuser)
         if native is None or native.is_wrapped or not native.abort(*self._answer):
             _REFUSERS.run(lambda: fn(*args, **kwargs))
         return _DONE
 
     def __call__(self, request: Any, context: Any) -> None:
         code, details, trailers = self._answer
-        own = _grpcio.status_set(context)[1]  # an outer interceptor may have set some
-        context.set_trailing_metadata((*(() if own is _grpcio.UNKNOWN else own or ()), *trailers))
+        own = grpcio.status_set(context)[1]  # an outer interceptor may have set some
+        context.set_trailing_metadata((*(() if own is grpcio.UNKNOWN else own or ()), *trailers))
         context.abort(code, details)
 
 

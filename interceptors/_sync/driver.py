@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 import grpc
 from opentelemetry import context as otel
 
-from .. import _grpcio, _threads
+from .. import _threads
 from .._client.attempt import Attempt
 from .._client.call import ClientCall
 from .._log import LOGGER
+from .._private import grpcio
 from .outcomes import Cancelled, Ended, as_call
 
 Send: TypeAlias = Callable[[Any, Attempt], Any]
@@ -24,7 +25,7 @@ Send: TypeAlias = Callable[[Any, Attempt], Any]
 
 def report_failure(call: ClientCall, attempt: Attempt, error: BaseException, may_retry: bool = True) -> bool:
     """False if the channel closed while the attempt waited. The call then ends as one in flight would."""
-    if call.has_waited and _grpcio.is_closed_channel(error):
+    if call.has_waited and grpcio.is_closed_channel(error):
         call.closed(attempt, Ended(grpc.StatusCode.CANCELLED, "Channel closed!"))
         return False
     call.failed(attempt, error, may_retry=may_retry)
@@ -227,7 +228,7 @@ class Driver:
                 self.call.heard(attempt)
 
     def _await_status(self, attempt: Attempt) -> None:
-        self.changed.wait_for(lambda: attempt.settled or attempt.latency is not None, _grpcio.STATUS_LAG)
+        self.changed.wait_for(lambda: attempt.settled or attempt.latency is not None, grpcio.STATUS_LAG)
 
     def first_message(self) -> tuple[Attempt | None, Any, Any]:
         """Returns the attempt and the rpc that gave it, too. Until then, a failed attempt may be replaced."""

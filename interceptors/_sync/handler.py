@@ -12,7 +12,7 @@ import grpc
 
 from .. import _log as log
 from .. import _threads
-from .._grpcio import UNKNOWN, status_set
+from .._private.grpcio import UNKNOWN, status_set
 from .._server import answers
 from .._server.call import ServerCall
 from .._server.stream import Requests

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import grpc
 
-from .. import _grpcio
+from .._private import grpcio
 from .._refusals import Refused
 
 
-class Ended(_grpcio.SyncError):
+class Ended(grpcio.SyncError):
     """A call that is over. Like grpcio's own, it is at once error, call, future and stream."""
 
     def __init__(

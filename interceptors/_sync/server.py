@@ -8,9 +8,10 @@ from typing import Any
 
 import grpc
 
-from .. import _grpcio, _threads
+from .. import _threads
 from .._config.table import HEALTH_CHECK
 from .._plans.plans import Plans
+from .._private import grpcio
 from .._server.admission import precheck
 from .._server.call import ServerCall
 from .._server.handlers import behavior_of, with_behavior
@@ -51,7 +52,7 @@ class ServerInterceptor(grpc.ServerInterceptor):
         if executor is None or (not plan.compartment and executor.feeder is not PROBES) or not plan.enforce:
             intake.pooled = call.pooled = intake.pooled + 1
         if executor is not None or getattr(behavior, "__dict__", None):
-            _grpcio.direct(guarded, behavior, executor)
+            grpcio.direct(guarded, behavior, executor)
         return with_behavior(handler, guarded)
 
 
@@ -59,8 +60,8 @@ def _executor(call: ServerCall, local: Any) -> AdmittingExecutor | None:
     """Decides where the call is to run. None leaves that to grpcio."""
     plan, behavior = call.plan, call.behavior
     if not hasattr(local, "pool"):  # each server has a serving thread of its own
-        local.pool = _grpcio.servers_pool()
-    if (pool := _grpcio.own_pool(behavior) or local.pool) is None:
+        local.pool = grpcio.servers_pool()
+    if (pool := grpcio.own_pool(behavior) or local.pool) is None:
         return None
     if call.method in _PROBES and _is_stock(call) and plan.enforce and not plan.has_own_threads:
         return AdmittingExecutor(call, PROBES, pool)

@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from .. import _grpcio, _threads
+from .. import _threads
 from .._client.plan import ClientPlan
 from .._client.replicas import targets
 from .._client.replicas.pool import Pool, Pools
 from .._log import LOGGER
 from .._plans.plans import Plans
+from .._private import grpcio
 from .client import Channel
 
 _State: TypeAlias = grpc.ChannelConnectivity
@@ -53,7 +54,7 @@ class _Transport:
 
     def open(self, target: str) -> tuple[grpc.Channel, Callable[[], _State]]:
         channel = self._dial(target)
-        return channel, partial(self._state, channel, _grpcio.connectivity_of(channel))
+        return channel, partial(self._state, channel, grpcio.connectivity_of(channel))
 
     def _state(self, channel: grpc.Channel, ask: Callable[[], _State]) -> _State:
         """Keeps one thread waiting in grpcio meanwhile, or an older grpcio takes seconds to connect."""
@@ -64,7 +65,7 @@ class _Transport:
         return state
 
     def _watch(self, channel: grpc.Channel, state: _State) -> None:
-        _grpcio.await_change(channel, state, _POLL)
+        grpcio.await_change(channel, state, _POLL)
         self._watched_until = 0.0
 
     def close(self, channel: grpc.Channel) -> None:

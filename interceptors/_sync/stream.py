@@ -9,8 +9,9 @@ from typing import Any
 
 import grpc
 
-from .. import _grpcio, _threads, _wire
+from .. import _threads, _wire
 from .._plans.stalls import EXPIRIES
+from .._private import grpcio
 from .._server.call import ServerCall
 from .._server.drain import HEALTH_WATCH
 from .._server.stream import Stream
@@ -56,7 +57,7 @@ class SyncStream(Stream):
 
     def _send_status(self, code: grpc.StatusCode, details: str, trailers: _wire.Pairs) -> None:
         if (context := self._context) is not None:
-            self._in_turn(partial(_grpcio.end_call, context, code, details, trailers))
+            self._in_turn(partial(grpcio.end_call, context, code, details, trailers))
 
     def outlive(self, call: ServerCall) -> None:
         """Stays among the server's open calls until the RPC ends, and not only until its handler returns."""

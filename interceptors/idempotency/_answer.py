@@ -15,8 +15,9 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from .. import _grpcio, _threads
+from .. import _threads
 from .._log import harmless
+from .._private import grpcio
 from .._wire import Pairs
 from ._format import Outcome, Serialized
 from ._run import code_of, text_of, trailers_of
@@ -87,7 +88,7 @@ class Answer:
         if outcome.final and outcome.code is _Code.OK:
             self._replay = outcome
         elif outcome.final and self._task is None:  # an aio server sends an abort's status at once
-            _grpcio.fix_status(self.context, outcome.code, outcome.details, partial(_merged, outcome))
+            grpcio.fix_status(self.context, outcome.code, outcome.details, partial(_merged, outcome))
 
     def _set_trailers(self, outcome: Outcome) -> None:
         if outcome.trailers:
@@ -131,7 +132,7 @@ class Answer:
         _threads.later(_FIRST_LOOK, lambda: look(_FIRST_LOOK, 0.0))
 
     def _was_sent(self) -> bool:
-        return _grpcio.status_sent(self.context) if self._task is None else bool(self._readable.done())
+        return grpcio.status_sent(self.context) if self._task is None else bool(self._readable.done())
 
     def _status(self) -> Outcome:
         context = self._readable
@@ -160,7 +161,7 @@ class Answer:
 
 def _async_context_under(context: Any) -> Any:
     """A guard's context, and those of most other interceptors, keep the one that they wrap as a field."""
-    found = _grpcio.async_context(context)
+    found = grpcio.async_context(context)
     if found is None:
         fields = getattr(context, "__dict__", {}).values()
         inner = next((each for each in fields if hasattr(each, "invocation_metadata")), None)

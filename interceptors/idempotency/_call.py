@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import grpc
 from opentelemetry import trace
 
-from .. import _grpcio, _wire, deadline
 from .. import _log as log
+from .. import _wire, deadline
+from .._private import grpcio
 from .._scope import CURRENT
 from .._server.call import ServerCall
 from . import _format
@@ -146,7 +147,7 @@ class KeyedCall:
         self.claim = Claim(key, fingerprint, owner, self.settings.lease, self.settings.ttl, caller)
         limits = [each for each in (context.time_remaining(), deadline.remaining()) if each is not None]
         remaining = min(limits, default=math.inf)
-        self._deadline_at = math.inf if remaining > _grpcio.NO_DEADLINE else monotonic() + remaining
+        self._deadline_at = math.inf if remaining > grpcio.NO_DEADLINE else monotonic() + remaining
         self._writer = Writer(self.settings.store, self.claim, self._log)
         self._kept: Outcome | None = None  # the outcome in the store, while the answer sent is not yet known
         self._inbound = CURRENT.get().inbound

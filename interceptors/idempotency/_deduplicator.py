@@ -12,8 +12,9 @@ from typing import Any
 import grpc
 
 from .. import _checks as checks
-from .. import _grpcio, _wire
+from .. import _wire
 from .._config import protos
+from .._private import grpcio
 from .._server.call import MADE, ServerCall
 from .._server.handlers import behavior_of, with_behavior
 from ._adapters import on_loop, on_thread
@@ -98,7 +99,7 @@ class Deduplicator:
         if guard is not None:
             guard.behavior, wrapper = wrapper, behavior
         elif not streams:
-            _grpcio.direct(wrapper, behavior, None)
+            grpcio.direct(wrapper, behavior, None)
         return with_behavior(handler, wrapper)._replace(
             request_deserializer=call.deserialize, response_serializer=call.answer.serialize
         )

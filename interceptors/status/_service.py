@@ -13,9 +13,9 @@ import grpc
 from google.protobuf.wrappers_pb2 import StringValue
 
 from .. import _checks as checks
-from .. import _grpcio
 from .._guards import _GUARDS, ClientGuard, Guard, ServerGuard
 from .._policies.traffic import Traffic
+from .._private import LOST, grpcio
 
 SERVICE = "grpc_guards.v1.Status"
 METHOD = f"{SERVICE}/Get"
@@ -42,7 +42,7 @@ def add_to_server(
     async def aio_get(request: object, context: object) -> StringValue:
         return await asyncio.get_running_loop().run_in_executor(pool, get)
 
-    _grpcio.direct(get, None, pool)
+    grpcio.direct(get, None, pool)
     handler: Any = grpc.unary_unary_rpc_method_handler(
         aio_get if isinstance(server, grpc.aio.Server) else get,
         response_serializer=StringValue.SerializeToString,
@@ -64,7 +64,7 @@ def _every_guard() -> list[Guard[Any, Any]]:
 def report(guards: Iterable[Guard[Any, Any]] | None) -> dict[str, Any]:
     states = [_state(guard) for guard in (_every_guard() if guards is None else guards)]
     states.sort(key=lambda state: (state["side"] != "server", state["name"] or ""))
-    return {"pid": os.getpid(), "guards": states}
+    return {"pid": os.getpid(), "guards": states, "lost": dict(LOST)}
 
 
 def _state(guard: Guard[Any, Any]) -> dict[str, Any]:

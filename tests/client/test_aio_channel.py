@@ -8,8 +8,9 @@ import grpc
 import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from interceptors import Bulkhead, ClientGuard, ClientPolicy, Retry, _grpcio, deadline
+from interceptors import Bulkhead, ClientGuard, ClientPolicy, Retry, deadline
 from interceptors._aio import status
+from interceptors._private import grpcio
 from tests.support.components import eventually
 from tests.support.rig import FACTORIES, WAIT, Code, Rig, aio_interceptors, failing, path
 
@@ -100,7 +101,7 @@ def test_cancelling_or_closing_right_after_the_call(rig, way, shape):
         first, second = stub(b""), stub(b"")
         assert first.cancel() and first.cancelled() and not first.cancel()
         await channel.close()
-        assert second.cancelled() or _grpcio.DROPPING_CANCELS  # an older grpcio does not know its calls
+        assert second.cancelled() or grpcio.DROPPING_CANCELS  # an older grpcio does not know its calls
         with pytest.raises(grpc.aio.UsageError):
             stub(b"")
 
@@ -196,8 +197,8 @@ def test_a_stream_that_is_dropped_half_read_ends_when_grpcios_own_would(rig):
                 await channel.unary_stream(path("US"))(b"").read()
                 gc.collect()
                 ended = server.visits[-1].ended.wait
-                assert await asyncio.to_thread(ended, WAIT if _grpcio.DROPPING_CANCELS else 0.05) == (
-                    _grpcio.DROPPING_CANCELS
+                assert await asyncio.to_thread(ended, WAIT if grpcio.DROPPING_CANCELS else 0.05) == (
+                    grpcio.DROPPING_CANCELS
                 )
 
     rig.run(main())
@@ -285,7 +286,7 @@ def test_generated_stubs_and_channel_state(rig):
             await channel.channel_ready()
             stub, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest()
             answers = [await stub.Check(request), await stub.Watch(request).read()]
-            assert _grpcio.loop_of(channel) is plain._loop
+            assert grpcio.loop_of(channel) is plain._loop
             assert channel._unary_unary_interceptors is plain._unary_unary_interceptors
         await server.stop(0)
         return [answer.status for answer in answers], plain.get_state()
@@ -366,7 +367,7 @@ def test_a_loop_that_ends_with_calls_open_leaves_no_slot(rig, way, shape):
 @pytest.mark.parametrize("shape", ["UU", "US"])
 def test_a_failed_write_that_a_server_passes_on_holds_up_no_call(rig, way, shape, monkeypatch):
     monkeypatch.setattr(status, "_PAUSES", (10 * WAIT,))
-    server = rig.server(lambda visit: visit.context.abort(Code.INTERNAL, _grpcio._FAILED_WRITE))
+    server = rig.server(lambda visit: visit.context.abort(Code.INTERNAL, grpcio._FAILED_WRITE))
 
     async def main():
         async with connect(way, server) as channel, asyncio.timeout(WAIT):

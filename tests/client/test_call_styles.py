@@ -172,7 +172,7 @@ def test_a_stream_whose_headers_were_read_is_not_retried(rig, first):
 
 def test_a_caller_that_waits_for_headers_gets_those_of_the_retry(rig, monkeypatch):
     """A status that comes alone looks like empty headers at first."""
-    monkeypatch.setattr("interceptors._grpcio.STATUS_LAG", WAIT)  # however busy the machine is
+    monkeypatch.setattr("interceptors._private.grpcio.STATUS_LAG", WAIT)  # however busy the machine is
 
     def handler(visit):
         failing(Code.UNAVAILABLE, 1)(visit)

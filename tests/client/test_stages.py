@@ -107,7 +107,7 @@ def test_a_status_alone_is_not_taken_for_headers(rig, monkeypatch):
     def handler(visit):
         raise Abort(Code.INTERNAL)
 
-    monkeypatch.setattr("interceptors._grpcio.STATUS_LAG", WAIT)  # however busy the machine is
+    monkeypatch.setattr("interceptors._private.grpcio.STATUS_LAG", WAIT)  # however busy the machine is
     stage = listening()
     assert staged(rig, rig.server(handler), "US", stage).start("US").result().code is Code.INTERNAL
     assert stage.news == [(1, "INTERNAL")]

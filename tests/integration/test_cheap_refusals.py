@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from interceptors import Bulkhead, RateLimit, ServerGuard, ServerPolicy, Shed, _grpcio, refusal
+from interceptors import Bulkhead, RateLimit, ServerGuard, ServerPolicy, Shed, refusal
 from interceptors._policies.compartment import full
+from interceptors._private import grpcio
 from interceptors._server.handlers import behavior_of, with_behavior
 from interceptors._sync import admitting
 from tests.support.rig import SHAPES, WAIT, Code, Rig
@@ -59,9 +60,9 @@ def test_an_aio_refusal_at_first_sight_is_like_any_other(name, shape):
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_sync_refusal_survives_a_change_in_grpcio(name, broken, monkeypatch):
     if broken == "abort":
-        monkeypatch.setattr(_grpcio.SyncCall, "abort", lambda *arguments: False)
+        monkeypatch.setattr(grpcio.SyncCall, "abort", lambda *arguments: False)
     else:
-        monkeypatch.setattr(_grpcio, "_KNOWS_STATE", False)
+        monkeypatch.setattr(grpcio, "_KNOWS_STATE", False)
     with Rig() as rig:
         refuse_thrice(rig, name, "UU")
 

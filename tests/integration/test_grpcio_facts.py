@@ -1,4 +1,4 @@
-"""Pins what interceptors/_grpcio.py lists. A `test_grpcio_` test fails when grpcio changes."""
+"""Pins what interceptors/_private/grpcio.py lists. A `test_grpcio_` test fails when grpcio changes."""
 
 import asyncio
 import contextvars
@@ -20,10 +20,10 @@ from interceptors import (
     RateLimit,
     ServerGuard,
     ServerPolicy,
-    _grpcio,
     deadline,
     refusal,
 )
+from interceptors._private import grpcio
 from interceptors._server.handlers import with_behavior
 from interceptors.testing import ManualClock
 from tests.support.components import eventually
@@ -96,7 +96,7 @@ def test_grpcio_submits_to_the_handlers_pool_on_the_thread_that_intercepted(rig)
         return threading.current_thread().name.encode()
 
     pool, intercepted_on = SubmitOnly(), []
-    _grpcio.direct(behavior, None, pool)
+    grpcio.direct(behavior, None, pool)
     note = Intercept(lambda handler: intercepted_on.append(threading.current_thread()) or handler)
     assert call(serve(rig, unary(behavior), [note])) == b"chosen"
     assert pool.submitted_on == intercepted_on
@@ -104,7 +104,7 @@ def test_grpcio_submits_to_the_handlers_pool_on_the_thread_that_intercepted(rig)
 
 @pytest.mark.parametrize("cured", [False, True])
 def test_the_cap_holds_if_the_pool_is_ignored(rig, monkeypatch, caplog, cured):
-    monkeypatch.setattr(_grpcio, "direct", lambda *arguments: None)
+    monkeypatch.setattr(grpcio, "direct", lambda *arguments: None)
     policies, release, inside = {"*": ServerPolicy(bulkhead=Bulkhead(1, 1))}, rig.event(), []
     guard = ServerGuard(policies, clock=ManualClock())  # a queue that ages refuses its stalest call instead
     handler = unary(lambda request, context: inside.append(1) or (release.wait(WAIT) and b"ok"))
@@ -142,7 +142,7 @@ def test_grpcio_gives_a_non_blocking_handler_a_third_argument(rig):
 
 def test_a_non_blocking_handler_works_whether_or_not_the_mark_is_read(rig, monkeypatch):
     assert responses(rig, ServerGuard().interceptor()) == [b"pushed"]
-    monkeypatch.setattr(_grpcio, "direct", lambda *arguments: None)
+    monkeypatch.setattr(grpcio, "direct", lambda *arguments: None)
     assert responses(rig, ServerGuard().interceptor()) == [b"pulled"]
 
 
@@ -223,7 +223,7 @@ def unserializable(channel):
 
 def test_grpcio_names_a_request_that_cannot_be_serialized(rig):
     error = unserializable(serve(rig, unary(pushing)))
-    assert (error.code(), _grpcio.is_callers_fault(error)) == (Code.INTERNAL, True)
+    assert (error.code(), grpcio.is_callers_fault(error)) == (Code.INTERNAL, True)
 
 
 @pytest.mark.parametrize(("recognised", "state"), [(True, "closed"), (False, "open")])
@@ -231,7 +231,7 @@ def test_a_request_that_cannot_be_serialized_at_worst_counts_as_a_failure(
     rig, monkeypatch, recognised, state
 ):
     if not recognised:
-        monkeypatch.setattr(_grpcio, "is_callers_fault", lambda error: False)
+        monkeypatch.setattr(grpcio, "is_callers_fault", lambda error: False)
     guard = ClientGuard({"*": ClientPolicy(breaker=Breaker(consecutive_failures=1, open_for=600))})
     assert unserializable(guard.intercept(serve(rig, unary(pushing)))).code() is Code.INTERNAL
     assert guard.breaker("a.B/C").current_state == state
@@ -265,12 +265,12 @@ def failed_write(rig):
 def test_grpcio_names_a_failed_write_and_still_gives_the_servers_status(rig):
     for _ in range(10):  # either status can come first
         error, found = failed_write(rig)
-        assert _grpcio.is_failed_write(error)
+        assert grpcio.is_failed_write(error)
         assert (found.code(), found.details()) == (Code.NOT_FOUND, "the server's own")
 
 
 def test_a_failed_write_that_is_not_recognised_stays_grpcios_error(rig, monkeypatch):
-    monkeypatch.setattr(_grpcio, "is_failed_write", lambda error: False)
+    monkeypatch.setattr(grpcio, "is_failed_write", lambda error: False)
     error, found = failed_write(rig)
     assert found is error
 
@@ -348,7 +348,7 @@ def test_grpcio_runs_an_aio_interceptor_and_its_handler_in_one_task(rig):
     note = AioIntercept(lambda handler: tasks.append(asyncio.current_task()) or handler)
     assert call(serve(rig, unary(behavior), [note], aio=True)) == b"same"
     eventually(tasks[0].done)
-    assert not _grpcio.handed_on(tasks[0])
+    assert not grpcio.handed_on(tasks[0])
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -388,7 +388,7 @@ def test_grpcio_lets_go_of_a_handler_that_it_never_calls(rig):
 
 def test_grpcio_tells_an_aio_interceptor_the_deadline_the_peer_and_the_pool(rig):
     def note(handler):
-        context, found = _grpcio.aio_call(asyncio.current_task())
+        context, found = grpcio.aio_call(asyncio.current_task())
         seen.append((context.time_remaining(), context.peer(), found))
         return handler
 

@@ -5,7 +5,8 @@ import grpc
 import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from interceptors import Bulkhead, ClientPolicy, PolicyError, ServerGuard, ServerPolicy, _grpcio
+from interceptors import Bulkhead, ClientPolicy, PolicyError, ServerGuard, ServerPolicy
+from interceptors._private import grpcio
 from tests.streams.tools import (
     BIG,
     IDLE,
@@ -141,8 +142,8 @@ def test_a_health_watch_is_cut_only_by_a_key_that_names_it(rig, key, cut):
 
 
 def test_without_grpcios_private_parts_a_sync_stream_is_cancelled(monkeypatch):
-    monkeypatch.setattr(_grpcio, "_server", None)
-    monkeypatch.setattr(_grpcio, "_KNOWS_STATE", False)
+    monkeypatch.setattr(grpcio, "_server", None)
+    monkeypatch.setattr(grpcio, "_KNOWS_STATE", False)
     with Rig() as rig:
         server = rig.server(stalling(rig)[0], {"*": ServerPolicy(idle_timeout=IDLE)})
         assert rig.client(server, guard=None).call("US").code == Code.CANCELLED
@@ -150,9 +151,9 @@ def test_without_grpcios_private_parts_a_sync_stream_is_cancelled(monkeypatch):
 
 @pytest.mark.parametrize("found", [True, False])
 def test_a_plain_handlers_stream_is_cut_with_or_without_its_async_context(monkeypatch, found):
-    real, contexts = _grpcio.async_context, []
+    real, contexts = grpcio.async_context, []
     monkeypatch.setattr(
-        _grpcio,
+        grpcio,
         "async_context",
         lambda plain: contexts.append(real(plain)) or (contexts[0] if found else None),
     )

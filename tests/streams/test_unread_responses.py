@@ -9,7 +9,8 @@ import threading
 import grpc
 import pytest
 
-from interceptors import Bulkhead, ServerGuard, ServerPolicy, _grpcio
+from interceptors import Bulkhead, ServerGuard, ServerPolicy
+from interceptors._private import grpcio
 from tests.streams.tools import IDLE, Rig, handlers, idle_timeouts, serve
 from tests.support.components import eventually
 from tests.support.rig import WAIT, Code, path
@@ -130,8 +131,8 @@ def test_a_generator_that_times_out_at_a_yield_cleans_up_in_its_own_context(rig)
 @pytest.mark.parametrize("kind", ["writer", "generator"])
 def test_a_drain_marks_a_stream_that_it_cuts_during_the_first_response(rig, monkeypatch, kind, policy):
     monkeypatch.setattr("interceptors._server.drain._FLUSH", WAIT)
-    sending, cutting, headers_sent = threading.Event(), threading.Event(), _grpcio.headers_sent
-    monkeypatch.setattr(_grpcio, "headers_sent", lambda context: cutting.set() or headers_sent(context))
+    sending, cutting, headers_sent = threading.Event(), threading.Event(), grpcio.headers_sent
+    monkeypatch.setattr(grpcio, "headers_sent", lambda context: cutting.set() or headers_sent(context))
 
     async def writer(request, context):
         sending.set()

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ... import _grpcio, _wire
+from ... import _wire
 from ..._policies.replicas.replica import Replica
+from ..._private import grpcio
 from ..._refusals import Failure, Refused
 from ..attempt import REQUEST_STREAM, Attempt, Stage
 from .pool import Pool
@@ -93,7 +94,7 @@ class ReplicaStage(Stage):
         ran_its_course = failure.code == "DEADLINE_EXCEEDED" and attempt.latency is not None
         if failure.refused == _wire.RATE_LIMITED or failure.code == "CANCELLED" or ran_its_course:
             return
-        if _grpcio.is_callers_fault(attempt.error) or failure.trailers.get(_wire.IDLE) == "client":
+        if grpcio.is_callers_fault(attempt.error) or failure.trailers.get(_wire.IDLE) == "client":
             return
         method, now = call.plan.name, call.clock()
         if failure.code in _FAULTS:

@@ -8,12 +8,13 @@ import random
 from enum import Enum, auto
 from typing import Any, Self
 
-from ... import _grpcio, _wire
 from ... import _log as log
+from ... import _wire
 from ..._config.table import Resolved
 from ..._plans.plans import Plan, States
 from ..._policies.breaker import CLOSED, HALF_OPEN, OPEN, STAYS_OPEN, Circuit, Failed, Permit
 from ..._policies.latency import Latency
+from ..._private import grpcio
 from ..._refusals import Refused
 from ..attempt import REQUEST_STREAM, Attempt, Stage
 
@@ -114,7 +115,7 @@ class BreakerStage(Stage):
     def _ending(self, attempt: Attempt, permit: Permit) -> _Ending:
         """The table of endings in docs/breakers.md."""
         circuit, failure = self.circuit, attempt.failure
-        if failure is None or failure.code == "CANCELLED" or _grpcio.is_callers_fault(attempt.error):
+        if failure is None or failure.code == "CANCELLED" or grpcio.is_callers_fault(attempt.error):
             return _Ending.SAYS_NOTHING
         if attempt.draining or failure.trailers.get(_wire.IDLE) == "client":
             return _Ending.SAYS_NOTHING

@@ -6,10 +6,11 @@ import math
 import random
 from typing import Self
 
-from ... import _grpcio, _wire
+from ... import _wire
 from ..._config.table import Resolved
 from ..._plans.plans import Plan, States
 from ..._policies.throttle import Slice, Throttler
+from ..._private import grpcio
 from ..._refusals import Refused
 from ..attempt import Attempt, Stage
 
@@ -44,7 +45,7 @@ class ThrottleStage(Stage):
             self._throttler.record(priority, permit, accepted=True)
         elif (failure := attempt.failure) is not None and failure.code != "CANCELLED":
             refusal = failure.refused or failure.downstream
-            exhausted = failure.code == "RESOURCE_EXHAUSTED" and not _grpcio.is_too_large(attempt.error)
+            exhausted = failure.code == "RESOURCE_EXHAUSTED" and not grpcio.is_too_large(attempt.error)
             overloaded = refusal in _OVERLOAD or exhausted
             shed, reach = refusal == _wire.SHED, math.inf
             if refusal == _wire.CANNOT_FINISH and attempt.timeout is not None and not attempt.cut_short:

@@ -54,6 +54,7 @@ class Circuit(pybreaker.CircuitBreaker):
         on_change: Callable[[str], None],
     ) -> None:
         super().__init__(name=name)
+        self._lock = threading.RLock()  # pybreaker's own methods take it too, while they call it that
         self._clock = clock
         self._random = random
         self._on_change = on_change

@@ -17,10 +17,10 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   a dropped stream (`DROPPING_CANCELS`). If the name goes, a stream that is read and dropped is cancelled.
 - An intercepted aio call has an `INTERCEPTORS_TASK`. Only an older grpcio needs it watched, so that an
   attempt ends when an interceptor beneath the guard crashes.
-- An `AIO_UNARY_CALL` has a `_cython_call`, whose done callbacks take no argument and so make no reference
+- An aio unary call has a `_cython_call`, whose done callbacks take no argument and so make no reference
   cycle. If either name goes, the public method is used, and each call is left to the collector.
 - A sync channel's `_channel` tells its connectivity at once (`connectivity_of`), where `subscribe` takes a
-  thread for each channel and lags. If it goes, `guard.channel` raises AttributeError when it is made.
+  thread for each channel and lags. If it goes, `guard.channel` raises RuntimeError when it is made.
 - An older grpcio does a sync channel's I/O only while a thread waits in it, or else every 5 s. So one thread
   waits (`await_change`) while a replica is not connected.
 - A closed channel raises with a fixed text (`is_closed_channel`). If it changes, a call that was waiting
@@ -42,8 +42,8 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
 - A sync server uses only `submit` of a pool, and calls it on the thread that has just run the interceptors.
   If the thread changed, `guard.executor` would run every call on its own threads, and the cap still hold.
 - `submit` is given grpcio's own event and state of the call (`sync_call`). They tell its deadline and peer,
-  and `_abort` refuses it on the spot. If any of that changes, a worker thread refuses it through its context,
-  at about twice the cost, and a waiting call has only its absolute deadline.
+  and `_abort` refuses it on the spot. If not, calls are admitted on the server's threads, as when an outer
+  interceptor hides ours.
 - A sync context has that event and state too, so a stream can be given a status while its handler is blocked
   (`end_call`). If not, the stream ends with CANCELLED.
 - The context of a plain `def` handler on an aio server holds the async one (`async_context`). If not, a
@@ -59,9 +59,10 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
 - A sync server lists its open RPCs, and an aio server runs each in a task of a known name (`has_open_rpcs`).
   If the first changes, a silent connection holds up a drain. If the second does, a drain gives the last
   responses only a second to be sent.
-- The server's own pool is a local variable of the function that runs the interceptors (`servers_pool`), and
-  tells its size (`pool_size`). If not, `Shed` starts from 32 threads, and a limit for each peer is checked on
-  a worker thread.
+- A sync server's pool is a local variable of the function that runs the interceptors (`servers_pool`). If
+  not, calls are admitted on its threads too.
+- An aio call's task holds its state, which holds the server and its pool, and makes a context (`aio_call`).
+  If not, a plain `def` handler's call is admitted with no deadline, and all peers count as one.
 - A sync context's experimental `code` and `trailing_metadata` give what the handler set (`status_set`). If
   they go, a handler's status and trailers are left as they are, and telemetry knows only whether it raised.
 - A sync context's `time_remaining` is over `NO_DEADLINE` with none. The documented None means the same.
@@ -70,7 +71,7 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   changes, every refusal waits for its request and keeps its method's shape, as under an outer interceptor.
 - An aio server runs the interceptors and the handler in one task, which ends with the call. It then frees
   the call, so `peer` is asked only on the loop and before that. If the interceptors get a task of their own
-  (`handed_on`), the handler still runs under its cap, and a limit for each peer counts all peers as one.
+  (`handed_on`), the handler still runs under its cap.
 """
 
 from __future__ import annotations
@@ -79,6 +80,7 @@ import asyncio
 import contextlib
 import gc
 import inspect
+import pkgutil
 import sys
 import time
 from collections.abc import Callable
@@ -86,18 +88,44 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import grpc
-from grpc import _channel, _server, aio
+from grpc import aio
+
+from . import lost
 
 _Class = TypeVar("_Class", bound=type)
+
+
+def _find(path: str, ability: str) -> Any:
+    """A private module of grpcio's, or with a colon a name in one. None if it has gone."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        lost(path, ability)
+        return None
+
+
+_ON_A_WORKER = "a sync server's calls wait on its threads, and a stream that is cut ends with CANCELLED"
+_server = _find("grpc._server", _ON_A_WORKER)
+_KNOWS_STATE = _server is not None and all(
+    _find(f"grpc._server:{name}", _ON_A_WORKER) for name in ("_RPCState", "_abort", "_is_rpc_state_active")
+)
+_NOT_CAUGHT = "code that catches this class, or reads an error's _state, misses a guard's own errors"
+_SYNC_ERRORS = [
+    _find(f"grpc._channel:{name}", _NOT_CAUGHT)
+    for name in ("_InactiveRpcError", "_MultiThreadedRendezvous", "_SingleThreadedRendezvous")
+]
+_CLIENT_STATE = _find("grpc._channel:_RPCState", _NOT_CAUGHT)
+_UNREAD = "a plain def handler's waiting call has no deadline or peer, and waits in the executor's order"
+_AIO_CONTEXT = _find("grpc._cython.cygrpc:_ServicerContext", _UNREAD)
+_AIO_BIDI_CALL = _find("grpc.aio._call:StreamStreamCall", "write fails beneath an interceptor's own iterator")
+_AIO_UNARY_CALL = _find("grpc.aio._call:UnaryUnaryCall", "an aio call is left to the garbage collector")
 
 NO_DEADLINE = 1e9  # a sync server reports none as about 9e18 seconds
 UNKNOWN: Any = object()
 INTERCEPTORS_TASK = "_interceptors_task"
-AIO_UNARY_CALL = getattr(getattr(aio, "_call", None), "UnaryUnaryCall", None)
 STATUS_LAG = 0.025
 DROPPING_CANCELS = not hasattr(getattr(getattr(aio, "_channel", None), "Channel", None), "_register_call")
 
-_KNOWS_STATE = all(hasattr(_server, name) for name in ("_RPCState", "_abort", "_is_rpc_state_active"))
 _CALLERS_FAULTS = (
     "Exception serializing request!",
     "Exception deserializing request!",
@@ -113,14 +141,7 @@ _LOCAL_CANCELLATIONS = ("Locally cancelled by application!", "Cancelled upon gar
 _CLOSED_CHANNEL = ("Cannot invoke RPC", "Channel is closed")
 
 
-_SYNC_ERRORS = [
-    getattr(_channel, name)
-    for name in ("_InactiveRpcError", "_MultiThreadedRendezvous", "_SingleThreadedRendezvous")
-    if hasattr(_channel, name)
-]
-
-
-class SyncError(*_SYNC_ERRORS, grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[misc,type-arg]
+class SyncError(*filter(None, _SYNC_ERRORS), grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[misc,type-arg]
     """Caught by whatever catches grpcio's own error for a blocking call, a future or a stream."""
 
     def __del__(self) -> None:
@@ -132,7 +153,7 @@ class SyncError(*_SYNC_ERRORS, grpc.RpcError, grpc.Call, grpc.Future):  # type: 
     @property
     def _state(self) -> Any:
         trailers: Any = self.trailing_metadata()
-        return _channel._RPCState((), (), trailers, self.code(), self.details())
+        return _CLIENT_STATE and _CLIENT_STATE((), (), trailers, self.code(), self.details())
 
 
 def set_details(error: Any, details: str) -> None:
@@ -156,11 +177,15 @@ def own_pool(behavior: object) -> ThreadPoolExecutor | None:
 def servers_pool() -> Executor | None:
     """The pool that was given to `grpc.server`. To be asked from an interceptor."""
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_globals is not vars(_server):
+    while frame is not None and frame.f_globals.get("__name__") != "grpc._server":
         frame = frame.f_back
+    if frame is None:  # it is not grpcio that runs the interceptors
+        return None
     while frame is not None and "thread_pool" not in frame.f_code.co_varnames:
         frame = frame.f_back
     pool: Executor | None = frame and frame.f_locals.get("thread_pool")
+    if pool is None:
+        lost("grpc._server's thread_pool", _ON_A_WORKER)
     return pool
 
 
@@ -171,14 +196,11 @@ def _held(holder: object, kind: str) -> Any:
 
 def aio_call(task: asyncio.Task[Any]) -> tuple[Any, Executor | None] | None:
     """For an aio server's interceptor: a context that tells the deadline and the peer, and the pool."""
-    state = next(
-        (found for each in gc.get_referents(task.get_coro()) if (found := _held(each, "RPCState"))), None
-    )
+    states = (_held(each, "RPCState") for each in gc.get_referents(task.get_coro()))
     try:
-        context = grpc._cython.cygrpc._ServicerContext(state, None, None, None) if state else None  # type: ignore[attr-defined]
-    except (AttributeError, TypeError):
-        context = None
-    if context is None:
+        context = _AIO_CONTEXT(state := next(filter(None, states)), None, None, None)
+    except (StopIteration, TypeError):
+        lost("an aio server's RPCState", _UNREAD)
         return None
     pools = (each for each in gc.get_referents(_held(state, "AioServer")) if hasattr(each, "submit"))
     return context, next(pools, None)
@@ -213,6 +235,7 @@ class SyncCall:
                 state.trailing_metadata = trailers
                 _server._abort(state, self._event.call, code.value[0], details.encode())
         except Exception:
+            lost("grpc._server._abort", "a sync server's refusal takes a thread, and waits for the request")
             return False
         return True
 
@@ -223,7 +246,10 @@ def sync_call(arguments: tuple[Any, ...], ours: type) -> SyncCall | None:
         return None
     _, event, state = arguments[:3]
     known = isinstance(state, _server._RPCState) and hasattr(event, "call_details") and hasattr(event, "call")
-    return SyncCall(event, state, type(arguments[3]) is not ours) if known else None
+    if not known:
+        lost("the call's state among the arguments of submit", _ON_A_WORKER)
+        return None
+    return SyncCall(event, state, type(arguments[3]) is not ours)
 
 
 def end_call(context: Any, code: grpc.StatusCode, details: str, trailers: Any) -> None:
@@ -237,12 +263,17 @@ def end_call(context: Any, code: grpc.StatusCode, details: str, trailers: Any) -
                 state.client = cancelled  # or grpcio would send a second status, and wait for it for ever
                 state.condition.notify_all()
     except Exception:
+        lost("a sync context's _state", "a stream that is cut ends with CANCELLED")
         context.cancel()
 
 
 def status_sent(context: Any) -> bool:
     """Whether a sync server has sent the call's status. It sends none once the caller has left."""
-    return bool(context._state.statused)
+    try:
+        return bool(context._state.statused)
+    except AttributeError:
+        lost("a sync call's statused", "a repeat under an idempotency key gets the handler's own outcome")
+        return False
 
 
 class _FixedStatus(getattr(_server, "_RPCState", object)):  # type: ignore[misc]
@@ -282,7 +313,9 @@ def interceptors_of_server(server: object) -> list[object]:
 def has_open_rpcs(server: object) -> bool:
     """One is open until its response has been sent. For an aio server, those of its loop's others count."""
     if not isinstance(server, aio.Server):
-        return bool(getattr(getattr(server, "_state", None), "rpc_states", True))
+        if (states := getattr(getattr(server, "_state", None), "rpc_states", None)) is None:
+            lost("a sync server's rpc_states", "a silent connection holds up a drain")
+        return states is None or bool(states)
     names = (getattr(task.get_coro(), "__name__", None) for task in asyncio.all_tasks())
     return "_handle_exceptions" in names
 
@@ -329,7 +362,9 @@ def is_closed_channel(error: BaseException) -> bool:
 
 def _core_channel(channel: Any) -> Any:
     while not hasattr(channel, "check_connectivity_state"):  # instrumentation may have wrapped it
-        channel = channel._channel
+        if (channel := getattr(channel, "_channel", None)) is None:
+            lost("a sync channel's _channel", "guard.channel cannot be used")
+            raise RuntimeError("guard.channel does not work with this version of grpcio")
     return channel
 
 
@@ -349,11 +384,28 @@ def loop_of(channel: aio.Channel) -> asyncio.AbstractEventLoop:
     return getattr(channel, "_loop", None) or asyncio.get_event_loop()
 
 
+def add_plain_done_callback(rpc: Any, callback: Callable[[], object]) -> bool:
+    """False, with nothing added, unless this is grpcio's own aio unary call."""
+    if is_plain := type(rpc) is _AIO_UNARY_CALL:
+        getattr(rpc, "_cython_call", rpc).add_done_callback(callback)
+    return is_plain
+
+
+class WritesLikeGrpcio:
+    """An intercepted aio call reads this flag before each write."""
+
+    _driver: Any
+
+    @property
+    def _done_writing_flag(self) -> bool:
+        return bool(getattr(self._driver.rpc, "_done_writing_flag", False))
+
+
 def interceptors_of(channel: aio.Channel) -> list[object]:
     return list(getattr(channel, "_unary_unary_interceptors", ()))
 
 
 def passes_for_a_bidi_call(kind: _Class) -> _Class:
-    if (native := getattr(getattr(aio, "_call", None), "StreamStreamCall", None)) is not None:
-        native.register(kind)
+    if _AIO_BIDI_CALL is not None:
+        _AIO_BIDI_CALL.register(kind)
     return kind
