@@ -11,6 +11,7 @@ import inspect
 import logging
 from collections.abc import Callable, Coroutine
 from functools import partial
+from time import monotonic
 from typing import Any, TypeAlias
 
 from grpc import aio
@@ -39,7 +40,7 @@ class Calls:
 
     def __init__(self) -> None:
         self.closed = False
-        self.skew = Skew()
+        self.skew = Skew(monotonic)
         self.waiting: set[Driver] = set()
 
 

@@ -13,9 +13,11 @@ from time import thread_time
 from typing import Any
 
 import grpc
+from opentelemetry import context as otel
 
 from .. import _threads
 from .._private import executors, grpcio
+from .._scope import CURRENT
 from .._server.call import ServerCall
 from .._server.stream import Requests
 from . import serving
@@ -34,7 +36,7 @@ class PlainHandler:
         self._takes_a_stream = handler.request_streaming
         call.intake.calls.add(call)
         self._loop = asyncio.get_running_loop()
-        self._variables = contextvars.copy_context()  # the threads are shared, and keep what is set on them
+        self._variables = contextvars.copy_context()  # has an outer interceptor's span, if any
         self._owner = threading.Lock()  # taken by whoever is to end the call: its thread, or its task
         self._parked: queue.SimpleQueue[Iterator[Any]] = queue.SimpleQueue()  # the iterator, during a yield
         self._task = task = asyncio.current_task()
@@ -80,7 +82,7 @@ class PlainHandler:
     def _abandon(self, responses: Iterator[Any]) -> None:
         try:
             if inspect.isgenerator(responses):
-                self._variables.run(responses.close)
+                self._run(responses.close)
         finally:
             self._leave()
 
@@ -102,7 +104,7 @@ class PlainHandler:
             if not self._variables.run(self._begin, context):
                 return context.abort(*self._refusal())
             try:
-                response = self._variables.run(self.call.behavior, self._open(request, context), context)
+                response = self._run(self.call.behavior, self._open(request, context), context)
                 self.call.check_cap()
             except Exception as error:
                 if status := serving.raised(self.call, context, error):
@@ -115,12 +117,12 @@ class PlainHandler:
 
     def generator(self, request: Any, native: Any) -> Iterator[Any]:
         """Ends with a code and not an abort, which would overtake the messages that grpcio has queued."""
-        context, run = PlainContext(native, self.call), self._variables.run
+        context, run = PlainContext(native, self.call), self._run
         if not self._owner.acquire(blocking=False):
             return
         status, abandoned = None, False
         try:
-            if not run(self._begin, context):
+            if not self._variables.run(self._begin, context):
                 status = self._refusal()
                 return
             responses = run(lambda: iter(self.call.behavior(self._open(request, context), context)))
@@ -173,7 +175,20 @@ class PlainHandler:
         if call.start() is not None:
             return False
         call.enter_scope()
+        self._scope, self._trace = CURRENT.get(), otel.get_current()
         return True
+
+    def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """The thread's context variables are the program's, so ours are set on it only during a step."""
+        scope, trace = CURRENT.set(self._scope), otel.attach(self._trace) if self._trace else None
+        try:
+            return step(*arguments)
+        finally:
+            self._scope = CURRENT.get()  # a generator may be inside a block of its own
+            CURRENT.reset(scope)
+            if trace is not None:
+                self._trace = otel.get_current()
+                otel.detach(trace)
 
     def _refusal(self) -> tuple[grpc.StatusCode, str]:
         assert self.call.refused is not None

@@ -7,7 +7,7 @@ import random
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import time
+from time import monotonic, time
 from typing import Any
 
 from .. import _wire
@@ -79,7 +79,7 @@ def add_tag(attempt: Attempt, timeout: str = "") -> None:
 def add_deadline(attempt: Attempt, skew: Skew, remaining: float, now: float) -> None:
     """Adds the absolute deadline if the clocks have been compared, and else asks for the server's time."""
     if (replica := attempt.replica) is not None:
-        skew = replica.skew = replica.skew or Skew()
+        skew = replica.skew = replica.skew or Skew(monotonic)
     attempt.timeout, attempt.skew, attempt.sent_wall = remaining, skew, time()
     if compared := skew.compared:
         attempt.shift = skew.shift

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from operator import methodcaller
+from time import monotonic
 from typing import Any, NamedTuple, Self
 
 import grpc
@@ -173,7 +174,7 @@ class Channel(grpc.Channel):
         self._plans = plans
         self._pool = pool
         self._channel = channel
-        self._skew = Skew()
+        self._skew = Skew(monotonic)
         self._spans_below = official.wraps(channel) or official.wraps_sync_channels()
 
     def unary_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
@@ -231,7 +232,7 @@ class ClientInterceptor(
 ):
     def __init__(self, plans: Plans[ClientPlan]) -> None:
         self._plans = plans
-        self._skew = Skew()
+        self._skew = Skew(monotonic)
 
     def _drive(
         self, shape: int, continuation: Callable[..., Any], details: Any, request: Any, once: bool = False
