@@ -37,7 +37,7 @@ class Method:
     """The official instrumentation makes a span for each attempt."""
     route: ReplicaStage | None = None
     """On a channel that has replicas to choose from."""
-    skew: Skew = field(default_factory=Skew)
+    skew: Skew = field(default_factory=lambda: Skew(monotonic))
     """Its channel's, since a guard's channels may lead to different hosts."""
 
     @property
