@@ -7,6 +7,7 @@ NAMES = (
     "refusals",
     "shed",
     "priority",
+    "fairness",
     "spike",
     "retries",
     "throttle",
