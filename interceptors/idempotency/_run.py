@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from .. import _wire
+from .. import _sdks, _wire
 from .._refusals import Failure
 from ..deadline import Exceeded
 from ._format import Outcome
@@ -69,8 +69,9 @@ class Run:
         if self.code is not _Code.OK:
             return Outcome(self.code, self.details, self.trailers)
         if self.error is not None:
-            failure = Failure.of(self.error, None)
-            if isinstance(self.error, Exceeded) or (failure and failure.code == "DEADLINE_EXCEEDED"):
+            error = _sdks.first_of_group(self.error)
+            failure = Failure.of(_sdks.unwrapped(error), None)
+            if isinstance(error, Exceeded) or (failure and failure.code == "DEADLINE_EXCEEDED"):
                 return Outcome(_Code.DEADLINE_EXCEEDED, "the handler ran out of time", self.trailers)
             return Outcome(_Code.UNKNOWN, "the handler failed", self.trailers)
         response = self.response

@@ -145,6 +145,29 @@ def test_every_way_to_fail_is_replayed(bank, ordered, handler, code):
     assert again.details() == first.details() or handler in (crashes, runs_out_of_time)
 
 
+class TimedOut(grpc.RpcError):
+    def code(self):
+        return StatusCode.DEADLINE_EXCEEDED
+
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (ExceptionGroup("", [ExceptionGroup("", [deadline.Exceeded()]), ValueError()]), "DEADLINE_EXCEEDED"),
+        (ExceptionGroup("", [ValueError(), deadline.Exceeded()]), "UNKNOWN"),
+        (RuntimeError("an SDK's wrapper", TimedOut()), "DEADLINE_EXCEEDED"),
+    ],
+)
+def test_a_grouped_or_wrapped_timeout_is_replayed_as_the_guard_would_answer_it(bank, error, code):
+    async def fails(request, context):
+        raise error
+
+    assert bank(fails, ServerGuard()).start().code().name == code
+    server = bank(fails, once())
+    assert server.start().code() == StatusCode.UNKNOWN  # no guard, so it is gRPC's own answer
+    assert (server.start().code().name, server.runs) == (code, 1)
+
+
 def test_a_response_that_cannot_be_serialized_is_a_failure_like_any_other(bank):
     async def wrong(request, context):
         return "text"
