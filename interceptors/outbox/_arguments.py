@@ -11,15 +11,14 @@ from typing import NoReturn
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """argparse quotes what it cannot place, which may be a URL or a password."""
-        if message.startswith(("unrecognized arguments", "ambiguous option")):
-            flags = re.findall(r"(?<= )--[a-z-]+(?=[ =,]|$)", message)
-            message = f"{message.partition(':')[0]}: {' '.join(flags)} (values are not shown)"
-        super().error(re.sub(r"""(['"])\S*(://|=).*\1(?= \(choose|$)""", "(not shown)", message))
+        """argparse quotes a value that it cannot use, which may be a URL or a setting with a password."""
+        super().error(re.sub(r"""(['"]).*(://|=).*\1""", "(not shown)", message))
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="python -m interceptors.outbox", description="Runs and inspects an outbox.")
+    parser = _Parser(
+        "python -m interceptors.outbox", description="Runs and inspects an outbox.", allow_abbrev=False
+    )
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -61,7 +60,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         change.add_argument("ids", nargs="*", metavar="ID", help="event ids, as status shows them")
         change.add_argument("--all", action="store_true", help="every dead letter")
 
-    options = parser.parse_args(arguments)
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        flags = re.findall(r"(?<!\S)--[a-z-]+(?![^\s=])", " ".join(unknown))
+        parser.error(f"unrecognized arguments: {' '.join(flags)} (values are not shown)")
     if not options.database:
         parser.error("give --database URL, or set OUTBOX_DATABASE_URL")
     return options

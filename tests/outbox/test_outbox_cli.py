@@ -109,6 +109,8 @@ def test_a_wrong_url_is_explained_without_its_password(run, database, message):
         (["--kafka", f"u:{SECRET}@127.0.0.1"], "credentials go into sasl.username"),
         (["--kafka", "127.0.0.1:1,kafka+ssl://127.0.0.1:1"], "HOST:PORT, without kafka+ssl://"),
         (["--poll", f"sasl.password={SECRET}"], "invalid float value"),
+        (["--poll", f"sasl.password = {SECRET}"], "invalid float value"),
+        ([f"--={SECRET}"], "unrecognized arguments"),
         (["-X", "acks=1"], "acks cannot be '1'"),
         (["-X", "enable.idempotence=false"], "order depends on it"),
         (["-X", "topic.message.timeout.ms=5"], "the relay retries by itself"),
