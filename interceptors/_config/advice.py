@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from .. import _checks as checks
-from .._policies import hedge
 from .._policies import retry as retries
 from .._policies.breaker.settings import MIN_CALLS, WINDOW, opening_rate
 from .._policies.throttle import Throttle
@@ -29,7 +28,7 @@ def conflicts(side: str, table: Table) -> Iterator[tuple[Place, str]]:
             for fields, text in rule(resolved.values):
                 if own := [field for field in fields if resolved.keys.get(field) == key]:
                     yield (side, key, own[0]), text
-        if resolved.values.get("hedge") and (why := _never_hedged(key, resolved)):
+        if resolved.own("hedge") and resolved.values["hedge"] and (why := _never_hedged(key, resolved)):
             yield (side, key, "hedge"), f"no hedge will be sent: {why}"
 
 
@@ -99,30 +98,19 @@ def _hedge(values: dict[str, Any]) -> _Doubts:
 
 def _never_hedged(key: str, resolved: Resolved) -> str | None:
     """What a proto declares counts only once it is imported."""
-    if resolved.keys.get("hedge") != key:
-        return None
     if "/" not in key:
-        names = protos.imported_names() if protos.find_service(key) else []
-        methods = [name for name in names if name.startswith(f"{key}/")]
-        if methods and not any(protos.has_no_side_effects(name) and _is_unary(name) for name in methods):
+        methods = service.methods if (service := protos.find_service(key)) else ()
+        unary = [f"{key}/{each.name}" for each in methods if protos.is_unary(each)]
+        if methods and not any(map(protos.has_no_side_effects, unary)):
             return "a service's key hedges only unary methods that are NO_SIDE_EFFECTS, and it has none"
         return None
-    if not _is_unary(key):
+    if (method := protos.find_method(key)) and not protos.is_unary(method):
         return "streams are not hedged"
-    declared = {
-        "no_side_effects": protos.has_no_side_effects(key),
-        "idempotent": protos.declared_idempotent(key),
-    }
-    if hedge.may_overlap(resolved.values["retry"], own_key=True, **declared):
+    if resolved.may_hedge():
         return None
-    unless = "" if protos.find_method(key) else ", unless its proto says so (check with --import)"
+    unless = "" if method else ", unless its proto says so (check with --import)"
     needs = "a retry with UNAVAILABLE in its codes, and max_attempts of 2 or more"
     return f"nothing says that it is safe to run twice at once{unless}. If it is, give it {needs}"
-
-
-def _is_unary(name: str) -> bool:
-    method = protos.find_method(name)
-    return method is None or not (method.client_streaming or method.server_streaming)
 
 
 def _breaker(values: dict[str, Any]) -> _Doubts:

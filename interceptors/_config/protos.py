@@ -27,6 +27,10 @@ def find_method(method: str) -> descriptor.MethodDescriptor | None:
     return found if found is not None and found.name == name else None
 
 
+def is_unary(method: descriptor.MethodDescriptor) -> bool:
+    return not (method.client_streaming or method.server_streaming)
+
+
 def declared_idempotent(method: str) -> bool:
     found = find_method(method)
     unknown = descriptor_pb2.MethodOptions.IDEMPOTENCY_UNKNOWN

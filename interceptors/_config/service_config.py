@@ -167,7 +167,7 @@ class _Importer:
     def _may_cover_streams(self, key: str) -> bool:
         if (service := protos.find_service(key)) is None:
             return "/" not in key
-        streams = [each.name for each in service.methods if each.client_streaming or each.server_streaming]
+        streams = [each.name for each in service.methods if not protos.is_unary(each)]
         return any(f"{key}/{name}" not in self._found for name in streams)
 
     def _object(

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _checks as checks
+from .._policies.retry import safe_codes
+from . import protos
 from .policy import Policy, defaults, given
 
 EVERYTHING = "*"
@@ -38,6 +40,15 @@ class Resolved:
     def own(self, field: str) -> bool:
         """Whether the method's own key set the field."""
         return self.keys.get(field) == self.method
+
+    def may_hedge(self) -> bool:
+        """Whether two attempts may run at once. A losing write can land after the caller's next."""
+        if protos.has_no_side_effects(self.method):
+            return True
+        retry = self.values["retry"]
+        if not self.own("hedge") or retry is None or retry.max_attempts < 2:
+            return False
+        return "UNAVAILABLE" in safe_codes(retry, protos.declared_idempotent(self.method))
 
 
 def checked_key(written: object) -> str:

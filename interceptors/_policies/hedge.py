@@ -8,7 +8,6 @@ from collections import deque
 from dataclasses import dataclass
 
 from .. import _checks as checks
-from .retry import Retry
 
 _BURST = 10.0  # hedges that can be saved up
 _FEWEST, _SAMPLES, _MOST_SAMPLES = 20, 500, 5000
@@ -38,15 +37,6 @@ class Hedge:
             max_extra=checks.number("Hedge.max_extra", max_extra, 0, 1, above=True),
             delay=checks.optional_seconds("Hedge.delay", delay, zero=True),
         )
-
-
-def may_overlap(retry: Retry | None, *, own_key: bool, no_side_effects: bool, idempotent: bool) -> bool:
-    """Whether two attempts of a method may run at once. A losing write can land after the caller's next."""
-    if no_side_effects:
-        return True
-    if not own_key or retry is None or retry.max_attempts < 2:
-        return False
-    return idempotent if retry.codes is None else "UNAVAILABLE" in retry.codes
 
 
 class Hedger:

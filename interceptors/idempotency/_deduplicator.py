@@ -136,7 +136,7 @@ def _checked_name(written: object) -> str:
     service, _, method = name.partition("/")
     if (known := protos.find_service(service)) is None:
         return name
-    unary = [each.name for each in known.methods if not (each.client_streaming or each.server_streaming)]
+    unary = [each.name for each in known.methods if protos.is_unary(each)]
     if method and method not in unary:
         raise checks.wrong(setting, written, f"a unary method; {service} has {', '.join(unary) or 'none'}")
     return name

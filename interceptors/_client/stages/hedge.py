@@ -6,7 +6,6 @@ from collections import Counter
 from typing import Any, Self
 
 from ... import _wire
-from ..._config import protos
 from ..._config.table import Resolved
 from ..._plans.plans import Plan, States
 from ..._policies import hedge
@@ -32,15 +31,7 @@ class HedgeStage(Stage):
 
     @classmethod
     def of(cls, plan: Plan, resolved: Resolved, states: States) -> Self | None:
-        if resolved.values["hedge"] is None:
-            return None
-        allowed = hedge.may_overlap(
-            resolved.values["retry"],
-            own_key=resolved.own("hedge"),
-            no_side_effects=protos.has_no_side_effects(plan.name),
-            idempotent=protos.declared_idempotent(plan.name),
-        )
-        return cls(plan, resolved, states) if allowed else None
+        return cls(plan, resolved, states) if resolved.values["hedge"] and resolved.may_hedge() else None
 
     def admit(self, attempt: Attempt, now: float) -> Refused | None:
         call = attempt.call
