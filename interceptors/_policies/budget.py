@@ -9,23 +9,23 @@ from .. import _checks as checks
 from . import Clock
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class RetryBudget:
     """In any stretch of time, retries stay under burst + ratio x calls + min_per_second x seconds.
 
     It also stops retrying attempts that were slow to fail while many calls are failing.
     """
 
-    ratio: float
-    min_per_second: float
-    burst: int
+    ratio: float = 0.1
+    min_per_second: float = 1.0
+    burst: int = 10
 
-    def __init__(self, ratio: float = 0.1, min_per_second: float = 1.0, burst: int = 10) -> None:
+    def __post_init__(self) -> None:
         checks.freeze(
             self,
-            ratio=checks.number("RetryBudget.ratio", ratio, 0, 100),
-            min_per_second=checks.number("RetryBudget.min_per_second", min_per_second, 0),
-            burst=checks.whole("RetryBudget.burst", burst, 1),
+            ratio=checks.number("RetryBudget.ratio", self.ratio, 0, 100),
+            min_per_second=checks.number("RetryBudget.min_per_second", self.min_per_second, 0),
+            burst=checks.whole("RetryBudget.burst", self.burst, 1),
         )
 
 

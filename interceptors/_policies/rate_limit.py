@@ -121,6 +121,3 @@ class Buckets:
         full_at = self._busy.get(hash(key), -math.inf)
         wait = full_at + self._interval - self._depth - (self._clock() - self._origin)
         return wait if wait > _ROUNDING else 0.0
-
-    def keys(self) -> int:
-        return len(self._busy) + len(self._others)

@@ -161,7 +161,7 @@ def test_rate_limit_keys_fill_two_tiers_and_no_more():
         buckets.take(f"light {number}")
         buckets.take(f"heavy {number}")
         buckets.take(f"heavy {number}")
-    assert 2 * 60_000 - 1 <= buckets.keys() <= 2 * 60_000
+    assert 2 * 60_000 - 1 <= len(buckets._busy) + len(buckets._others) <= 2 * 60_000
 
 
 @pytest.mark.slow

@@ -12,6 +12,10 @@ from interceptors._shared_limit import window
 from interceptors.testing import ManualClock
 
 
+def keys_held(buckets):
+    return len(buckets._busy) + len(buckets._others)
+
+
 def test_a_burst_and_then_the_rate():
     clock = ManualClock()
     buckets = Buckets(RateLimit(10, burst=3), clock)
@@ -56,7 +60,7 @@ def test_a_flood_of_new_keys_does_not_reset_a_busy_one(monkeypatch, burst, used)
     for key in range(500):
         buckets.take(str(key))
     assert taken + sum(buckets.take("busy")[0] for _ in range(20)) == burst
-    assert buckets.keys() == 51
+    assert keys_held(buckets) == 51
 
 
 @pytest.mark.parametrize(
@@ -85,7 +89,7 @@ def flood():
             buckets.take(f"client-{number}")
         if number % 1000 == 0:
             most = max(most, process.memory_info().rss)
-    return most - before, buckets.keys()
+    return most - before, keys_held(buckets)
 
 
 @pytest.mark.slow
