@@ -22,6 +22,8 @@ PUSHBACK = "grpc-retry-pushback-ms"
 DEGRADED = "x-degraded"
 DRAINING = "x-draining"
 IDLE = "x-idle"
+# The trailers that describe one attempt, or the state of a server at the time, and so are never passed on.
+OF_ONE_ATTEMPT = (REFUSED, REFUSED_FOR, REFUSED_RETRY, REFUSED_DOWNSTREAM, SERVER_TIME, DRAINING, IDLE)
 
 # In the order they are served. A priority is its index here.
 PRIORITIES = ("critical", "high", "normal", "low")
@@ -38,6 +40,7 @@ CANCELLED = "cancelled"
 BREAKER_OPEN = "breaker_open"
 THROTTLED = "throttled"
 NO_REPLICA = "no_replica"
+OVERLOADS = (BULKHEAD_FULL, SHED, CANNOT_FINISH)  # those that say that the server is full
 
 STATUS_OF = {
     EXPIRED: "DEADLINE_EXCEEDED",

@@ -52,9 +52,8 @@ class Retries:
         if held > 0 and failure.pushback != _wire.NEVER:
             failure = failure._replace(pushback=max(held, failure.pushback or 0))
         timed_out = failure.refused in (_wire.EXPIRED, _wire.CANNOT_FINISH)
-        stepped = (
-            skewed and timed_out and held <= 0
-        )  # its clock has jumped, or it is not the server that we met
+        # Its clock has jumped, or it is not the server that we met.
+        stepped = skewed and timed_out and held <= 0
         if stepped and self._skew_repeats < _SKEW_REPEATS and self._safe(attempt, failure):
             self._skew_repeats += 1
             attempt.call.same_replica = True

@@ -15,16 +15,6 @@ from .call import ServerCall
 from .deadlines import set_by_policy
 from .intake import MARK
 
-_OURS = (
-    _wire.REFUSED,
-    _wire.REFUSED_FOR,
-    _wire.REFUSED_RETRY,
-    _wire.REFUSED_DOWNSTREAM,
-    _wire.SERVER_TIME,
-    _wire.DRAINING,
-    _wire.IDLE,
-)
-
 
 def status_for(call: ServerCall, error: BaseException) -> tuple[grpc.StatusCode, str] | None:
     """None leaves the error to gRPC."""
@@ -60,7 +50,7 @@ def trailers(
     mark = (MARK,) if call.intake.draining else ()
     if not call.plan.enforce:  # the handler has run, so a refusal that it copied does not answer this call
         return (*((k, "-" if k == _wire.REFUSED_FOR else v) for k, v in own or ()), *mark)
-    pairs = [pair for pair in own if pair[0] not in _OURS] if own else []
+    pairs = [pair for pair in own if pair[0] not in _wire.OF_ONE_ATTEMPT] if own else []
     if call.started is None and call.refused is not None:
         pairs += call.refused.trailers(call.method, call.metadata)
     elif failed and call.blamed:

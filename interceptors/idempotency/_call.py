@@ -38,15 +38,6 @@ _FINAL_WAIT = 1.0  # the longest that a repeat waits for what gRPC sent to repla
 _LEAST_WRITE_WAIT = 0.05
 # In place of a success, these tell the caller to ask again, so the success is what a repeat must get.
 _ANSWER_LOST = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)
-# These describe one attempt, or the state of a server at the time.
-_NOT_REPLAYED = (
-    _wire.SERVER_TIME,
-    _wire.REFUSED,
-    _wire.REFUSED_FOR,
-    _wire.REFUSED_RETRY,
-    _wire.REFUSED_DOWNSTREAM,
-    _wire.DRAINING,
-)
 # With these codes, "do not retry" would tell a guarded caller of an outage further down.
 _NO_PUSHBACK = (_Code.OK, _Code.UNKNOWN, _Code.INTERNAL, _Code.RESOURCE_EXHAUSTED)
 _DO_NOT_RETRY = (_wire.PUSHBACK, "-1")
@@ -233,7 +224,7 @@ class KeyedCall:
         kept = [
             pair
             for pair in outcome.trailers
-            if pair[0] not in (*ours, *_NOT_REPLAYED) and pair != _DO_NOT_RETRY
+            if pair[0] not in (*ours, *_wire.OF_ONE_ATTEMPT) and pair != _DO_NOT_RETRY
         ]
         return outcome._replace(trailers=(*kept, *ours.items()))
 

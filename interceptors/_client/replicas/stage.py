@@ -13,7 +13,6 @@ from ..._refusals import Failure, Refused
 from ..attempt import REQUEST_STREAM, Attempt, Stage
 from .pool import Pool
 
-_OVERLOAD = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH)
 _FAULTS = (
     "UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN", "DATA_LOSS", "RESOURCE_EXHAUSTED",
     "UNIMPLEMENTED",
@@ -108,7 +107,7 @@ class ReplicaStage(Stage):
     def goes_elsewhere(self, attempt: Attempt, failure: Failure) -> bool:
         """Whether one replica refused it for overload, and the call has yet to try another."""
         tried = attempt.call.tried
-        return failure.refused in _OVERLOAD and any(each not in tried for each in self._members.serving)
+        return failure.refused in _wire.OVERLOADS and any(each not in tried for each in self._members.serving)
 
     def others_answer(self, attempt: Attempt) -> bool:
         return attempt.replica is not None and self._ejector.others_answer(

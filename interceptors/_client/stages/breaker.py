@@ -18,7 +18,6 @@ from ..._private import grpcio
 from ..._refusals import Refused
 from ..attempt import REQUEST_STREAM, Attempt, Stage
 
-_SHEDDING = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH)
 _CLIENTS_REFUSALS = (_wire.BREAKER_OPEN, _wire.THROTTLED)  # from another guard beneath this one
 _HANDLERS_ERRORS = ("INTERNAL", "DATA_LOSS")  # if quick, they cost little and may be one caller's doing
 _ASK_AGAIN = 0.2  # seconds, for a `wait_for_ready` call
@@ -120,7 +119,7 @@ class BreakerStage(Stage):
         if attempt.draining or failure.trailers.get(_wire.IDLE) == "client":
             return _Ending.SAYS_NOTHING
         if (refusal := failure.refused or failure.downstream) is not None:
-            if refusal in _SHEDDING:
+            if refusal in _wire.OVERLOADS:
                 circuit.note_overload()
             from_server = failure.refused not in _CLIENTS_REFUSALS
             return _Ending.ALIVE if from_server and circuit.adaptive else _Ending.SAYS_NOTHING

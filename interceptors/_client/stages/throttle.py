@@ -14,7 +14,7 @@ from ..._private import grpcio
 from ..._refusals import Refused
 from ..attempt import Attempt, Stage
 
-_OVERLOAD = (_wire.BULKHEAD_FULL, _wire.SHED, _wire.CANNOT_FINISH, _wire.RATE_LIMITED, _wire.THROTTLED)
+_OVERLOAD = (*_wire.OVERLOADS, _wire.RATE_LIMITED, _wire.THROTTLED)
 
 
 class ThrottleStage(Stage):
