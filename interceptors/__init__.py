@@ -14,7 +14,7 @@ from ._policies.retry import Retry
 from ._policies.shed.settings import Shed
 from ._policies.throttle import Throttle
 from ._refusals import Refusal, refusal
-from ._scope import priority
+from ._scope import priority, tenant
 
 __all__ = [
     "Breaker",
@@ -35,4 +35,5 @@ __all__ = [
     "deadline",
     "priority",
     "refusal",
+    "tenant",
 ]

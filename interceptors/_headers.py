@@ -14,24 +14,18 @@ from typing import Any, Protocol, TypeAlias
 from . import _checks as checks
 from . import _wire
 from ._log import sparingly
+from ._request import Request
 from ._scope import Scope, current
 
 TIMEOUT = "grpc-timeout"
 SERVER_DEADLINE = "x-server-deadline"
 SERVER_CLOCK = "x-server-clock"
-READ = (TIMEOUT, _wire.DEADLINE, SERVER_DEADLINE, _wire.PRIORITY)
+READ = (TIMEOUT, _wire.DEADLINE, SERVER_DEADLINE, _wire.PRIORITY, _wire.RANK)
 
 _UNITS = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "S": 1.0, "M": 60.0, "H": 3600.0}
 _TIMEOUT = re.compile(r"([0-9]{1,8})([numSMH])")
 _CLOCK = re.compile(r" ([0-9a-f]{8})=([1-9][0-9]{15})\b")
 _HOST = socket.gethostname()
-
-
-class _Rank(int): ...
-
-
-UNTRUSTED = _Rank(_wire.NORMAL)
-"""The priority of work whose claim was ignored. It is normal, and takes the claim out of copied headers."""
 
 
 class _HasItems(Protocol):
@@ -90,7 +84,7 @@ class Reader:
         self._name, self._trust_priority, self._max_clock_skew = name, trust_priority, max_clock_skew
         self._warned = False
 
-    def read(self, headers: Any) -> tuple[Scope, str | None]:
+    def read(self, headers: Any, request: Request | None = None) -> tuple[Scope, str | None]:
         """The present scope as `headers` change it, and the `x-server-clock` that they ask for, if any."""
         if isinstance(headers, str | bytes):
             raise TypeError(f"headers must be a mapping, pairs or None, not {type(headers).__name__}")
@@ -98,6 +92,8 @@ class Reader:
         for key, value in headers.items() if hasattr(headers, "items") else headers or ():
             if (name := _text(key).lower()) in values:
                 values[name] += map(str.strip, _text(value).split(","))  # HTTP may join repeated headers
+        if request is not None and self._trust_priority and values[_wire.RANK]:
+            request.inherit(values[_wire.RANK][0])
         scope = self._prioritized(current(), values[_wire.PRIORITY])
         timeouts = filter(None, map(_TIMEOUT.fullmatch, values[TIMEOUT]))
         relative = min((int(each[1]) * _UNITS[each[2]] for each in timeouts), default=math.inf)
@@ -126,10 +122,11 @@ class Reader:
         ranks = [rank for rank in map(_wire.parse_priority, claims) if rank is not None]
         if not ranks:
             return scope
-        if self._trust_priority or max(ranks) >= (_wire.NORMAL if scope.priority is None else scope.priority):
+        own = _wire.NORMAL if scope.priority is None else scope.priority
+        if self._trust_priority or max(ranks) > own:
             return scope.with_priority(max(ranks))
-        if not self._warned:
+        if max(ranks) < own and not self._warned:
             self._warned = True
             message = "A raised priority was ignored. If you trust every sender, give %s trust_priority=True"
             sparingly(object(), logging.WARNING, message, self._name)
-        return scope.with_priority(UNTRUSTED) if scope.priority is None else scope
+        return scope.with_priority(_wire.UNTRUSTED) if scope.priority is None else scope

@@ -1,4 +1,4 @@
-"""What outgoing calls inherit from the code around them: a deadline, a priority, an inbound call.
+"""What outgoing calls inherit from the code around them: a deadline, a priority, a tenant, a request.
 
 A task copies its creator's context, and may outlive the handler that started it. So a scope that comes from
 an inbound call names its `owner`, and gives way to `afterwards` once that has finished. Read it with
@@ -14,6 +14,7 @@ from typing import Literal, Protocol
 
 from . import _wire
 from ._checks import wrong
+from ._request import Request, Tenant
 
 
 class Owner(Protocol):
@@ -34,7 +35,7 @@ class Inbound(Protocol):
 class Scope:
     """Never changed once current: a nested block makes a new one."""
 
-    __slots__ = ("afterwards", "at", "inbound", "owner", "priority", "source")
+    __slots__ = ("afterwards", "at", "inbound", "owner", "priority", "request", "source", "tenant")
 
     def __init__(
         self,
@@ -43,14 +44,24 @@ class Scope:
         priority: int | None,
         inbound: Inbound | None,
         owner: Owner | None = None,
-        afterwards: Scope | None = None,
+        request: Request | None = None,
+        tenant: Tenant | None = None,
     ) -> None:
         self.at = at  # on the clock of time.monotonic
         self.source = source  # who set `at`: relative, absolute, server_policy or local
         self.priority = priority
         self.inbound = inbound
         self.owner = owner
-        self.afterwards = afterwards  # what the user's own blocks have set, if anything
+        self.request = request
+        self.tenant = tenant
+        self.afterwards: Scope | None = None  # what the user's own blocks have set, if anything
+
+    def replace(self, **fields: object) -> Scope:
+        new = Scope(self.at, self.source, self.priority, self.inbound, self.owner, self.request, self.tenant)
+        new.afterwards = self.afterwards
+        for name, value in fields.items():
+            setattr(new, name, value)
+        return new
 
     def now(self) -> Scope:
         """This scope, or what is left of it."""
@@ -66,25 +77,22 @@ class Scope:
     def changed(self, change: Callable[[Scope], Scope]) -> Scope:
         """What a nested block makes of this scope, both now and after its owner has finished."""
         new = change(self)
-        if self.owner is None:
-            return new
-        afterwards = (self.afterwards or ENDED).changed(change)
-        return Scope(new.at, new.source, new.priority, new.inbound, self.owner, afterwards)
+        return (
+            new if self.owner is None else new.replace(afterwards=(self.afterwards or ENDED).changed(change))
+        )
 
     def until(self, at: float, source: str) -> Scope:
         """With this deadline, unless it has an earlier one."""
-        return self.changed(lambda each: Scope(*_earlier(each, at, source), each.priority, each.inbound))
+        return self.changed(
+            lambda each: each.replace(at=at, source=source) if each.at is None or at < each.at else each
+        )
 
     def with_priority(self, priority: int) -> Scope:
-        return self.changed(lambda each: Scope(each.at, each.source, priority, each.inbound))
+        return self.changed(lambda each: each.replace(priority=priority))
 
     def pinned(self) -> Scope:
         """As it is now, whenever its owner finishes."""
-        return self if self.owner is None else Scope(self.at, self.source, self.priority, self.inbound)
-
-
-def _earlier(scope: Scope, at: float, source: str) -> tuple[float, str]:
-    return (at, source) if scope.at is None or at < scope.at else (scope.at, scope.source)
+        return self if self.owner is None else self.replace(owner=None, afterwards=None)
 
 
 EMPTY = Scope(None, "none", None, None)
@@ -114,4 +122,17 @@ def priority(level: Literal["critical", "high", "normal", "low"]) -> Iterator[No
     if level not in _wire.PRIORITIES:
         raise wrong("priority", level, f"one of {', '.join(_wire.PRIORITIES)}")
     with entered(current().with_priority(_wire.PRIORITIES.index(level))):
+        yield
+
+
+@contextmanager
+def tenant(name: str | bytes | None) -> Iterator[None]:
+    """Makes guarded calls in the block this tenant's. Only a digest of the name leaves the process.
+
+    None or an empty name means no tenant.
+    """
+    named = (
+        Tenant.named(name if isinstance(name, bytes) else str(name)) if name not in (None, "", b"") else None
+    )
+    with entered(current().changed(lambda each: each.replace(tenant=named))):
         yield

@@ -12,6 +12,8 @@ DEADLINE = "x-request-deadline"
 ATTEMPT = "x-request-attempt"
 TAG = "x-request-tag"
 PRIORITY = "x-request-priority"
+RANK = "x-request-rank"
+TENANT = "x-request-tenant"
 IDEMPOTENCY_KEY = "idempotency-key"
 REFUSED = "x-refused"
 REFUSED_FOR = "x-refused-for"
@@ -29,6 +31,13 @@ OF_ONE_ATTEMPT = (REFUSED, REFUSED_FOR, REFUSED_RETRY, REFUSED_DOWNSTREAM, SERVE
 PRIORITIES = ("critical", "high", "normal", "low")
 NORMAL = PRIORITIES.index("normal")
 _RANKS: dict[object, int] = {name: rank for rank, name in enumerate(PRIORITIES)}
+
+
+class _Ignored(int): ...
+
+
+UNTRUSTED = _Ignored(NORMAL)
+"""The priority of work whose claim was ignored. It is normal, and takes the claim out of copied metadata."""
 
 # Why a server refuses, and then why only a client does.
 EXPIRED = "expired"

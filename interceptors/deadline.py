@@ -11,7 +11,7 @@ from typing import ParamSpec, TypeVar
 
 from . import _checks as checks
 from . import _headers, _wire
-from ._scope import CURRENT, EMPTY, Scope, current, entered
+from ._scope import CURRENT, EMPTY, current, entered
 
 __all__ = ["Exceeded", "after", "bind", "check", "detached", "extract", "inject", "remaining"]
 
@@ -55,7 +55,7 @@ def detached(timeout: checks.Duration | None = None) -> Iterator[None]:
     """Frees the block from the request's deadline and cancellation. The priority stays."""
     limit = checks.optional_seconds("deadline.detached: timeout", timeout, zero=True)
     at = None if limit is None else time.monotonic() + limit
-    with entered(current().changed(lambda outer: Scope(at, "local", outer.priority, None))):
+    with entered(current().changed(lambda outer: outer.replace(at=at, source="local", inbound=None))):
         yield
 
 
@@ -89,8 +89,10 @@ def inject(headers: _H) -> _H:
         values[_wire.DEADLINE] = _wire.format_time(time.time() + left)
     if scope.priority is not None:
         values[_wire.PRIORITY] = (
-            None if scope.priority is _headers.UNTRUSTED else _wire.PRIORITIES[scope.priority]
+            None if scope.priority is _wire.UNTRUSTED else _wire.PRIORITIES[scope.priority]
         )
+    if scope.request is not None:
+        values[_wire.RANK] = scope.request.stamp(time.monotonic())
     _headers.write(headers, values)
     return headers
 

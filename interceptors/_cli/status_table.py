@@ -8,7 +8,17 @@ from typing import Any
 from .._policies.compartment.limiter import NO_LIMIT
 from .text import duration, printable, table
 
-_TEXT_COLUMNS = ("METHOD", "BREAKER", "REFUSED", "WOULD REFUSE", "HEDGES", "REPLICA", "STATE")
+_TEXT_COLUMNS = (
+    "METHOD",
+    "BREAKER",
+    "REFUSED",
+    "WOULD REFUSE",
+    "HEDGES",
+    "REPLICA",
+    "STATE",
+    "SERVICE",
+    "TENANT",
+)
 
 
 def render(report: dict[str, Any]) -> str:
@@ -33,8 +43,13 @@ def _guard(guard: dict[str, Any]) -> Iterator[str]:
     for line in table(rows, _TEXT_COLUMNS) if rows else ["No calls yet."]:
         yield f"  {line}"
     replicas = [_replica(each) for each in guard.get("replicas", ())]
-    for line in table(replicas, _TEXT_COLUMNS) if replicas else ():
-        yield f"    {line}"
+    tenants = [
+        _tenant(name, each)
+        for name, state in guard["compartments"].items()
+        for each in state.get("tenants", ())
+    ]
+    for rows in filter(None, (replicas, tenants)):
+        yield from (f"    {line}" for line in table(rows, _TEXT_COLUMNS))
     if guard["unknown_keys"]:
         yield f"  Policy keys that match no method: {printable(', '.join(guard['unknown_keys']))}"
     if abs(guard.get("clock_skew", 0)) >= 0.05:
@@ -76,6 +91,16 @@ def _replica(replica: dict[str, Any]) -> dict[str, str]:
         "IN FLIGHT": str(replica["in_flight"]),
         "ATTEMPTS": str(replica["attempts"]),
         "FAILURES": str(replica["failures"]),
+    }
+
+
+def _tenant(compartment: str, tenant: dict[str, Any]) -> dict[str, str]:
+    return {
+        "SERVICE": compartment,
+        "TENANT": tenant["tenant"] or "(none)",
+        "SHARE OF TIME": f"{tenant['share']:.0%}",
+        "WAITING": str(tenant["waiting"]),
+        "REFUSALS": str(tenant["refused"]),
     }
 
 

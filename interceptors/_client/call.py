@@ -92,8 +92,10 @@ class ClientCall:
         self._scope = scope = scope if scope.owner is None else scope.now()
         if timeout is not None or scope.at is not None or plan.timeout is not None:
             self.at, self._source = outgoing.earliest_deadline(plan, shape, timeout, scope, now)
-        if metadata or scope.priority is not None:
+        if metadata or scope.priority is not None or plan.priority is not None:
             self.metadata, self.priority = outgoing.own_metadata(plan, metadata or (), scope, self.at)
+        if scope.request is not None:
+            scope.request.calling()
         if plan.fallback is not None and not shape:
             self.degrader = Degrader(plan.fallback, plan.last_good, request, self.metadata)
             if self.at is not None and self.at > now:
@@ -114,6 +116,8 @@ class ClientCall:
         plan, spans_below = self.plan, self.method.spans_below
         self.report = report = ClientReport(plan.telemetry, plan.name, plan.enforce)
         report.begin(self.time_left(), self._source, self.priority, spans_below=spans_below)
+        if self._scope.tenant is not None:
+            report.placed(self._scope.tenant.digest, None)
         if not report.borrowed:
             self.metadata = with_trace_headers(self.metadata, report.context)
             self.attempt_context = report.context if spans_below else None
@@ -194,6 +198,11 @@ class ClientCall:
         attempt.metadata, attempt.sent_at, self._unsent = self.metadata, now, None
         if at is not None or self.attempts or plan.attempt_timeout or not plan.enforce:
             self._stamp(attempt, now)
+        if (scope := self._scope) is not EMPTY:
+            if scope.request is not None and (stamp := scope.request.stamp(now)) is not None:
+                attempt.metadata += ((_wire.RANK, stamp),)
+            if scope.tenant is not None and plan.enforce:
+                outgoing.add_tenant(attempt, self.method.skew, scope.tenant.digest, now)
         if attempt.skew is None and plan.enforce:
             outgoing.add_tag(attempt)
         attempt.number = self.attempts = self.attempts + 1
@@ -478,6 +487,8 @@ class ClientCall:
         blames = failure is not None and failure.outage and failure.code == self.status
         if failure is not None and blames and (inbound := self._scope.now().inbound) is not None:
             inbound.blame_downstream(failure.refused or failure.downstream)
+        if (request := self._scope.request) is not None:
+            request.called(answered=self.status == "OK" or (failure is not None and not failure.outage))
         self._error = None  # its traceback leads back to us
         if (traffic := self.plan.traffic) is not None:
             took = self.clock() - self.began if self.attempts > self._never_ran else None

@@ -63,10 +63,15 @@ def own_metadata(plan: ClientPlan, given: Any, scope: Scope, at: float | None) -
     stale = [_wire.TAG, _wire.ATTEMPT] if plan.enforce else [_wire.TAG]
     if (at is not None or scope is not EMPTY) and plan.enforce:
         stale.append(_wire.DEADLINE)
+    if scope is not EMPTY:
+        stale += _wire.RANK, _wire.TENANT
     pairs = [(key, value) for key, value in given if key not in stale]
-    if scope.priority is not None:
+    priority = scope.priority
+    if priority is _wire.UNTRUSTED or (priority is None and _wire.value_of(pairs, _wire.PRIORITY) is None):
+        priority = priority if plan.priority is None else plan.priority
+    if priority is not None:
         pairs = [pair for pair in pairs if pair[0] != _wire.PRIORITY]
-        pairs.append((_wire.PRIORITY, _wire.PRIORITIES[scope.priority]))
+        pairs.append((_wire.PRIORITY, _wire.PRIORITIES[priority]))
     rank = _wire.parse_priority(_wire.value_of(pairs, _wire.PRIORITY))
     return tuple(pairs), _wire.NORMAL if rank is None else rank
 
@@ -78,8 +83,8 @@ def add_tag(attempt: Attempt, timeout: str = "") -> None:
 
 def add_deadline(attempt: Attempt, skew: Skew, remaining: float, now: float) -> None:
     """Adds the absolute deadline if the clocks have been compared, and else asks for the server's time."""
-    if (replica := attempt.replica) is not None:
-        skew = replica.skew = replica.skew or Skew(monotonic)
+    if attempt.replica is not None:
+        skew = _skew_of(attempt, skew)
     attempt.timeout, attempt.skew, attempt.sent_wall = remaining, skew, time()
     if compared := skew.compared:
         attempt.shift = skew.shift
@@ -90,6 +95,24 @@ def add_deadline(attempt: Attempt, skew: Skew, remaining: float, now: float) -> 
         add_tag(attempt, f" {int(remaining * 1e6)}")
     if abs(skew.shift) > NOTICEABLE or now >= skew.listen_at:
         skew.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
+
+
+def add_tenant(attempt: Attempt, skew: Skew, digest: str, now: float) -> None:
+    """Only for a backend that has told its time, as guards alone do. Any other is asked for that."""
+    if attempt.skew is None:  # it has no deadline
+        attempt.skew, attempt.sent_wall = _skew_of(attempt, skew), time()
+        add_tag(attempt, "" if attempt.skew.compared else " -")
+        if not attempt.skew.compared and now >= attempt.skew.listen_at:
+            attempt.skew.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
+    if attempt.skew.compared:
+        attempt.metadata += ((_wire.TENANT, digest),)
+
+
+def _skew_of(attempt: Attempt, channels: Skew) -> Skew:
+    if (replica := attempt.replica) is None:
+        return channels
+    replica.skew = replica.skew or Skew(monotonic)
+    return replica.skew
 
 
 def as_hedge(metadata: Any) -> Any:

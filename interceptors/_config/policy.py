@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from .. import _checks as checks
 from .._policies.breaker import Breaker
@@ -17,6 +17,7 @@ from .._policies.rate_limit import RateLimit
 from .._policies.retry import Retry
 from .._policies.shed.settings import Shed
 from .._policies.throttle import Throttle
+from .._wire import PRIORITIES
 
 
 class Inherit(Enum):
@@ -35,6 +36,17 @@ def _switch(setting: str, value: object) -> bool:
 
 def _margin(setting: str, value: object) -> float:
     return checks.optional_seconds(setting, value, zero=True) or 0.0
+
+
+def _priority(setting: str, value: object) -> object:
+    if value is not None and value not in PRIORITIES:
+        raise checks.wrong(setting, value, f"one of {', '.join(PRIORITIES)}")
+    return value
+
+
+def _tenant(setting: str, value: object) -> str | None:
+    allowed = '"peer" or a metadata key such as "x-tenant"'
+    return None if value is None else checks.metadata_key(setting, value, allowed)
 
 
 def _optional(kind: type) -> Callable[[str, Any], object]:
@@ -84,6 +96,9 @@ class ServerPolicy(Policy):
     bulkhead: Bulkhead | Inherit | None = _setting(_optional(Bulkhead), None)
     enforce: bool | Inherit = _setting(checks.flag, True)
     idle_timeout: checks.Duration | Inherit | None = _setting(checks.optional_seconds, None)
+    priority: Literal["critical", "high", "normal", "low"] | Inherit | None = _setting(_priority, None)
+    tenant: str | Inherit | None = _setting(_tenant, None)
+    show_tenant_names: bool | Inherit | None = _setting(_switch, False)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -103,6 +118,7 @@ class ClientPolicy(Policy):
     idle_timeout: checks.Duration | Inherit | None = _setting(checks.optional_seconds, None)
     hedge: Hedge | Inherit | None = _setting(_optional(Hedge), None)
     inherit: bool | Inherit | None = _setting(_switch, True)
+    priority: Literal["critical", "high", "normal", "low"] | Inherit | None = _setting(_priority, None)
 
     def __post_init__(self) -> None:
         super().__post_init__()

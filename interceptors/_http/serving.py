@@ -12,6 +12,7 @@ from .. import _checks as checks
 from .. import _headers, _sdks, deadline
 from .._log import sparingly
 from .._refusals import Failure
+from .._request import Habits, Request
 from .._scope import EMPTY, Owner, Scope, current
 
 # Proxies repeat a request that gets 503, and the handler may have had an effect.
@@ -32,6 +33,7 @@ class Settings:
     ) -> None:
         self._timeout = checks.optional_seconds("DeadlineMiddleware.timeout", timeout)
         self._inherit = checks.flag("DeadlineMiddleware.inherit", inherit)
+        self._habits = Habits()
         self._reader = _headers.Reader(
             "DeadlineMiddleware",
             max_clock_skew=checks.seconds("DeadlineMiddleware.max_clock_skew", max_clock_skew, zero=True),
@@ -40,12 +42,13 @@ class Settings:
 
     def read(self, headers: Any, owner: Owner) -> tuple[Scope, list[tuple[str, str]]]:
         """The request's scope, which lasts until `owner` finishes, and the headers to add to its response."""
-        outer = current()
-        scope, stamp = self._reader.read(headers if self._inherit else None)
+        outer, request = current(), Request()
+        request.arrived, request.habits = time.monotonic(), self._habits
+        scope, stamp = self._reader.read(headers if self._inherit else None, request)
         if self._timeout is not None:
             scope = scope.until(time.monotonic() + self._timeout, "local")
         afterwards = None if outer is EMPTY else outer
-        owned = Scope(scope.at, scope.source, scope.priority, scope.inbound, owner, afterwards)
+        owned = scope.replace(owner=owner, afterwards=afterwards, request=outer.request or request)
         return owned, [(_headers.SERVER_CLOCK, stamp)] if stamp else []
 
 

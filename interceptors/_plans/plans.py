@@ -21,7 +21,7 @@ from .._policies.traffic import Traffic
 from .._refusals import Refused
 from .._telemetry.providers import Telemetry
 from .._telemetry.reports import Report
-from .._wire import BULKHEAD_FULL
+from .._wire import BULKHEAD_FULL, parse_priority
 
 MAX_METHODS = 2000
 _LONGEST_NAME = 256
@@ -72,6 +72,7 @@ class Plan:
         self.timeout: float | None = values["timeout"]
         self.stream_timeout = self.timeout if resolved.own("timeout") else None
         self.idle_timeout: float | None = values["idle_timeout"]
+        self.priority = parse_priority(values["priority"])
         self.latency = states.get("latency", name, None, Latency)
         self.counts: Counter[Hashable] = states.get("counts", name, None, Counter)
         self.traffic: Traffic | None = None

@@ -11,7 +11,8 @@ from .._config.table import Resolved, Table
 from .._plans.plans import Plan, States
 from .._policies.compartment.threads import Threads
 from .._refusals import Refused
-from .._wire import DEADLINE, NORMAL, PRIORITY
+from .._request import Habits, Request, Tenant
+from .._wire import DEADLINE, NORMAL, PRIORITY, RANK, TENANT, UNTRUSTED
 from .intake import Intake
 from .pause import Pause
 
@@ -64,11 +65,15 @@ class Stage:
 class StagedPlan(Plan):
     stages: tuple[Stage, ...]
     trust_priority: bool
+    show_tenant_names: bool
+    habits: Habits
 
     def rank_of(self, claim: object) -> int:
         """The priority of a call that asks for `claim`. Any caller may lower its own."""
+        if self.priority is not None:
+            return self.priority
         rank = _wire.parse_priority(claim)
-        return NORMAL if rank is None or (rank < NORMAL and not self.trust_priority) else rank
+        return UNTRUSTED if rank is None or (rank <= NORMAL and not self.trust_priority) else rank
 
 
 def precheck(plan: StagedPlan, metadata: _wire.Pairs) -> Refused | None:
@@ -79,12 +84,14 @@ def precheck(plan: StagedPlan, metadata: _wire.Pairs) -> Refused | None:
     """
     if not plan.enforce or plan.telemetry.on:
         return None
-    rank = None
+    rank = plan.priority
     for key, value in metadata:
         if key == PRIORITY and rank is None:
             rank = plan.rank_of(value)
         elif key == DEADLINE and (_wire.parse_time(value) or 0) <= time():
             return None  # it is to hear that it expired, and the server's time
+        elif key in (RANK, TENANT) and plan.trust_priority:
+            return None  # it may well have a place where others had none
     for stage in plan.stages:
         if (refused := stage.precheck(metadata, NORMAL if rank is None else rank)) is not None:
             if plan.reports(refused):
@@ -96,15 +103,15 @@ def precheck(plan: StagedPlan, metadata: _wire.Pairs) -> Refused | None:
     return None
 
 
-class Admission:
+class Admission(Request):
     """A call as its stages see it. It owns their permits. Defaults on the class save setting them."""
 
     plan: StagedPlan
     intake: Intake
     metadata: _wire.Pairs
     streams: bool
-    arrived: float
     rank = NORMAL  # its priority here
+    tenant: Tenant | None = None
     at: float | None = None  # the deadline, on the monotonic clock
     refused: Refused | None = None
     permits: dict[Stage, Any]
@@ -125,6 +132,10 @@ class Admission:
 
     _passed = 0  # stages
     _unanswered: tuple[Stage, ...] = ()  # those for which an observed call did not wait
+
+    @property
+    def habits(self) -> Habits:  # type: ignore[override]
+        return self.plan.habits
 
     def advance(self) -> float | None:
         """Takes the call through its stages. None means that it has passed them all, or is `refused`.

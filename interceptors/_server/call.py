@@ -16,11 +16,12 @@ from .. import _wire
 from .._policies.compartment.queue import ANSWER_TIME
 from .._private.grpcio import NO_DEADLINE
 from .._refusals import Refused
+from .._request import Tenant
 from .._scope import CURRENT, Scope
 from .._telemetry import limits
 from .._telemetry.propagation import remote_context
 from .._telemetry.reports import ServerReport
-from .._wire import DEADLINE, PRIORITY, TAG
+from .._wire import DEADLINE, PRIORITY, RANK, TAG, TENANT
 from ..deadline import Exceeded
 from .admission import Admission
 from .deadlines import callers_time_left, relative_time_left, set_by_policy
@@ -92,12 +93,24 @@ class ServerCall(Admission):
                 self._read_priority(value)
             elif key in telemetry.trace_keys:
                 self.traced = True
+            elif plan.trust_priority and key == RANK:
+                self.inherit(value)
+            elif plan.trust_priority and key == TENANT:
+                self.tenant = self.tenant or Tenant.parse(value)
+        if plan.priority is not None:
+            self.priority = self.rank = plan.priority
+        if plan.stages and (outer := CURRENT.get()).tenant is not None and outer.owner is None:
+            self.tenant = outer.tenant  # an outer interceptor has named it
 
     def _read_priority(self, claim: str | bytes) -> None:
         plan = self.plan
         if self.priority is None:
             self.priority = self.rank = plan.rank_of(claim)
-            if claim in _wire.PRIORITIES[: self.rank] and PRIORITY not in plan.ignored_claims:
+            if (
+                self.rank is _wire.UNTRUSTED
+                and claim in ("critical", "high")
+                and PRIORITY not in plan.ignored_claims
+            ):
                 plan.ignored_claims.add(PRIORITY)
                 limits.warn(object(), _IGNORED_CLAIM, plan.name, claim)
 
@@ -153,6 +166,8 @@ class ServerCall(Admission):
         left = None if self.at is None else self.at - self.arrived
         attempt = _wire.parse_attempt(_wire.value_of(self.metadata, _wire.ATTEMPT))
         report.arrived(left, self.source, self.rank, attempt, sent=self.sent_deadline)
+        if self.tenant is not None or self.begun:
+            report.placed(self.tenant and self.tenant.digest, self.age if self.begun else None)
         if self.ignored_deadline:
             report.ignored_deadline()
 
@@ -194,10 +209,12 @@ class ServerCall(Admission):
 
     def enter_scope(self) -> None:
         """Each call has a `contextvars.Context` of its own, so nothing set here needs undoing."""
+        outer = CURRENT.get()
+        tenant = self.tenant if outer.tenant is None or outer.owner is not None else outer.tenant
         if self.plan.enforce:
-            CURRENT.set(Scope(self.at, self.source, self.priority, self, self))
+            CURRENT.set(Scope(self.at, self.source, self.priority, self, self, self, tenant))
         else:
-            CURRENT.set(Scope(self.callers_at, "relative", self.priority, None, self))
+            CURRENT.set(Scope(self.callers_at, "relative", self.priority, None, self, self, tenant))
         if self.report is not None or self.traced:
             trace = remote_context(self.metadata) if self.report is None else self.report.context
             if trace is not None:

@@ -11,6 +11,7 @@ from .._config.table import Resolved, Table
 from .._plans.plans import States
 from .._policies.compartment.threads import Threads
 from .._private import executors
+from .._request import Habits
 from .admission import StagedPlan
 from .stages import STAGES
 
@@ -25,6 +26,8 @@ class ServerPlan(StagedPlan):
         self.ignored_claims: set[str] = states.get("claims", "", None, set)  # those that the log has told of
         declared = "idempotent" not in resolved.keys and protos.declared_idempotent(self.name)
         self.idempotent: bool = values["idempotent"] or declared
+        self.show_tenant_names = values["show_tenant_names"]
+        self.habits = states.get("habits", self.name, None, Habits)
         self.sheds = values["shed"] is not None
         self.has_own_threads = values["bulkhead"] is not None and self.enforce
         self._threads: WeakKeyDictionary[Executor, Threads | None] = states.get(

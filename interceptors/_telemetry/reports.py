@@ -97,6 +97,10 @@ class Report:
         if self._span.is_recording():
             self._span.add_event(name, attributes)
 
+    def placed(self, tenant: str | None, request_age: float | None) -> None:
+        facts = {"guard.tenant": tenant, "guard.request.age": request_age}
+        self._annotate({name: value for name, value in facts.items() if value is not None})
+
     def waited(self, seconds: float) -> None:
         if self.borrowed:  # it may end before this report does
             self._annotate({"guard.queue_wait": seconds})

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
-from .._scope import CURRENT, ENDED, Inbound, Scope, entered
+from .._scope import CURRENT, ENDED, Inbound, entered
 from .._server.call import ServerCall
 
 
@@ -48,7 +48,7 @@ def shielded() -> Iterator[None]:
     ):
         at, source = monotonic() + cap, "server_policy"
     try:
-        with entered(Scope(at, source, outer.priority, outer.inbound and shield, shield, outer.afterwards)):
+        with entered(outer.replace(at=at, source=source, inbound=outer.inbound and shield, owner=shield)):
             yield
     finally:
         shield.finished = True

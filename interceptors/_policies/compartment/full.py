@@ -17,7 +17,7 @@ class FullQueue:
         self._openings = 0  # the compartment's count at that time, plus the calls that were let by since
 
     def note(self, ticket: Ticket) -> None:
-        if ticket.key is None:  # with shares, another caller may well have room
+        if ticket.key is None and ticket.is_plain():  # or others may have room
             self._last, self._openings = ticket, self._compartment.openings
 
     def refuses(self, priority: int) -> Ticket | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 from .queue import Queue, Ticket
@@ -10,18 +11,23 @@ NO_LIMIT = 1_000_000
 
 
 class Limiter:
-    """A fixed number, with one queue. `Shed` overrides the rest. The compartment's lock covers each method.
+    """A fixed number, with one queue for each tier. `Shed` overrides the rest.
 
+    The compartment's lock covers each method.
     A ticket stays with the limiter that it came with, also after the compartment has got another.
     """
 
     def __init__(self, most: int) -> None:
         self.most = most
-        self._queue = Queue()
+        self._queues: defaultdict[int, Queue] = defaultdict(Queue)
 
     def arrived(self, ticket: Any, now: float) -> Queue:
         """Returns the queue in which the call is to wait, if it must."""
-        return self._queue
+        return self._queues[ticket.tier]
+
+    def capacity(self, ticket: Any) -> int:
+        """How many calls like this one may run now, if that is fewer than `most`."""
+        return NO_LIMIT
 
     def has_room(self, ticket: Any) -> bool:
         """Asked only while fewer than `most` calls run."""

@@ -1,17 +1,21 @@
-"""The order in which waiting calls are served and refused. Every operation takes constant time."""
+"""The order in which waiting calls are served and refused."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from ..._wire import PRIORITIES
+from ..._wire import NORMAL, PRIORITIES
+from .order import Order
+from .tenants import Tenant
 from .threads import Threads
 
 ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
+_CANDIDATES = 8  # of the oldest calls, for a refusal. A tenant that is owed time has few among them
 
 
 class Place(Enum):
@@ -25,6 +29,14 @@ class Ticket:
     """One call's place in a compartment. `wake` is called once if it waits, and is admitted or pushed out."""
 
     threads: Threads | None = None  # if it is to wait for one of them too
+    tier = NORMAL  # the priority that the server's own policy gives its method, which comes before tenants
+    digest: str | None = None  # of its tenant
+    name: str | None = None  # of its tenant, if status may show that
+    began: float | None = None  # when its request did, if that has had an answer
+    draw: int | None = None  # of a new request that sends several calls at once
+
+    tenant: Tenant | None = None
+    charged: float | None = None  # to its tenant, as a guess that is yet to be corrected
     place = Place.OUTSIDE
     competes_in: Queue  # its limiter chooses that
     queue: Queue | None = None  # where it waits now
@@ -44,6 +56,13 @@ class Ticket:
         self.key = key  # names its caller, under `Bulkhead.per`
         self.wake: Callable[[], object] | None = wake
 
+    def is_plain(self) -> bool:
+        return self.tenant is None and self.began is None and self.draw is None
+
+    def unwanted(self) -> tuple[int, float, int, bool]:
+        """The call for which this is highest is the first to be refused."""
+        return self.tier, self.tenant.load if self.tenant else 0.0, self.priority, self.began is None
+
 
 class Caller:
     """One caller's use of a compartment. See `Shares`."""
@@ -62,20 +81,27 @@ class Queue:
 
     It stands once it has not been empty for `patience`, or from `stand` until it is next empty. Such a queue
     only adds delay, and its oldest call is the least likely to be of use. So from then on the newest goes
-    first and the oldest is refused.
+    first and the oldest is refused. While some calls have a tenant or a rank, an `Order` refines this.
     """
 
-    __slots__ = ("_busy_since", "_ranks", "size")
+    __slots__ = ("_busy_since", "_ranks", "order", "size")
 
     def __init__(self) -> None:
         self._ranks: list[OrderedDict[Ticket, None]] = [OrderedDict() for _ in PRIORITIES]
         self._busy_since = [0.0] * len(PRIORITIES)
+        self.order: Order | None = None
         self.size = 0
 
     def add(self, ticket: Ticket, now: float) -> None:
         rank = self._ranks[ticket.priority]
         if not rank:
             self._busy_since[ticket.priority] = now
+        if self.order is None and not ticket.is_plain():
+            self.order = Order()
+            for earlier in itertools.chain(*self._ranks):
+                self.order.add(earlier, stands=False)
+        if self.order is not None:
+            self.order.add(ticket, stands=self.stands(ticket.priority, now))
         rank[ticket] = None
         ticket.queue = self
         self.size += 1
@@ -84,6 +110,9 @@ class Queue:
         del self._ranks[ticket.priority][ticket]
         ticket.queue = None
         self.size -= 1
+        if self.order is not None:
+            self.order.remove(ticket)
+            self.order = self.order if self.size else None
 
     def stand(self, priority: int) -> None:
         self._busy_since[priority] = -math.inf
@@ -103,13 +132,26 @@ class Queue:
 
     def next(self, now: float, patience: float) -> Ticket:
         """The call whose turn it is."""
+        if self.order is not None:
+            ticket: Ticket = self.order.next(lambda priority: self.stands(priority, now, patience))
+            return ticket
         priority = self.priorities()[0]
         rank = self._ranks[priority]
         return next(reversed(rank) if self.stands(priority, now, patience) else iter(rank))
 
-    def victim(self, newcomer: int, now: float, patience: float) -> Ticket | None:
-        """The waiter that should make room for a newcomer of this priority, if any should."""
-        for priority in range(len(PRIORITIES) - 1, newcomer - 1, -1):
-            if self._ranks[priority] and (priority > newcomer or self.stands(priority, now, patience)):
-                return self.oldest(priority)
-        return None
+    def oldest_few(self, priority: int) -> list[Ticket]:
+        return list(itertools.islice(self._ranks[priority], 1 if self.order is None else _CANDIDATES))
+
+    def victim(self, newcomer: Ticket, now: float, patience: float) -> Ticket | None:
+        """The waiter that should make room for a newcomer, if any should."""
+        if not self.size:
+            return None
+        worst = max(itertools.chain(*map(self.oldest_few, self.priorities())), key=Ticket.unwanted)
+        if (theirs := worst.unwanted()) != (ours := newcomer.unwanted()):
+            return worst if theirs > ours else None
+        better_draw = worst.draw is not None and newcomer.draw is not None and worst.draw <= newcomer.draw
+        return (
+            worst
+            if worst.began is None and not better_draw and self.stands(worst.priority, now, patience)
+            else None
+        )

@@ -16,18 +16,21 @@ class Shares:
     def __init__(self) -> None:
         self.callers: dict[int, Caller] = {}  # those that have a call inside
         self.parked: dict[Caller, None] = {}  # those that have calls in their own queue
-        self._slots = self._places = 0
+        self._share, self._slots, self._places = 1.0, 0, 0
 
     def configure(self, share: float | None, slots: int, places: int) -> None:
-        self._slots, self._places = (
-            max(1, int(whole * share + 1e-9)) if share else whole for whole in (slots, places)
-        )
+        self._share, self._slots = share or 1.0, slots
+        self._places = self._part(places)
+
+    def _part(self, whole: int) -> int:
+        return max(1, int(whole * self._share + 1e-9))
 
     def caller_of(self, ticket: Ticket) -> Caller | None:
         return None if ticket.key is None else self.callers.get(ticket.key) or Caller(ticket.key)
 
-    def has_pass(self, caller: Caller) -> bool:
-        return caller.passes < self._slots
+    def has_pass(self, caller: Caller, ticket: Ticket) -> bool:
+        """Its share is of the limit that is in force for this call."""
+        return caller.passes < self._part(min(self._slots, ticket.limiter.capacity(ticket)))
 
     def has_place(self, caller: Caller) -> bool:
         return caller.waiting < self._places
@@ -42,8 +45,8 @@ class Shares:
 
     def unpark(self, caller: Caller, now: float, patience: float) -> Iterator[Ticket]:
         """Gives the caller's spare passes to its parked calls, and yields those."""
-        while caller.queue.size and self.has_pass(caller):
-            caller.queue.remove(ticket := caller.queue.next(now, patience))
+        while caller.queue.size and self.has_pass(caller, ticket := caller.queue.next(now, patience)):
+            caller.queue.remove(ticket)
             caller.passes += 1
             yield ticket
         if not caller.queue.size:

@@ -11,6 +11,7 @@ from .. import Clock
 from .bulkhead import Bulkhead
 from .limiter import NO_LIMIT, Limiter
 from .queue import Place, Ticket
+from .tenants import Tenants
 from .threads import Threads
 from .waiting import WaitingRoom
 
@@ -31,6 +32,7 @@ class Compartment:
         self.limiter = Limiter(NO_LIMIT)
         self.bulkhead: Bulkhead | None = None
         self.waiting = WaitingRoom()
+        self.tenants = Tenants()
         self.running = 0
         self.openings = 0  # how often a place in the queue, or with no queue a slot, has come free
 
@@ -69,6 +71,8 @@ class Compartment:
         def read(now: float) -> None:
             limits = self.limiter.snapshot(self.running, now)
             state.update(in_use=self.running, **limits, waiting=self.waiting.size)
+            if now < self.tenants.named_until:
+                state["tenants"] = self.tenants.heaviest(now)
 
         self.change(read)
         return state
@@ -79,6 +83,8 @@ class Compartment:
         """Returns HOLDING, WAITING or REFUSED. After WAITING, `ticket.place` may change at any moment."""
         with self._lock:
             ticket.arrived = now = self.clock()
+            if ticket.digest is not None or now < self.tenants.named_until:
+                ticket.tenant = self.tenants.arrived(ticket.digest, ticket.name, now)
             ticket.competes_in = ticket.limiter.arrived(ticket, now)
             woken = self._admit(now) if self.waiting.queues else []  # the limiter may have made room
             place = self._place(ticket, now, woken)
@@ -108,6 +114,8 @@ class Compartment:
             if self.bulkhead is not None:
                 self._hold += (_HOLD_WEIGHT if self._hold else 1) * (now - ticket.since - self._hold)
                 self._set_patience()
+            if ticket.charged is not None:
+                self._charge(ticket, now)
             ticket.limiter.answered(ticket, now)
             if not self.waiting.queues:
                 return
@@ -127,6 +135,10 @@ class Compartment:
                 if ticket.caller is not None:
                     self.waiting.return_pass(ticket.caller, now)
                 woken = self._return_thread(ticket, now)
+            if ticket.tenant is not None and ticket.place is not Place.OUTSIDE:
+                ticket.tenant.inside -= 1
+                ticket.tenant.refused += ticket.place is Place.REFUSED
+                self._charge(ticket, now)
             ticket.place, ticket.wake = Place.OUTSIDE, None
             if self.waiting.queues:
                 woken += self._admit(now)
@@ -151,7 +163,7 @@ class Compartment:
     def _place(self, ticket: Ticket, now: float, woken: list[Ticket]) -> Place:
         waiting, victim = self.waiting, None
         ticket.caller = caller = waiting.shares.caller_of(ticket)
-        has_pass = caller is None or waiting.shares.has_pass(caller)
+        has_pass = caller is None or waiting.shares.has_pass(caller, ticket)
         runs = has_pass and self.running < self.limiter.most and _may_run(ticket)
         if not runs and not waiting.has_place(caller):
             victim = waiting.victim(ticket, now, has_pass=has_pass)
@@ -178,6 +190,11 @@ class Compartment:
         ticket.found_full = waiting.is_full(ticket.priority) or ticket.limiter.is_full(ticket, now)
         return Place.WAITING
 
+    def _charge(self, ticket: Ticket, now: float) -> None:
+        if ticket.tenant is not None and ticket.charged is not None:
+            self.tenants.correct(ticket.tenant, ticket.charged, now - ticket.since, now)
+            ticket.charged = None
+
     def _refuse_surplus(self, ticket: Ticket, now: float) -> list[Ticket]:
         refused: list[Ticket] = []
         while len(refused) < _MOST_SURPLUS and (surplus := ticket.limiter.surplus(ticket, now)) is not None:
@@ -195,6 +212,8 @@ class Compartment:
         admitted = []
         while self.running < self.limiter.most and (ticket := self.waiting.next(now, _may_run)):
             self.openings += 1
+            if (order := ticket.competes_in.order) is not None:
+                order.admitting(ticket)
             self.waiting.remove(ticket)
             self._give_slot(ticket, now)
             admitted.append(ticket)
@@ -206,6 +225,8 @@ class Compartment:
         ticket.since = self._served_at = now
         if ticket.threads is not None:
             ticket.threads.busy += 1
+        if ticket.tenant is not None:
+            ticket.charged = self.tenants.admitted(ticket.tenant)
         ticket.limiter.admitted(ticket, now)
 
     def _return_thread(self, ticket: Ticket, now: float) -> list[Ticket]:

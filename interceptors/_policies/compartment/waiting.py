@@ -25,11 +25,15 @@ class WaitingRoom:
             self._unpark(caller, now)
 
     def next(self, now: float, may_run: Callable[[Ticket], bool]) -> Ticket | None:
-        """By priority, then by how little its queue crowds out the others, and then by age."""
+        """By tier, tenant, priority and request, then by how little its queue crowds others, then age."""
         best = None
         for queue in self.queues:
             if may_run(ticket := queue.next(now, self.patience)):
-                order = ticket.priority, ticket.limiter.crowding(ticket, now), ticket.arrived
+                used, crowding = (
+                    ticket.tenant.used if ticket.tenant else 0,
+                    ticket.limiter.crowding(ticket, now),
+                )
+                order = ticket.tier, used, ticket.priority, ticket.began is None, crowding, ticket.arrived
                 if best is None or order < best[0]:
                     best = order, ticket
         return None if best is None else best[1]
@@ -43,20 +47,22 @@ class WaitingRoom:
 
     def victim(self, ticket: Ticket, now: float, *, has_pass: bool) -> Ticket | None:
         """Those who ask for more than their share make room first, and take it only from a lower priority."""
-        priority, patience, shares = ticket.priority, self.patience, self.shares
+        patience, shares = self.patience, self.shares
         if (caller := ticket.caller) is not None:
-            own = caller.queue.victim(priority, now, patience)
+            own = caller.queue.victim(ticket, now, patience)
             if own is not None or not shares.has_place(caller):
                 return own
         if shares.parked:
             greedy = next(iter(shares.parked))
-            if victim := greedy.queue.victim(priority, now, -math.inf if has_pass else math.inf):
+            if victim := greedy.queue.victim(ticket, now, -math.inf if has_pass else math.inf):
                 return victim
-        victims = (queue.victim(priority, now, patience if has_pass else math.inf) for queue in self.queues)
-        return max(filter(None, victims), key=lambda each: (each.priority, -each.arrived), default=None)
+        victims = (queue.victim(ticket, now, patience if has_pass else math.inf) for queue in self.queues)
+        return max(filter(None, victims), key=lambda each: (each.unwanted(), -each.arrived), default=None)
 
     def add(self, ticket: Ticket, now: float, *, has_pass: bool) -> None:
         self.size += 1
+        if ticket.tenant is not None:
+            ticket.tenant.waiting += 1
         if (caller := ticket.caller) is not None:
             caller.waiting += 1
         if caller is None or has_pass:
@@ -70,6 +76,8 @@ class WaitingRoom:
         assert queue is not None
         queue.remove(ticket)
         self.size -= 1
+        if ticket.tenant is not None:
+            ticket.tenant.waiting -= 1
         if caller is not None:
             caller.waiting -= 1
             if queue is caller.queue:

@@ -6,8 +6,10 @@ from .ceilings import CeilingsStage
 from .rate_limit import RateLimitStage
 from .shared_rate_limit import SharedRateLimitStage
 from .shed import ShedStage
+from .tenant import TenantStage
 
 STAGES: tuple[type[Stage], ...] = (
+    TenantStage,
     RateLimitStage,
     SharedRateLimitStage,
     CeilingsStage,

@@ -40,6 +40,7 @@ class BulkheadStage(Stage):
         if ticket is None:
             key = hash(_wire.value_of(call.metadata, self._per)) if self._per else None
             ticket = call.permits[self] = self._ticket(call, key, now)
+            self._order(call, ticket)
             if (place := compartment.enter(ticket)) is Place.HOLDING:
                 return None
             if ticket.found_full:
@@ -54,6 +55,20 @@ class BulkheadStage(Stage):
                 where = f"{(now - call.arrived) * 1000:.0f} ms in the queue of {self._plan.compartment_name}"
                 return Refused(_wire.CANNOT_FINISH, f"after {where}, too little time is left")
         return self._refusal(ticket) if ticket.place is Place.REFUSED else None
+
+    def _order(self, call: Admission, ticket: Ticket) -> None:
+        """Tells the queue what it goes by, besides the priority."""
+        if self._plan.priority is not None:
+            ticket.tier = self._plan.priority
+        if call.tenant is not None:
+            ticket.digest, ticket.name = (
+                call.tenant.digest,
+                call.tenant.name if call.plan.show_tenant_names else None,
+            )
+        if call.begun:
+            ticket.began = self._compartment.clock() - call.age
+        elif call.draw is not None:
+            ticket.draw = call.draw
 
     def starting(self, call: Admission, permit: Any, now: float) -> Refused | None:
         crowded = permit.waited and self._compartment.waiting.size and self._plan.enforce

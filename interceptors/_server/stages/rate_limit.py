@@ -12,8 +12,8 @@ from ..._refusals import Refused
 from ..admission import Admission, Stage
 
 
-def key_of(call: Admission, per: str | None) -> object:
-    """Names the call's bucket."""
+def key_of(call: Admission, per: str | None) -> str | bytes | None:
+    """The value of a metadata key, or the peer's address."""
     if per != "peer":
         return per and _wire.value_of(call.metadata, per)
     address = "" if call.peer is None else str(call.peer())  # such as ipv4:10.0.0.1:5000
