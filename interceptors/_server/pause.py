@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from .. import _threads
+from .._policies import Clock
 from .intake import Intake
 
 _LAG = 0.002  # a sleep that ends this late shows that something else held the interpreter
@@ -24,16 +25,19 @@ class Pause:
     TICK = 0.0003  # about what one call takes to come in; the server idles this long after each pause
     _done = False
 
-    def __init__(self, intake: Intake, interpreter_seconds: float, resume: Callable[[], None]) -> None:
+    def __init__(
+        self, intake: Intake, interpreter_seconds: float, resume: Callable[[], None], clock: Clock = monotonic
+    ) -> None:
+        self._clock = clock
         self._resume = resume
         self._intake = intake
         self._seen = intake.arrived
-        self._ticked = monotonic()
+        self._ticked = clock()
         self._until = self._ticked + min(_MOST_HANDLERS * interpreter_seconds, _LONGEST)
 
     def caught_up(self) -> bool:
         """To be asked after each sleep of TICK, until it says yes and opens the compartment."""
-        now, arrived = monotonic(), self._intake.arrived
+        now, arrived = self._clock(), self._intake.arrived
         calm = arrived == self._seen and now - self._ticked < self.TICK + _LAG
         self._seen, self._ticked = arrived, now
         self._done = calm or now >= self._until

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from .. import _threads
 from .._log import due, harmless, sparingly
-from .._policies.shed.limiter import THREADS_BUSY, Change
+from .._policies.shed.rule import THREADS_BUSY, Change
 from .metrics import Attributes, method_label
 from .providers import Telemetry
 

@@ -98,10 +98,7 @@ def test_a_guard_serves_on_after_its_loop_closed_during_a_pause(handler, monkeyp
             await server.stop(0)
 
     with monkeypatch.context() as patch:
-        patch.setattr(
-            ShedLimiter, "interpreter_full", property(lambda _: True, lambda *_: None), raising=False
-        )
+        patch.setattr(ShedLimiter, "calls_for_pause", lambda *_: True)
         patch.setattr("interceptors._server.pause.Pause.TICK", 3 * WAIT)  # the pause outlasts the loop
         assert asyncio.run(serve_one_call()) == b"ok"
-    guard._plans["rig.Service/UU"].compartment.limiter.interpreter_full = False
     assert asyncio.run(serve_one_call()) == b"ok"

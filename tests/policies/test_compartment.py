@@ -235,16 +235,17 @@ def test_one_callers_full_share_says_nothing_of_other_callers():
 def test_a_paused_compartment_admits_nothing():
     bench = Bench(Bulkhead(2), Shed())
 
-    def pauses(count):
-        bench.compartment.change(lambda now: setattr(bench.compartment.limiter, "pauses", count))
+    def pauses(step):
+        bench.compartment.change(lambda now: bench.compartment.limiter.pause(step))
 
     bench.enter("a")
-    pauses(2)
+    pauses(1)
+    pauses(1)
     bench.enter("bcd")
     bench.leave("a")
-    pauses(1)
+    pauses(-1)
     assert bench.places() == ("", "bcd", "")
-    pauses(0)
+    pauses(-1)
     assert bench.woken == ["b", "c"]
 
 

@@ -1,7 +1,8 @@
-"""A server on a virtual clock: with the real `Shed`, or as plain grpcio. Calls themselves cost no CPU."""
+"""A server on a virtual clock: with the real `Shed`, or as plain grpcio."""
 
 import math
-from collections import deque
+import sys
+from collections import defaultdict, deque
 from functools import partial
 
 from benchmarks.workloads import Batcher, Pool
@@ -10,14 +11,17 @@ from interceptors._policies.compartment.slots import Compartment
 from interceptors._policies.compartment.threads import Threads
 from interceptors._policies.shed.limiter import QUIET_AFTER, ShedLimiter
 from interceptors._policies.shed.ticket import ShedTicket
+from interceptors._server.pause import Pause
 from interceptors._wire import PRIORITIES
 from tests.simulator.clock import VirtualClock
+from tests.simulator.server_workloads import Interpreter
 
 
 class Call:
     def __init__(self, job):
         self.job, self.ticket = job, None
         self.deadline = job.at + (math.inf if job.timeout is None else job.timeout)
+        self.stalls, self.computed = getattr(job, "stalls", 0), 0.0
         self.started = self.ended = None
         self.outcome = None  # "answered", "late" or "refused"
 
@@ -74,55 +78,119 @@ class _Batcher(_Sleep):
                 self.server.clock.later(batch[0].job.seconds, partial(self.server.done, call))
 
 
+class _Interpreter(_Sleep):
+    """Handlers and the intake of calls take turns. A thread's turn is short, but not a coroutine's."""
+
+    def __init__(self, server, spec):
+        super().__init__(server, spec)
+        self.turn = sys.getswitchinterval() if server.kind == "sync" else math.inf
+        self.ready, self.backlog = deque(), deque()
+
+    def work(self, call):
+        call.computed = computed = call.job.seconds * self.spec.share
+        self.run(computed, partial(self.server.later, call.job.seconds - computed, self.server.done, call))
+
+    def take_in(self, call):
+        self.backlog.append(call)
+        if len(self.backlog) == 1:
+            self.run(self.spec.intake, self._taken_in)
+
+    def _taken_in(self):
+        self.server.arrive(self.backlog.popleft())
+        if self.backlog:
+            self.run(self.spec.intake, self._taken_in)
+
+    def run(self, seconds, then):
+        self.ready.append((seconds, then))
+        if len(self.ready) == 1:
+            self.server.later(min(seconds, self.turn), self._switch)
+
+    def _switch(self):
+        seconds, then = self.ready.popleft()
+        if self.ready:
+            self.server.later(min(self.ready[0][0], self.turn), self._switch)
+        if seconds > self.turn:
+            self.run(seconds - self.turn, then)
+        else:
+            then()
+
+
+class _Service:
+    def __init__(self, server, shed):
+        self.limiter = ShedLimiter(shed, None, lambda change: server.changes.append((server.clock(), change)))
+        self.compartment = Compartment(server.clock)
+        self.compartment.configure(self.limiter, None)
+        self.reviewing = False
+
+    def pause(self, step):
+        self.compartment.change(lambda _: self.limiter.pause(step))
+
+
 class Server:
+    """Methods are named "Method" or "Service/Method". On sync, all services share one executor."""
+
     def __init__(self, workload, kind, shed=None, burns=0.0):
         """Each call is reported to have held the interpreter for `burns` of its seconds."""
-        self.burns = burns
+        self.burns, self.shed = burns, shed
         self.clock, self.kind = VirtualClock(), kind
         self.cancels = workload.cancels and kind == "aio"
-        kinds = {Pool: _Pool, Batcher: _Batcher}
+        self.stops = getattr(workload, "stops", ())
+        kinds = {Pool: _Pool, Batcher: _Batcher, Interpreter: _Interpreter}
         self.resources = {name: kinds[type(spec)](self, spec) for name, spec in workload.resources.items()}
         self.resources[None] = _Sleep(self)
-        self.threads = workload.threads if kind == "sync" and shed is None else math.inf
-        self.running = self.most_running = 0
-        self.queue, self.changes, self.compartment, self.reviewing = deque(), [], None, False
-        if shed is not None:
-            self.limiter = ShedLimiter(shed, None, lambda change: self.changes.append((self.clock(), change)))
-            self.compartment = Compartment(self.clock)
-            self.compartment.configure(self.limiter, None)
-            self.pool = Threads(workload.threads) if kind == "sync" else None
+        self.interpreter = next(
+            (each for each in self.resources.values() if type(each) is _Interpreter), None
+        )
+        self.threads = workload.threads if kind == "sync" else math.inf
+        self.pool = Threads(workload.threads) if kind == "sync" else None
+        self.running = self.most_running = self.arrived = 0
+        self.queue, self.changes = deque(), []
+        self.services = defaultdict(partial(_Service, self, shed))
         self.calls = [Call(job) for job in workload.jobs]
         for call in self.calls:
-            self.clock.later(call.job.at, partial(self.arrive, call))
+            self.later(call.job.at, self.interpreter.take_in if self.interpreter else self.arrive, call)
+
+    @property
+    def compartment(self):
+        return self.services[""].compartment
 
     def run(self):
         self.clock.run()
         return self
 
+    def later(self, delay, job, *arguments):
+        """For what the server's process does, which is nothing while it is stopped."""
+        now = self.clock.now
+        for start, end in self.stops:
+            if start <= now + delay < end:
+                return self.clock.later(delay, partial(self.later, end - now - delay + 1e-9, job, *arguments))
+        self.clock.later(delay, partial(job, *arguments))
+
     def arrive(self, call):
-        compartment, job = self.compartment, call.job
-        if compartment is None:
+        self.arrived += 1
+        job, now = call.job, self.clock()
+        if self.shed is None or call.deadline <= now:
             self.queue.append(call)
             return self._serve()
+        call.service = service = self.services[job.method.rpartition("/")[0]]
         rank = PRIORITIES.index(job.priority)
-        call.ticket = ticket = ShedTicket(self.limiter, rank, None, partial(self._wake, call))
-        ticket.method, ticket.timeout, ticket.streams = job.method, call.deadline - job.at, job.stream
-        ticket.threads = self.pool
-        if compartment.enter(ticket) is not Place.WAITING:
+        call.ticket = ticket = ShedTicket(
+            service.limiter, rank, None, partial(self.later, 0, self._woken, call)
+        )
+        ticket.method, ticket.timeout, ticket.streams = job.method, call.deadline - now, job.stream
+        ticket.threads, ticket.unread = self.pool, call.stalls > 0
+        if service.compartment.enter(ticket) is not Place.WAITING:
             return self._woken(call)
-        if (wait := ticket.lane.useful_wait(ticket)) < math.inf:
-            self.clock.later(wait, lambda: compartment.give_up(ticket) and self._woken(call))
-        if not self.reviewing:
-            self._review()
+        if (wait := service.limiter.useful_wait(ticket)) < math.inf:
+            self.later(wait, lambda: service.compartment.give_up(ticket) and self._woken(call))
+        if not service.reviewing:
+            self._review(service)
 
-    def _review(self):
-        self.compartment.change(self.limiter.review)
-        self.reviewing = self.compartment.waiting.size > 0
-        if self.reviewing:
-            self.clock.later(QUIET_AFTER / 4, self._review)
-
-    def _wake(self, call):
-        self.clock.later(0, partial(self._woken, call))
+    def _review(self, service):
+        service.compartment.change(service.limiter.review)
+        service.reviewing = service.compartment.waiting.size > 0
+        if service.reviewing:
+            self.later(QUIET_AFTER / 4, self._review, service)
 
     def _woken(self, call):
         if call.ticket.place is Place.HOLDING:
@@ -131,7 +199,7 @@ class Server:
             call.outcome, call.ended = "refused", self.clock()
 
     def _serve(self):
-        while self.queue and self.running < self.threads:
+        while self.queue and (self.shed or self.running < self.threads):
             if (call := self.queue.popleft()).deadline > self.clock():
                 self._start(call)
             else:
@@ -141,22 +209,40 @@ class Server:
         self.running += 1
         self.most_running = max(self.most_running, self.running)
         call.started = self.clock()
+        if call.stalls:
+            self.later(min(call.stalls, max(0, call.deadline - call.started)), self._hang_up, call)
+            return
         self.resources[call.job.resource].work(call)
-        if self.kind == "aio" and call.deadline < math.inf:  # grpcio cancels the handler's task
-            self.clock.later(call.deadline - call.started, partial(self.done, call, cut=True))
+        if self.kind == "aio" and call.deadline < math.inf and not call.computed:  # grpcio cancels its task
+            self.later(max(0, call.deadline - call.started), self.done, call, True)
+
+    def _hang_up(self, call):
+        call.outcome, call.ended = "late", self.clock()
+        self.running -= 1
+        return call.service.compartment.leave(call.ticket) if self.shed else self._serve()
 
     def done(self, call, cut=False):
         if call.outcome is not None:
             return
-        call.ended = self.clock()
-        late = cut or call.ended > call.deadline
-        call.outcome = "late" if late else "answered"
+        now = self.clock()
+        for start, end in self.stops:
+            if start <= now < end:
+                return self.later(0, self.done, call, cut)
+        late = cut or now > call.deadline
+        call.outcome, call.ended = "late" if late else "answered", now
         self.running -= 1
-        if self.compartment is None:
+        if self.shed is None:
             return self._serve()
-        call.ticket.late, call.ticket.cut, call.ticket.interpreter_seconds = late, cut, self.burns
-        self.compartment.answered(call.ticket)
-        self.compartment.leave(call.ticket)
+        ticket, service = call.ticket, call.service
+        ticket.late, ticket.cut, ticket.interpreter_seconds = late, cut, call.computed or self.burns
+        service.compartment.answered(ticket)
+        if self.interpreter and service.limiter.calls_for_pause(ticket):
+            service.pause(1)
+            self._sit_out(Pause(self, ticket.interpreter_seconds, partial(service.pause, -1), self.clock))
+        service.compartment.leave(ticket)
+
+    def _sit_out(self, pause):
+        self.later(pause.TICK, self.interpreter.run, 0, lambda: pause.caught_up() or self._sit_out(pause))
 
     # What came of it
 

@@ -1,11 +1,25 @@
 """Seeded random workloads. They know nothing of the rule that they test."""
 
+import dataclasses
 import math
 import random
+from collections import namedtuple
 
 from benchmarks.workloads import Batcher, Job, Pool, Workload, flow, mix, of
 
 _MOST_CALLS = 700  # of one method, to keep a run short
+
+# A job that names its caller. One that `stalls` sends no request, and hangs up after that many seconds.
+Sent = namedtuple(
+    "Sent", [*Job._fields, "caller", "stalls"], defaults=[*Job._field_defaults.values(), "ordinary", 0]
+)
+# A resource: the server's own. Handlers compute for a share of their time, and taking in a call costs too.
+Interpreter = namedtuple("Interpreter", ["share", "intake"], defaults=[1.0, 0.0003])
+
+
+@dataclasses.dataclass(frozen=True)
+class Stopping(Workload):
+    stops: tuple = ()  # (start, end) of each span for which the server's process stands still
 
 
 def _between(draw, low, high):
@@ -74,3 +88,75 @@ def overload(seed, factor, timeout):
     during = flow(seed, start, end, factor * capacity, job, _times(draw, mean, False))
     threads = round(_between(draw, 4, 256))
     return Workload(of(before, during), {"pool": Pool(size)}, threads, draw.random() < 0.5), size, start, end
+
+
+def services(seed):
+    """An ordinary workload whose methods are each in a service of their own, on one executor."""
+    workload = ordinary(f"services {seed}")
+    jobs = [job._replace(method=f"{job.method}/Call") for job in workload.jobs]
+    return dataclasses.replace(workload, jobs=jobs)
+
+
+def stopping(seed):
+    """An ordinary workload on a process that stops once or twice, for 0.1 to 5 s."""
+    draw, workload = random.Random(f"stopping {seed}"), ordinary(f"stopping {seed}")
+    seconds = workload.jobs[-1].at if workload.jobs else 0
+    starts = [seconds * draw.uniform(0.1, 0.7) for _ in range(draw.choice([1, 2]))]
+    stops = [(at, at + _between(draw, 0.1, 5)) for at in starts]
+    resumed = max(end for _, end in stops)  # many calls are lost until then, so later ones are judged apart
+    jobs = [Sent(*job, caller="later" if job.at > resumed else "earlier") for job in workload.jobs]
+    return Stopping(**vars(workload) | {"jobs": jobs}, stops=stops)
+
+
+def computing(seed, load=None):
+    """Handlers that compute for all or part of their time. `load` is their share of the interpreter."""
+    draw = random.Random(f"computing {seed}")
+    computes, share = _between(draw, 0.004, 0.05), draw.choice([1, 1, 0.5, 0.1, 0.03])
+    job = Job(0, "Work", computes / share, computes / share * _between(draw, 6, 60), "interpreter")
+    rate = (load or draw.uniform(0.2, 0.9)) / computes
+    seconds = (300 * computes + 4 * job.timeout) if load else 400 / rate
+    jobs = flow(seed, 0, seconds, rate, job, _times(draw, job.seconds, False))
+    return Workload(of(jobs), {"interpreter": Interpreter(share)}, round(_between(draw, 4, 64) / share))
+
+
+NEIGHBOURS = ("hasty", "impatient", "failing", "dear", "patient", "stalling")
+
+
+def mixed(seed):
+    """An ordinary caller of a method, and a neighbour who calls it too, from the start or from later on."""
+    draw = random.Random(f"mixed {seed}")
+    mean, size = _between(draw, 0.01, 1), round(_between(draw, 2, 30))
+    resource, timeout = draw.choice([None, "pool"]), mean * _between(draw, 4, 60)
+    rate = draw.uniform(0.1, 0.7) * size / mean
+    seconds = min(400 / rate, 100 * mean) + timeout / 2
+    job = Sent(0, "Work", mean, draw.choice([timeout, timeout, timeout, None]), resource)
+    other = job._replace(caller=(neighbour := NEIGHBOURS[seed % len(NEIGHBOURS)]))
+    other = {
+        "hasty": other._replace(timeout=mean * _between(draw, 0.05, 0.9)),  # too short ever to be met
+        "impatient": other._replace(timeout=max(1.2 * mean, timeout / _between(draw, 3, 20))),
+        "failing": other._replace(seconds=mean / 100, resource=None, code="INVALID_ARGUMENT"),
+        "dear": other._replace(seconds=mean * _between(draw, 5, 100), resource=None, timeout=timeout),
+        "patient": other._replace(timeout=draw.choice([None, 10 * timeout])),
+        "stalling": other._replace(stalls=seconds),
+    }[neighbour]
+    start = draw.choice([0, seconds * draw.uniform(0.1, 0.5)])
+    own = of(flow(seed, 0, seconds, rate, job, _times(draw, mean, False)))
+    its_rate = min(rate * _between(draw, 0.2, 8), 2 * _MOST_CALLS / seconds)
+    its = flow(f"other {seed}", start, seconds, its_rate, other, _times(draw, other.seconds, False))
+    step = draw.choice([0, 0, seconds / 3])  # until then, the handler was far quicker for both
+    jobs = [job._replace(seconds=job.seconds / 20) if job.at < step else job for job in of(own, its)]
+    return Workload(jobs, {"pool": Pool(size)}, round(_between(draw, 8, 512)), draw.random() < 0.7)
+
+
+def uneven_overload(seed, factor, timeout, unevenness):
+    """As `overload`, but a tenth of the calls has no deadline, deadlines vary, or a cache answers a third."""
+    workload, *rest = overload(seed, factor, timeout)
+    draw = random.Random(f"uneven {seed}")
+    change = {
+        "some without": lambda job: job._replace(timeout=None) if draw.random() < 0.1 else job,
+        "spread": lambda job: job._replace(timeout=timeout * _between(draw, 0.1, 1)),
+        "cached": lambda job: (
+            job._replace(seconds=job.seconds / 100, resource=None) if draw.random() < 0.3 else job
+        ),
+    }[unevenness]
+    return dataclasses.replace(workload, jobs=[change(job) for job in workload.jobs]), *rest

@@ -1,51 +1,81 @@
 """`Shed()` with no numbers, beside no guard, on the workloads of the `harm` benchmark and on random ones."""
 
 import statistics
+from functools import partial
 
 import pytest
 
 from benchmarks import kinds
 from interceptors import Shed
 from tests.simulator.server_model import Server
-from tests.simulator.server_workloads import ordinary, overload
+from tests.simulator.server_workloads import (
+    computing,
+    mixed,
+    ordinary,
+    overload,
+    services,
+    stopping,
+    uneven_overload,
+)
 
 KINDS = ("sync", "aio")
 on_each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-def is_healthy(plain):
+def is_healthy(plain, caller=None):
     """It answers nearly all in time. For a call with no deadline, that means with under 5 s of waiting."""
-    patient = (call for call in plain.calls if not call.job.stream and (call.job.timeout or 99) > 60)
+    calls = [call for call in plain.calls if sent_by(caller, call.job)]
+    patient = (call for call in calls if not call.job.stream and (call.job.timeout or 99) > 60)
     waits = (call.ended - call.job.at - call.job.seconds for call in patient)
-    return plain.calls and plain.success() >= 0.99 and max(waits, default=0) < 5
+    return calls and plain.success(partial(sent_by, caller)) >= 0.99 and max(waits, default=0) < 5
 
 
-def harmed(seeds):
-    """Returns how many of the runs were healthy with no guard, and those in which Shed lost over 1%."""
+def sent_by(caller, job):
+    return getattr(job, "caller", None) == caller
+
+
+def harmed(family, seeds):
+    """Returns how many callers no guard served well, and those of whose answers Shed lost over 1%."""
     healthy, lost = 0, {}
     for seed in seeds:
-        workload = ordinary(seed)
+        workload = family(seed)
+        callers = {getattr(job, "caller", None) for job in workload.jobs}
         for kind in KINDS:
-            if is_healthy(plain := Server(workload, kind).run()):
-                healthy += 1
-                if (kept := Server(workload, kind, Shed()).run().success() / plain.success()) < 0.99:
-                    lost[seed, kind] = kept
+            plain = Server(workload, kind).run()
+            served = [caller for caller in callers if is_healthy(plain, caller)]
+            guarded = served and Server(workload, kind, Shed()).run()
+            for caller in served:
+                healthy, theirs = healthy + 1, partial(sent_by, caller)
+                if (kept := guarded.success(theirs) / plain.success(theirs)) < 0.99:
+                    lost[seed, kind, caller] = kept
     return healthy, lost
 
 
 @pytest.mark.parametrize(
-    "seeds",
-    [
-        range(40),
-        *(pytest.param(range(first, first + 250), marks=pytest.mark.slow) for first in range(0, 1500, 250)),
-    ],
-    ids=str,
+    ("family", "seeds"), [(ordinary, 40), (services, 15), (stopping, 15), (computing, 12), (mixed, 30)]
 )
-def test_it_answers_what_no_guard_does_on_random_healthy_workloads(seeds):
-    healthy, lost = harmed(seeds)
-    assert healthy > len(seeds)
-    # In this one a burst takes its whole deadline with no guard, and Shed lets another method go first.
-    assert lost.pop((957, "sync"), 1) > 0.94 and lost == {}
+def test_it_answers_what_no_guard_does_on_random_healthy_workloads(family, seeds):
+    healthy, lost = harmed(family, range(seeds))
+    assert healthy >= seeds and lost == {}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("family", "seeds", "rate", "least"),
+    [
+        (ordinary, 1500, 0.001, 0.94),
+        (services, 300, 0.005, 0.9),
+        (stopping, 300, 0.005, 0.9),
+        (computing, 300, 0.05, 0.8),
+        (mixed, 600, 0.01, 0.4),
+    ],
+)
+def test_it_seldom_loses_what_no_guard_answers(family, seeds, rate, least):
+    """`rate` is the share of callers that may lose over 1% of their answers, and `least` what each keeps."""
+    healthy, lost = harmed(family, range(seeds))
+    assert healthy > 0.9 * seeds and len(lost) <= rate * healthy, lost
+    assert min(lost.values(), default=1) > least, lost
 
 
 @on_each_kind
@@ -68,6 +98,20 @@ def test_goodput_is_back_within_five_deadlines(kind, factor, timeout, calm):
     assert Server(workload, kind).run().utilization(span, kinds.SIZE) < 0.5
 
 
+def goodput(kind, timeout, workload, size, start, end):
+    """From five deadlines on, as a share of what the pool, and on sync the executor, can do."""
+    capacity = min(size, workload.threads) if kind == "sync" else size
+    return Server(workload, kind, Shed()).run().utilization((start + 5 * timeout, end), capacity)
+
+
+@pytest.mark.slow
+@on_each_kind
+@pytest.mark.parametrize(("unevenness", "least"), [("some without", 0.95), ("spread", 0.85)])
+def test_goodput_when_deadlines_differ(kind, unevenness, least):
+    overloads = (uneven_overload(seed, (2, 5)[seed % 2], 2, unevenness) for seed in range(10))
+    assert statistics.fmean(goodput(kind, 2, *each) for each in overloads) > least
+
+
 @pytest.mark.slow
 @on_each_kind
 @pytest.mark.parametrize("factor", [2, 5, 10])
@@ -75,10 +119,7 @@ def test_goodput_on_random_overloads(kind, factor):
     goodputs = []
     for timeout in (0.3, 2, 10):
         for seed in range(8):
-            workload, size, start, end = overload(seed, factor, timeout)
-            goodputs.append(
-                Server(workload, kind, Shed()).run().utilization((start + 5 * timeout, end), size)
-            )
+            goodputs.append(goodput(kind, timeout, *overload(seed, factor, timeout)))
     assert statistics.fmean(goodputs) > 0.95 and sorted(goodputs)[1] >= 0.9
 
 

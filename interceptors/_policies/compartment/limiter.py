@@ -33,9 +33,9 @@ class Limiter:
         """Asked only while fewer than `most` calls run."""
         return True
 
-    def crowding(self, ticket: Any, now: float) -> int:
+    def crowding(self, ticket: Any, now: float) -> tuple[int, ...]:
         """Among the heads of several queues, the one with the least goes first."""
-        return 0
+        return ()
 
     def surplus(self, ticket: Any, now: float) -> Ticket | None:
         """A call in this one's queue that should be refused now."""

@@ -1,1 +1,6 @@
-"""`Shed`: a limiter that finds each method's capacity. `limiter` has the rule."""
+"""`Shed`: a limiter that finds each method's capacity.
+
+A method gets a limit only on `evidence` of overload (`rule`), or when handlers fill the interpreter (`cpu`).
+The limit moves by experiment (`limit`), and only makes calls wait (`queues`). `limiter` counts the calls, and
+is all that a compartment sees. Each special case has a simulated workload that fails without it.
+"""

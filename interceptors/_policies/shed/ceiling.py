@@ -5,6 +5,8 @@ from __future__ import annotations
 from ..._wire import PRIORITIES
 from .. import Random
 
+_RISE, _FALL = 0.25, 0.125  # of a priority for each reading: one more a second, and back at half that pace
+
 
 class Ceiling:
     """Turns readings of a resource into a share of calls to refuse: low first, and critical never."""
@@ -17,7 +19,7 @@ class Ceiling:
 
     def observe(self, reading: float) -> None:
         self.reading = reading
-        step = 0.25 if reading > self.ceiling else -0.125
+        step = _RISE if reading > self.ceiling else -_FALL
         self._pressure = min(max(self._pressure + step, 0.0), len(PRIORITIES) - 1)
 
     def refuses(self, priority: int) -> bool:

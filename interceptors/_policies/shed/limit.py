@@ -14,13 +14,32 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-HEADROOM = 2.0
+HEADROOM = 2.0  # times the knee, and so times the baseline latency
+TINY = 1e-6  # seconds; it keeps a division from failing
 _LARGE = 1.4  # the least change of concurrency that is an experiment
-_SAFE = 0.7  # of the deadline
-_FEWEST, _MOST = 4, 64  # calls in a round
+_FEWEST, _MOST = 4, 64  # calls in a round: enough for a mean, and few enough that the limit still moves
+_HIDDEN_SPREAD = 4  # times the variance that a short round shows: in a queue, latencies are sums of many
 _PRECISION = 0.08  # the standard error of its mean latency at which a round ends
-_FIRST_PROBE, _RAREST_PROBE = 2, 16  # rounds at rest
-_SHORTEST_REST = 0.1  # seconds in each of those rounds
+_SHORTEST_REST = 0.1  # seconds in a round at rest, so that very quick calls do not probe all the time
+_HOPELESS, _HOPELESS_SLOTS = 0.1, 2  # with so few calls in time, it halves down to enough to see a recovery
+_NOISE = 1.25  # times a round's latency, which the baseline may exceed by chance
+_LEAST_TARGET = 1.1  # times the baseline, however near the deadline, or the limit would only ever fall
+
+# How far latency followed a change of concurrency: 0 if it stayed, and 1 if it changed in proportion.
+_FLAT = 0.3  # both sides were under the knee
+_KEEP_RISING = 0.4  # the rise paid so well that another follows at once
+_CUT_COST = 0.6  # the cut lost throughput
+_RISE_PAID = 0.75  # the rise gained some
+_QUEUED = 0.85  # both sides were over the knee
+_PART_QUEUED = 1.5  # less `followed`, it is the share of the lower latency that was not queueing
+# Shares of the lower latency to which the baseline falls, once that latency is known to hold a queue.
+_LOWER_PROVEN, _LOWER_GUESSED, _LOWER_AFTER_CUT = 0.85, 0.6, 0.8
+_AS_HIGH = 0.95  # of that latency; a baseline under it has already allowed for the queue
+
+_FIRST_PROBE, _RAREST_PROBE = 2, 16  # rounds at rest; the gap doubles, since each probe costs something
+_LEAST_PROBE = 1.5  # times the concurrency, which is safely `_LARGE`
+_SAFE = 0.7  # of the deadline, which a probe's latency should not pass
+_ROUNDING = 0.25  # a mean concurrency just over a whole number does not round a probe up
 
 
 class Reading(NamedTuple):
@@ -65,7 +84,7 @@ class Limit:
     def record(self, now: float, latency: float, running: int, *, late: bool, pressed: bool) -> bool:
         """Takes a call that has ended; `pressed` if others are waiting. True if `adjust` is due."""
         if self._settling > 0:
-            self._settling -= now - latency >= self.changed_at - 1e-9
+            self._settling -= now - latency >= self.changed_at - TINY
             return False
         if self._hopeless and not late:  # the backend is back, so the round begins anew
             self._hopeless = False
@@ -81,9 +100,9 @@ class Limit:
             return False
         if self._rested and now - self.changed_at < _SHORTEST_REST:
             return False
-        spread = self._squares * calls / max(self._seconds**2, 1e-18) - 1  # variance over squared mean
-        # In a queue each latency is the sum of several calls' work, which hides how much those vary.
-        return calls >= _MOST or spread * (1 if calls >= _MOST / 2 else 4) / (calls - 3) < _PRECISION**2
+        spread = self._squares * calls / max(self._seconds, TINY) ** 2 - 1  # variance over squared mean
+        spread *= 1 if calls >= _MOST / 2 else _HIDDEN_SPREAD
+        return calls >= _MOST or spread / (calls - _FEWEST + 1) < _PRECISION**2
 
     def restore(self, now: float, call: Reading) -> bool:
         """When a backend that hung is as quick as before, it gets its earlier concurrency back at once.
@@ -109,10 +128,10 @@ class Limit:
         aims at no less latency than they do, and the dearest yields first.
         """
         calls, slots, self.start = self._calls, round(self.value), None
-        reading = Reading(self._concurrency / calls, max(self._seconds / calls, 1e-6), 1 - self._late / calls)
-        self._hopeless = reading.in_time < 0.1
+        reading = Reading(self._concurrency / calls, max(self._seconds / calls, TINY), 1 - self._late / calls)
+        self._hopeless = reading.in_time < _HOPELESS
         if self._hopeless:  # such latencies may be only the deadline, so they say nothing of the baseline
-            self.value, self._before = max(min(self.value, 2), self.value / 2), None
+            self.value, self._before = max(min(self.value, _HOPELESS_SLOTS), self.value / 2), None
             self._restored = False
         else:
             self._move(reading, deadline, slowest, least)
@@ -122,9 +141,9 @@ class Limit:
     def _move(self, reading: Reading, deadline: float, slowest: float, least: int) -> None:
         binds, concurrency = self._pressed > self._calls / 2, reading.concurrency
         grows = self._judge_change(reading) if binds else False
-        self.baseline = min(self.baseline, 1.25 * reading.latency)
+        self.baseline = min(self.baseline, _NOISE * reading.latency)
         target = min(HEADROOM * max(self.baseline, slowest), (self.baseline + deadline) / 2)
-        wanted = concurrency * min(HEADROOM, max(target, 1.1 * self.baseline) / reading.cost)
+        wanted = concurrency * min(HEADROOM, max(target, _LEAST_TARGET * self.baseline) / reading.cost)
         if not binds:
             self.value, self._before = max(self.value, wanted), None
         elif grows:
@@ -143,23 +162,25 @@ class Limit:
                 self._before = reading  # the workload has changed
             return False
         self._before = reading
-        # 0 if latency stayed, and 1 if it followed in proportion.
         followed = math.log(high.cost / low.cost) / math.log(high.concurrency / low.concurrency)
-        self._under_knee = followed < 0.3
-        if reading is high and followed < 0.75:
-            self.baseline, self._proven = max(self.baseline, low.latency * min(1.0, 1.5 - followed)), True
+        self._under_knee = followed < _FLAT
+        if reading is high and followed < _RISE_PAID:
+            self.baseline = max(self.baseline, low.latency * min(1.0, _PART_QUEUED - followed))
+            self._proven = True
             self._probe_soon(up=True)
         elif reading is high:
-            self.baseline = min(self.baseline, low.latency * (0.85 if self._proven else 0.6))
-        elif followed < 0.6:  # the cut cost throughput, so it is undone
+            self.baseline = min(
+                self.baseline, low.latency * (_LOWER_PROVEN if self._proven else _LOWER_GUESSED)
+            )
+        elif followed < _CUT_COST:  # the cut cost throughput, so it is undone
             self.baseline = low.latency * min(1.0, high.concurrency / low.concurrency / HEADROOM)
             self._proven = True
             if self._under_knee:
                 self._probe_soon(up=True)
-        elif followed > 0.85 and self.baseline > 0.95 * low.latency:
-            self.baseline = 0.8 * low.latency
+        elif followed > _QUEUED and self.baseline > _AS_HIGH * low.latency:
+            self.baseline = _LOWER_AFTER_CUT * low.latency
             self._probe_soon(up=False)
-        return reading is high and followed < 0.4
+        return reading is high and followed < _KEEP_RISING
 
     def _probe_soon(self, *, up: bool) -> None:
         self._probe_up, self._probe_after = up, _FIRST_PROBE
@@ -171,7 +192,8 @@ class Limit:
             return
         # Should latency follow, a probe upward must not make calls late, unless it is likely to pay.
         room = _SAFE * deadline / reading.latency
-        up = self._probe_up and (room >= 1.5 or self._under_knee or reading.concurrency < 1.5)
-        self.value = math.ceil(reading.concurrency * (min(2.0, max(1.5, room)) if up else 0.5) - 0.25)
+        up = self._probe_up and (room >= _LEAST_PROBE or self._under_knee or round(reading.concurrency) == 1)
+        factor = min(HEADROOM, max(_LEAST_PROBE, room)) if up else 1 / HEADROOM
+        self.value = math.ceil(reading.concurrency * factor - _ROUNDING)
         self._before, self._rested, self._probe_up = reading, 0, not up
         self._probe_after = min(2 * self._probe_after, _RAREST_PROBE)

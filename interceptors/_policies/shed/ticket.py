@@ -20,7 +20,8 @@ class ShedTicket(Ticket):
     cut = False  # its deadline ended it
     interpreter_seconds = 0.0  # for which it held the interpreter or the event loop
 
-    lane: Any = None  # its method's state
+    state: Any = None  # its method's
+    competes_in: Any  # the queue of its deadline class
     number = 0  # among the calls of its method, in the order of admission
     concurrency = 0  # how many of them ran once it was admitted
     counted = False  # against its method's limit

@@ -12,7 +12,7 @@ from ..._config.table import Resolved
 from ..._plans.plans import Plan, States
 from ..._policies.compartment.slots import Compartment
 from ..._policies.compartment.threads import Threads
-from ..._policies.shed.limiter import LONG_BURN, QUIET_AFTER, ShedLimiter
+from ..._policies.shed.limiter import QUIET_AFTER, ShedLimiter
 from ..._policies.shed.ticket import ShedTicket
 from ..._refusals import Refused
 from ..._telemetry import limits
@@ -20,7 +20,7 @@ from ..admission import Admission
 from ..pause import Pause
 from .bulkhead import BulkheadStage
 
-_REVIEW_EVERY = QUIET_AFTER / 4
+_REVIEW_EVERY = QUIET_AFTER / 4  # so that a quiet call is noticed not much later than it is due
 _REQUEST_LAG = 0.005  # a request that takes longer is on a slow link, and no thread is kept for it
 _LONG_SHORTAGE = 1.0  # seconds with no idle thread; a shorter time is a burst
 _BOTTLENECK = (
@@ -68,7 +68,7 @@ class ShedStage(BulkheadStage):
         if call.at is None:
             return math.inf
         waits: list[float] = []
-        self._compartment.change(lambda _: waits.append(ticket.lane.useful_wait(ticket)))
+        self._compartment.change(lambda _: waits.append(self._limiter.useful_wait(ticket)))
         return now + waits[0]
 
     def _plan_review(self, threads: Threads | None) -> None:
@@ -89,12 +89,12 @@ class ShedStage(BulkheadStage):
                 )
 
     def _refusal(self, ticket: ShedTicket) -> Refused:
-        compartment, lane, most = self._compartment, ticket.lane, self._limiter.most
+        compartment, method, most = self._compartment, ticket.state, self._limiter.most
         fixed = compartment.bulkhead is not None and compartment.bulkhead.max_concurrent == most
-        if compartment.running >= most or (fixed and lane.limit is None):
+        if compartment.running >= most or (fixed and method.limit is None):
             return self._plan.full(compartment, _wire.BULKHEAD_FULL if fixed else _wire.SHED)
-        limit = "" if lane.limit is None else f" (limit {lane.slots})"
-        return Refused(_wire.SHED, f"{lane.running} of its calls running{limit}, {lane.queue.size} waiting")
+        limit = "" if method.limit is None else f" (limit {method.slots})"
+        return Refused(_wire.SHED, f"{method.running} of its calls running{limit}, {method.waiting} waiting")
 
     def got_request(self, call: Admission, permit: ShedTicket) -> None:
         permit.unread = False
@@ -110,14 +110,10 @@ class ShedStage(BulkheadStage):
         self._compartment.answered(permit)
 
     def settle(self, call: Admission, permit: ShedTicket) -> None:
-        computed = permit.timed and permit.interpreter_seconds > LONG_BURN
-        if computed and self._limiter.interpreter_full and self._plan.enforce:
+        if self._limiter.calls_for_pause(permit) and self._plan.enforce:
             self._pause(1)
             call.pause = Pause(call.intake, permit.interpreter_seconds, partial(self._pause, -1))
         self._compartment.leave(permit)
 
     def _pause(self, step: int) -> None:
-        def count(now: float) -> None:
-            self._limiter.pauses += step
-
-        self._compartment.change(count)
+        self._compartment.change(lambda _: self._limiter.pause(step))
