@@ -1,4 +1,4 @@
-"""Whether a call costs more CPU time with a hundred times as many methods, or as many calls waiting.
+"""Whether a call costs more CPU time with far more methods, waiting calls or tenants, or through a gateway.
 
 grpcio's own cost may grow too, so it is measured alongside, and the guards are judged by what they add.
 """
@@ -19,17 +19,25 @@ import grpc
 
 from interceptors import Bulkhead, ServerGuard, ServerPolicy
 
-from .. import clients, stats
+from .. import clients, stats, tiers
 from ..echo import DEFAULTS, UNARY
 from ..host import Host, on_loop
 from ..lab import Cell, Key, Lab, Record, Rounds
 from ..servers import KINDS, WORK
 from ..tables import PLAIN, Column, Table, percent
+from ..tiers import Tier
 from . import cost
 
 METHODS, WAITING = "10 to 1,000 methods", "100 to 10,000 waiting calls"
-_SIZES = {METHODS: (10, 1000), WAITING: (100, 10_000)}
-_CASES = [*((side, METHODS) for side in cost.SIDES), *((f"{kind} server", WAITING) for kind in KINDS)]
+TENANTS = "10 to 10,000 tenants"
+_SIZES = {METHODS: (10, 1000), WAITING: (100, 10_000), TENANTS: (10, 10_000)}
+_CASES = [
+    *((side, METHODS) for side in cost.SIDES),
+    *((f"{kind} server", change) for change in (WAITING, TENANTS) for kind in KINDS),
+]
+_GATEWAYS = {f"{kind} gateway": kind for kind in KINDS}
+_TENANT = "x-tenant"
+_ROUNDS = 90
 _NO_GROWTH = 1.1  # leaves room for noise and for the processor's caches
 _GUARDS = "guards"
 _BATCH = 250  # gRPC drops calls if thousands arrive before the server takes them
@@ -37,6 +45,7 @@ _BATCH = 250  # gRPC drops calls if thousands arrive before the server takes the
 FEW, MANY = (Column(f"CPU for a call, {size}", "{:.0f} µs", scale=1e6) for size in ("few", "many"))
 GROWTH, NET = Column("growth", "{:.2f}x"), Column("growth over plain grpcio's", "{:.2f}x")
 NOISE = percent("standard error", 0)
+RATIO = Column("times plain grpcio's", "{:.2f}x")
 
 
 async def measure(lab: Lab) -> list[Record]:
@@ -48,21 +57,47 @@ async def measure(lab: Lab) -> list[Record]:
                 cells[f"{side}, {change}", name, str(size)] = await (
                     cost.contender(lab, side, name, UNARY, size)
                     if change == METHODS
-                    else _queue(stack, lab.hosts[host], side.split()[0], name, size)
+                    else _queue(stack, lab.hosts[host], side.split()[0], name, change, size)
                 )
-            records += await lab.interleave(cells, rounds=90, select=False)
+            records += await lab.interleave(cells, _ROUNDS, select=False)
+            lab.close()
+    for setup, kind in _GATEWAYS.items():
+        if lab.wants((setup,)):
+            async with AsyncExitStack() as stack:
+                cells = {(setup, name): await _gateway(stack, lab, kind, name) for name in (PLAIN, _GUARDS)}
+                records += await lab.interleave(cells, _ROUNDS, select=False)
             lab.close()
     return records
 
 
-async def _queue(stack: AsyncExitStack, host: Host, kind: str, name: str, size: int) -> Cell:
+async def _gateway(stack: AsyncExitStack, lab: Lab, kind: str, name: str) -> Cell:
+    """A hop that passes each call on, with default guards on both of its sides or with none."""
+    host, guarded = lab.hosts[0], name != PLAIN
+    backend = await lab.hosts[1](tiers.start, Tier("sync", guarded))
+    port = await host(tiers.start, Tier(kind, guarded, stages=(1,), backends=((backend,),)))
+    channel = await stack.enter_async_context(clients.aio_channel(PLAIN, port))
+    stub: Any = channel.unary_unary(WORK)
+
+    async def cell(seed: int) -> Record:
+        began = await host(time.process_time)
+        for _ in range(cost.CALLS):
+            await stub(b"", timeout=10, metadata=((tiers.SECONDS, "0"),))
+        return {"cpu": (await host(time.process_time) - began) / cost.CALLS}
+
+    await cell(0)
+    return cell
+
+
+async def _queue(stack: AsyncExitStack, host: Host, kind: str, name: str, change: str, count: int) -> Cell:
     """Fills a server's queue. From then on each new call lets one through, so the queue keeps its length."""
-    port = await host(_serve, kind, name, size)
+    size, tenants = (count, 0) if change == WAITING else (max(_SIZES[TENANTS]), count)
+    port = await host(_serve, kind, name, size, _TENANT if tenants else None)
+    metadata = itertools.cycle([((_TENANT, f"tenant-{number:05}"),) for number in range(tenants)] or [None])
     channel = await stack.enter_async_context(clients.aio_channel(PLAIN, port))
     stub: Any = channel.unary_unary(WORK)
     ended: asyncio.Queue[Any] = asyncio.Queue()
     for sent in range(1, size + 2):
-        stub(b"").add_done_callback(ended.put_nowait)
+        stub(b"", metadata=next(metadata)).add_done_callback(ended.put_nowait)
         while (sent % _BATCH == 0 or sent > size) and await host(_arrived) < sent:
             if not ended.empty():
                 raise RuntimeError(f"A call that should be waiting has ended: {ended.get_nowait()}")
@@ -71,7 +106,7 @@ async def _queue(stack: AsyncExitStack, host: Host, kind: str, name: str, size: 
     async def cell(seed: int) -> Record:
         began = await host(time.process_time)
         for _ in range(cost.CALLS):
-            stub(b"").add_done_callback(ended.put_nowait)
+            stub(b"", metadata=next(metadata)).add_done_callback(ended.put_nowait)
             await (await ended.get())
         return {"cpu": (await host(time.process_time) - began) / cost.CALLS}
 
@@ -108,9 +143,9 @@ class _Turnstile(grpc.GenericRpcHandler):
 _turnstiles: list[_Turnstile] = []
 
 
-def _serve(kind: str, name: str, size: int) -> int:
+def _serve(kind: str, name: str, size: int, tenant: str | None) -> int:
     _turnstiles.append(turnstile := _Turnstile(kind, size))
-    guard = ServerGuard({"*": ServerPolicy(bulkhead=Bulkhead(1, max_queue=2 * size))})
+    guard = ServerGuard({"*": ServerPolicy(bulkhead=Bulkhead(1, max_queue=2 * size), tenant=tenant)})
     interceptor = guard.interceptor() if kind == "sync" else guard.aio_interceptor()
     interceptors: list[Any] = [] if name == PLAIN else [interceptor]
 
@@ -146,4 +181,10 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
             table.put(setup, PLAIN if name == PLAIN else _GUARDS, figures)
     for change in _SIZES:
         table.require(f"Cost does not grow from {change}", [_GUARDS], [NET], "at most", _NO_GROWTH, change)
-    return [table]
+    gateways = Table("Cost of a gateway", [cost.CALL, RATIO, NOISE])
+    for setup, name in itertools.product(_GATEWAYS, (PLAIN, _GUARDS)):
+        if (setup, name) in cells:
+            costs = cells[setup, name].each("cpu")
+            ratio, error = stats.ratio(costs, cells[setup, PLAIN].each("cpu"))
+            gateways.put(setup, name, {cost.CALL: statistics.median(costs), RATIO: ratio, NOISE: error})
+    return [each for each in (table, gateways) if each.rows]
