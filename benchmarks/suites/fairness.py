@@ -17,6 +17,7 @@ from interceptors import Bulkhead, Shed
 
 from .. import load, stats, tiers
 from ..crowds import ALONE, QUIET, REQUESTS, TENANTS, Crowd, Tenant
+from ..host import on_loop
 from ..lab import Key, Lab, Record, Rounds, steady
 from ..load import Flow
 from ..servers import BULKHEAD, CONSTANT, SHED, WAIT, WORKERS, Server
@@ -107,43 +108,50 @@ async def measure(lab: Lab) -> list[Record]:
 
 
 async def _side_by_side(lab: Lab, batch: Sequence[_Cell], seed: int) -> list[Record]:
+    """Each server and each cell's generator has a process of its own. One generator would fall behind."""
     capacity = {crowd.kind: await lab.capacity(Server(crowd.kind, CONSTANT)) for crowd, _ in batch}
-    stack, hosts, flows = AsyncExitStack(), itertools.count(), {}
+    stack, numbers = AsyncExitStack(), itertools.count()
+    generators = [lab.hosts[next(numbers)] for _ in batch]
 
     async def serve(tier: Tier) -> int:
-        host = lab.hosts[next(hosts)]
+        host = lab.hosts[next(numbers)]
         port = await host(tiers.start, tier)
         stack.push_async_callback(host, tiers.stop, port)
         return port
 
-    async def prepare(cell: _Cell) -> None:
+    async def prepare(cell: _Cell) -> dict[str, Flow]:
         crowd, (gateway, backend) = cell.crowd, _tiers(cell, capacity[cell.crowd.kind])
         ports = [tuple([await serve(backend) for _ in range(crowd.replicas)]) for _ in range(crowd.backends)]
-        port = ports[0][0]
+        port, flows = ports[0][0], {}
         if crowd.stages:
             port = await serve(replace(gateway, stages=crowd.stages, backends=tuple(ports)))
         for tenant in crowd.tenants:
             planned = steady(crowd.rate(tenant, capacity[crowd.kind]), _WINDOW[1], f"{tenant.name} {seed}")
             metadata = ((_TENANT, tenant.name), (tiers.SECONDS, str(tenant.seconds)))
-            flows[f"{cell.key} {tenant.name}"] = Flow(port, planned, metadata=metadata, deadline=_DEADLINE)
+            flows[tenant.name] = Flow(port, planned, metadata=metadata, deadline=_DEADLINE)
+        return flows
 
     async def cpu() -> float:
-        return time.process_time() + sum([await host(time.process_time) for host in lab.hosts.values()])
+        return sum(await asyncio.gather(*(host(_cpu) for host in lab.hosts.values())))
 
     async with stack:
-        await asyncio.gather(*map(prepare, batch))
+        loads = zip(generators, await asyncio.gather(*map(prepare, batch)), strict=True)
         began = await cpu()
-        calls = (await load.send(flows, _WINDOW[1]))["calls"]
+        sent = await asyncio.gather(*(host(_send, flows) for host, flows in loads))
         busy = (await cpu() - began) / _WINDOW[1] / (os.cpu_count() or 1)
     return [
-        {
-            "key": cell.key,
-            "calls": {tenant.name: calls[f"{cell.key} {tenant.name}"] for tenant in cell.crowd.tenants},
-            "one replica": capacity[cell.crowd.kind],
-            "busy": busy,
-        }
-        for cell in batch
+        {"key": cell.key, "one replica": capacity[cell.crowd.kind], "busy": busy, **record}
+        for cell, record in zip(batch, sent, strict=True)
     ]
+
+
+def _cpu() -> float:
+    """Calling this also makes a `Host` load this module, which `_send` must not wait for."""
+    return time.process_time()
+
+
+def _send(flows: dict[str, Flow]) -> Record:
+    return on_loop(load.send(flows, _WINDOW[1]))
 
 
 def _used(crowd: Crowd, tenant: Tenant, rounds: Rounds) -> float:
