@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import grpc
@@ -46,16 +46,18 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         handler = await continuation(handler_call_details)
         if handler is None:
             return None
-        method, behavior = handler_call_details.method, behavior_of(handler)
-        metadata = handler_call_details.invocation_metadata or ()
+        method, metadata = handler_call_details.method, handler_call_details.invocation_metadata or ()
         plan = self._plans[method]
         may_turn_away = plan.stages and not self._intake.draining
         if may_turn_away and grpcio.is_outermost() and (refused := precheck(plan, metadata)):
             self._intake.arrived += 1
             return _refusing(refused, method, metadata)
         streams = bool(handler.request_streaming or handler.response_streaming)
+        behavior = behavior_of(handler) if streams else handler.unary_unary
         call = ServerCall(plan, method, metadata, self._intake, behavior, streams)
-        if inspect.iscoroutinefunction(behavior):
+        function = getattr(behavior, "__func__", behavior)  # `inspect` takes several calls to tell the usual
+        is_async_def = type(function) is FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE
+        if is_async_def or inspect.iscoroutinefunction(behavior):
             guarded = AsyncHandler(call, handler)
             return with_behavior(handler, guarded.writer if handler.response_streaming else guarded.unary)
         if inspect.isasyncgenfunction(behavior):

@@ -34,13 +34,13 @@ async def refuse(call: ServerCall, context: AsyncContext) -> None:
 
 
 def returned(call: ServerCall, context: AsyncContext | PlainContext) -> None:
-    good = context.status is None or context.status == "OK"
-    has_news = call.server_time is not None or call.intake.draining
-    if not context.aborted and (context.trailers or has_news or not good):
+    status = context.status or "OK"
+    good, has_news = status == "OK", call.server_time is not None or call.intake.draining
+    if (context.trailers or has_news or not good) and not context.aborted:
         context.seal(failed=not good)
     if good and not call.has_answered:
         call.answered()
-    call.finish(context.status or "OK")
+    call.finish(status)
 
 
 def raised(

@@ -19,6 +19,8 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   attempt ends when an interceptor beneath the guard crashes.
 - An aio unary call has a `_cython_call`, whose done callbacks take no argument and so make no reference
   cycle. If either name goes, the public method is used, and each call is left to the collector.
+- An aio multicallable with no `_interceptors` (`sends_directly`) only iterates over metadata that is not a
+  sequence, which saves making an `aio.Metadata`. If either name goes, it is given one.
 - A sync channel's `_channel` tells its connectivity at once (`connectivity_of`), where `subscribe` takes a
   thread for each channel and lags. If it goes, `guard.channel` raises RuntimeError when it is made.
 - An older grpcio does a sync channel's I/O only while a thread waits in it, or else every 5 s. So one thread
@@ -65,6 +67,8 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   If not, a plain `def` handler's call is admitted with no deadline, and all peers count as one.
 - A sync context's experimental `code` and `trailing_metadata` give what the handler set (`status_set`). If
   they go, a handler's status and trailers are left as they are, and telemetry knows only whether it raised.
+- A sync context's `_state` has those, and whether the call is active (`is_untouched`). If not, the context is
+  asked, which is slower.
 - A sync context's `time_remaining` is over `NO_DEADLINE` with none. The documented None means the same.
 - A sync server lets go of a handler that it never calls. If it did not, such a call would go unreported.
 - An aio server awaits its first interceptor from compiled code, which has no frame (`is_outermost`). If that
@@ -119,6 +123,7 @@ _UNREAD = "a plain def handler's waiting call has no deadline or peer, and waits
 _AIO_CONTEXT = _find("grpc._cython.cygrpc:_ServicerContext", _UNREAD)
 _AIO_BIDI_CALL = _find("grpc.aio._call:StreamStreamCall", "write fails beneath an interceptor's own iterator")
 _AIO_UNARY_CALL = _find("grpc.aio._call:UnaryUnaryCall", "an aio call is left to the garbage collector")
+_AIO_UNARY = _find("grpc.aio._channel:UnaryUnaryMultiCallable", "an aio call's metadata takes longer to send")
 
 NO_DEADLINE = 1e9  # a sync server reports none as about 9e18 seconds
 UNKNOWN: Any = object()
@@ -328,6 +333,16 @@ def status_set(context: Any) -> tuple[Any, Any]:
         return None, UNKNOWN
 
 
+def is_untouched(context: Any) -> bool:
+    """True only for an active sync call with no code or trailers. Unlike a context, it takes no lock."""
+    try:
+        state = context._state
+        is_set = state.code is not None or state.trailing_metadata or state.statused
+        return type(context) is _server._Context and not is_set and state.client is not _server._CANCELLED
+    except AttributeError:
+        return False
+
+
 def is_outermost() -> bool:
     """Whether the aio server's interceptor that asks is awaited by grpcio, and not by another interceptor."""
     awaiter = sys._getframe(1).f_back
@@ -382,6 +397,11 @@ def await_change(channel: Any, state: grpc.ChannelConnectivity, seconds: float) 
 
 def loop_of(channel: aio.Channel) -> asyncio.AbstractEventLoop:
     return getattr(channel, "_loop", None) or asyncio.get_event_loop()
+
+
+def sends_directly(multicallable: Any) -> bool:
+    """Whether it is grpcio's own for an aio unary method, and no interceptor will read a call's metadata."""
+    return type(multicallable) is _AIO_UNARY and not getattr(multicallable, "_interceptors", True)
 
 
 def add_plain_done_callback(rpc: Any, callback: Callable[[], object]) -> bool:

@@ -39,27 +39,17 @@ MADE: ContextVar[list[ServerCall] | None] = ContextVar("interceptors.made", defa
 
 
 class ServerCall(Admission):
+    # What every call uses has a slot, which is quicker to read than a default on the class.
+    __slots__ = (
+        "arrived", "at", "behavior", "caller_gone", "callers_at", "finished", "has_answered",
+        "has_read_deadline", "header", "ignored_deadline", "intake", "is_active", "metadata", "method",
+        "permits", "plan", "pooled", "priority", "refused", "report", "sent_deadline", "server_time",
+        "source", "started", "stream", "streams", "tenant", "timeout", "traced",
+    )  # fmt: skip
     plan: ServerPlan
-    # Defaults live on the class, so that the common call sets few of them.
-    header: str | bytes | None = None  # the absolute deadline, as it came
-    timeout: float | None = None  # the relative one, from a caller that has yet to learn our clock
-    priority: int | None = None  # to pass on
-    traced = False
-    source = "relative"  # of the deadline
-    callers_at: float | None = None  # gRPC's own deadline
-    has_read_deadline = sent_deadline = ignored_deadline = False
-    server_time: float | None = None  # to tell a caller whose clock disagrees with ours
-    pooled: int | None = None  # its number among the calls that wait for the server's own pool
-    started: float | None = None
-    has_answered = False
     was_heard = False  # a stream gave a message while its caller was there
     blamed = False  # a call of its own met an outage
     downstream: str | None = None  # the refusal that this outage was, if any
-    is_active: Callable[[], bool] | None = None  # where an adapter must ask whether the caller is there
-    caller_gone = False
-    finished = False
-    report: ServerReport | None = None
-    stream: Stream | None = None  # once a streaming call has a context
 
     def __init__(
         self,
@@ -78,6 +68,20 @@ class ServerCall(Admission):
         self.behavior = behavior
         self.streams = streams
         self.permits = {}
+        self.at = self.refused = self.tenant = None
+        self.header: str | bytes | None = None  # the absolute deadline, as it came
+        self.timeout: float | None = None  # the relative one, from a caller that has yet to learn our clock
+        self.priority: int | None = None  # to pass on
+        self.source = "relative"  # of the deadline
+        self.callers_at: float | None = None  # gRPC's own deadline
+        self.has_read_deadline = self.sent_deadline = self.ignored_deadline = self.traced = False
+        self.server_time: float | None = None  # to tell a caller whose clock disagrees with ours
+        self.pooled: int | None = None  # its number among the calls that wait for the server's own pool
+        self.started: float | None = None
+        self.is_active: Callable[[], bool] | None = None  # where an adapter must ask if the caller is there
+        self.has_answered = self.caller_gone = self.finished = False
+        self.report: ServerReport | None = None
+        self.stream: Stream | None = None  # once a streaming call has a context
         intake.arrived += 1
         if (made := MADE.get()) is not None:
             made.append(self)

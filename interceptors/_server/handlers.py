@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import grpc
 
+_new = tuple.__new__
+
 
 class _Fields(NamedTuple):
     request_streaming: bool
@@ -31,8 +33,10 @@ def behavior_of(handler: Any) -> Any:
 
 
 def with_behavior(handler: Any, behavior: Any) -> Any:
+    parse, serialize = handler.request_deserializer, handler.response_serializer
+    if not (handler.request_streaming or handler.response_streaming):
+        return _new(_Handler, (False, False, parse, serialize, behavior, None, None, None))
     requests, responses = bool(handler.request_streaming), bool(handler.response_streaming)
-    fields = [requests, responses, handler.request_deserializer, handler.response_serializer]
-    fields += (None, None, None, None)
+    fields = [requests, responses, parse, serialize, None, None, None, None]
     fields[4 + 2 * requests + responses] = behavior
-    return tuple.__new__(_Handler, fields)
+    return _new(_Handler, fields)

@@ -147,6 +147,12 @@ class Refuser(ThreadPoolExecutor):
 class DispatchingExecutor(ThreadPoolExecutor):
     """A server's pool that sends calls to their compartments even when an outer interceptor hides those."""
 
+    exists = False  # until one does, nothing reads the stand-in, and calls need not clear it
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        DispatchingExecutor.exists = True
+
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         # This follows `intercept_service` on the serving thread, so a thread-local carries the stand-in.
         stand_in: AdmittingExecutor | Refuser | None = vars(_threads.local()).pop("executor", None)

@@ -12,7 +12,7 @@ import grpc
 
 from .. import _log as log
 from .. import _threads
-from .._private.grpcio import UNKNOWN, status_set
+from .._private.grpcio import UNKNOWN, is_untouched, status_set
 from .._server import answers
 from .._server.call import ServerCall
 from .._server.stream import Requests
@@ -37,15 +37,15 @@ def sit_out(call: ServerCall) -> None:
 class Handler:
     """The function that grpcio calls in place of the user's."""
 
-    context: Any = None
     takes_a_stream = False
     responds_once = True
     experimental_thread_pool: Any = None  # an `AdmittingExecutor`, if the call has stages
-    _releases = False  # otherwise that executor does, once the thread is free
     __name__ = "guarded_handler"
 
     def __init__(self, call: ServerCall) -> None:
         self.call = call
+        self.context: Any = None
+        self._releases = False  # otherwise its `AdmittingExecutor` does, once the thread is free
         call.intake.calls.add(call)
 
     def __call__(self, request: Any, context: Any, *send: Callable[[Any], None]) -> Any:
@@ -144,13 +144,14 @@ class Handler:
 
     def _return(self) -> None:
         call, context = self.call, self.context
-        code, own = status_set(context)
+        untouched = is_untouched(context)
+        code, own = (None, None) if untouched else status_set(context)
         good = code is None or code is _OK
         if own or call.server_time is not None or not good or call.intake.draining:
             self._seal(context, own, failed=not good)
         if good and not call.has_answered:
             call.answered()
-        self._end("OK" if good else getattr(code, "name", "UNKNOWN"))
+        self._end("OK" if good else getattr(code, "name", "UNKNOWN"), untouched)
 
     def _fail(self, error: BaseException) -> None:
         context = self.context
@@ -161,9 +162,9 @@ class Handler:
         if status is not None:
             context.abort(*status)
 
-    def _end(self, status: str) -> None:
+    def _end(self, status: str, known_active: bool = False) -> None:
         call = self.call
-        call.caller_gone = not self.context.is_active()
+        call.caller_gone = not (known_active or self.context.is_active())
         call.finish(status)
         self.context = call.is_active = None  # they refer back to the call through its contextvars
         if self._releases:

@@ -31,24 +31,28 @@ class ServerInterceptor(grpc.ServerInterceptor):
         self._intake = Intake(plans)
 
     def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
-        handler, local = continuation(handler_call_details), _threads.local()
+        handler = continuation(handler_call_details)
+        if DispatchingExecutor.exists:
+            _threads.local().executor = None
         if handler is None:
-            local.executor = None
             return None
         method, intake = handler_call_details.method, self._intake
         plan, metadata = self._plans[method], handler_call_details.invocation_metadata or ()
         if plan.stages and not intake.draining and (refused := precheck(plan, metadata)):
             intake.arrived += 1
-            local.executor = refuser = Refuser(refused, method, metadata)
+            _threads.local().executor = refuser = Refuser(refused, method, metadata)
             return with_behavior(handler, refuser)
-        behavior = behavior_of(handler)
         streams = bool(handler.request_streaming or handler.response_streaming)
+        behavior = behavior_of(handler) if streams else handler.unary_unary
         call = ServerCall(plan, method, metadata, intake, behavior, streams)
         guarded = Handler(call)
         if streams:
             guarded.takes_a_stream = bool(handler.request_streaming)
             guarded.responds_once = not handler.response_streaming
-        local.executor = executor = _executor(call, local) if plan.stages or method in _PROBES else None
+        executor = None
+        if plan.stages or method in _PROBES:
+            local = _threads.local()
+            local.executor = executor = _executor(call, local)
         if executor is None or (not plan.compartment and executor.feeder is not PROBES) or not plan.enforce:
             intake.pooled = call.pooled = intake.pooled + 1
         if executor is not None or getattr(behavior, "__dict__", None):
