@@ -63,16 +63,12 @@ class Driver:
     """An `rpc` is grpcio's call object for one attempt."""
 
     # Few calls have their own values for these.
-    options: dict[str, Any] | None = None  # further arguments of `send`
     status: Ended | None = None  # the server's, where a failed write may replace the rpc's own
     refusal: Refusal | None = None
     details: str | None = None  # the final error's, if they name a policy, as the rpc's own do not
-    _stopping = _has_spawned = False
+    _stopping = False
     _signal: Signal | None = None
-    _changed: asyncio.Event | None = None
     _tasks = _NO_TASKS
-    _callbacks: tuple[Callable[[], object], ...] = ()
-    _hedge_timer: asyncio.TimerHandle | None = None
 
     def __init__(
         self,
@@ -93,7 +89,11 @@ class Driver:
         self.attempt: Attempt | None = None  # that the caller's operations go to, while one is under way
         self.rpc: Any = None  # that attempt's, and at the end the one with the final status
         self.reading: Attempt | None = None  # the caller awaits its first answer, and will report on it
-        self.over = False
+        self.over = self._has_spawned = False
+        self.options: dict[str, Any] | None = None  # further arguments of `send`
+        self._changed: asyncio.Event | None = None
+        self._callbacks: tuple[Callable[[], object], ...] = ()
+        self._hedge_timer: asyncio.TimerHandle | None = None
         self._failed: Any = None  # the last rpc that failed
         self._variables = contextvars.copy_context()
         if call.attempt_context is not None:
@@ -104,21 +104,23 @@ class Driver:
     def start(self) -> Attempt | None:
         """Returns the first attempt if it may go at once. The adapter then calls `send` and `follow`."""
         step = self.call.next()
+        if isinstance(step, Attempt):
+            self._request = self.call.keep(self._request)
+            return step
         if isinstance(step, BaseException):
             self._give_up(step)
-            return None
-        self._request = self.call.keep(self._request)
-        if isinstance(step, Attempt):
-            return step
-        self._resume()
+        else:
+            self._request = self.call.keep(self._request)
+            self._resume()
         return None
 
     def send(self, attempt: Attempt) -> Any:
-        metadata, given = attempt.metadata or None, self._given
-        if metadata:  # of the caller's kind: an older grpcio sorts only some kinds by key
+        metadata, given, send = attempt.metadata or None, self._given, attempt.via or self._send
+        if metadata and not given and grpcio.sends_directly(send):
+            metadata = dict(metadata).items()  # our own keys are all different
+        elif metadata:  # of the caller's kind: an older grpcio sorts only some kinds by key
             metadata = aio.Metadata(*metadata) if not given or isinstance(given, aio.Metadata) else metadata
             metadata = list(metadata) if isinstance(given, list) and given else metadata
-        send = attempt.via or self._send
         if self.call.shape and self.call.plan.idle_timeout is not None:
             send = partial(send_watched, self.call, self._loop, send)
         if self.options is None:

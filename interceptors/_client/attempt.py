@@ -64,11 +64,8 @@ class Attempt:
     # Few attempts have their own values for these.
     is_hedge = False  # it began while another was running
     replica: Replica | None = None
-    via: Any = None  # that replica's multicallable
     draining = False  # its trailers had the drain mark
     cut_short = False  # its timeout is `Retry.attempt_timeout`, which ends before the deadline
-    skew: Skew | None = None  # of the clock that it went to, if it has a deadline
-    sent_wall = 0.0  # the wall clock when it was sent, likewise
     shift = math.inf  # seconds of clock-skew correction in its absolute deadline, if it carries one
     wants_headers = False  # a stage sets it to have `heard` called, which costs a task or a thread
     has_headers = False
@@ -85,6 +82,9 @@ class Attempt:
         self.sent_at = 0.0
         self.timeout: float | None = None
         self.metadata: Any = ()
+        self.via: Any = None  # its replica's multicallable
+        self.skew: Skew | None = None  # of the clock that it went to, if it has a deadline
+        self.sent_wall = 0.0  # the wall clock when it was sent, likewise
         self.wants_trailers = False  # of a good answer: fetching them is a large part of our cost
 
         self.latency: float | None = None  # until the response or a stream's first message, once it has come

@@ -138,7 +138,8 @@ class ClientCall:
         if type(request) is bytes or self.shape == REQUEST_STREAM or not self.plan.enforce:
             return request
         try:
-            return copy.deepcopy(request)
+            copier = getattr(request, "__deepcopy__", None)  # as a protobuf has. It is far quicker to call
+            return copy.deepcopy(request) if copier is None else copier({})
         except Exception:  # with a serializer of the caller's own, it may be any object
             return request
 
@@ -196,8 +197,10 @@ class ClientCall:
             self.report.waited(now - attempt.began)
 
         attempt.metadata, attempt.sent_at, self._unsent = self.metadata, now, None
-        if at is not None or self.attempts or plan.attempt_timeout or not plan.enforce:
+        if self.attempts or plan.attempt_timeout or not plan.enforce:
             self._stamp(attempt, now)
+        elif at is not None:
+            outgoing.add_deadline(attempt, self.method.skew, at - now, now)
         if (scope := self._scope) is not EMPTY:
             if scope.request is not None and (stamp := scope.request.stamp(now)) is not None:
                 attempt.metadata += ((_wire.RANK, stamp),)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import random
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,10 +18,11 @@ from .attempt import Attempt
 from .plan import ClientPlan
 from .replicas.stage import ReplicaStage
 
-_TAGS = random.Random()  # not the shared one, which programs seed
-_TAG_BITS = 48
+_TAG_BYTES = 6
+_TAG_BATCH = 128  # made at once, since making one alone costs a call about 1% more
+_TAGS: list[str] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_TAGS.seed)
+    os.register_at_fork(after_in_child=_TAGS.clear)
 
 
 @dataclass(slots=True)
@@ -78,7 +78,12 @@ def own_metadata(plan: ClientPlan, given: Any, scope: Scope, at: float | None) -
 
 def add_tag(attempt: Attempt, timeout: str = "") -> None:
     """Names an attempt that has no absolute deadline to be known by, for a refusal to quote."""
-    attempt.metadata += ((_wire.TAG, f"{_TAGS.getrandbits(_TAG_BITS):x}{timeout}"),)
+    try:
+        tag = _TAGS.pop()
+    except IndexError:
+        tag, *spare = os.urandom(_TAG_BYTES * _TAG_BATCH).hex(" ", _TAG_BYTES).split()
+        _TAGS.extend(spare)
+    attempt.metadata += ((_wire.TAG, tag + timeout),)
 
 
 def add_deadline(attempt: Attempt, skew: Skew, remaining: float, now: float) -> None:
