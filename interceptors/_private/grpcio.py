@@ -336,9 +336,9 @@ def status_set(context: Any) -> tuple[Any, Any]:
 def is_untouched(context: Any) -> bool:
     """True only for an active sync call with no code or trailers. Unlike a context, it takes no lock."""
     try:
-        state = context._state
-        is_set = state.code is not None or state.trailing_metadata or state.statused
-        return type(context) is _server._Context and not is_set and state.client is not _server._CANCELLED
+        if type(context) is not _server._Context or (state := context._state).code is not None:
+            return False
+        return not (state.trailing_metadata or state.statused or state.client is _server._CANCELLED)
     except AttributeError:
         return False
 

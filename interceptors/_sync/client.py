@@ -70,16 +70,9 @@ class _Method:
         return Handle(driver)
 
     def _block(
-        self,
-        with_call: bool,
-        request: Any,
-        timeout: float | None,
-        metadata: Any,
-        credentials: Any,
-        ready: bool | None,
-        compression: Any,
+        self, with_call: bool, request: Any, timeout: float | None, metadata: Any, *options: Any
     ) -> Any:
-        call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, ready)
+        call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, options[1])
         token = None if call.attempt_context is None else otel.attach(call.attempt_context)
         driver = None
         try:
@@ -90,16 +83,14 @@ class _Method:
                     if isinstance(step, BaseException):
                         break
                 if call.wants_more and not in_callback():  # a hedge may follow, so the attempt is a future
-                    driver = Driver(call, self._sender(True, (credentials, ready, compression)), request)
+                    driver = Driver(call, self._sender(True, options), request)
                     return _await_either(driver, step, request, with_call)
-                inner, timeout, metadata = step.via or self._inner, step.timeout, step.metadata
+                inner = step.via or self._inner
                 try:
                     if with_call or step.wants_trailers:
-                        response, ended = inner.with_call(
-                            request, timeout, metadata, credentials, ready, compression
-                        )
+                        response, ended = inner.with_call(request, step.timeout, step.metadata, *options)
                     else:
-                        response = inner(request, timeout, metadata, credentials, ready, compression)
+                        response = inner(request, step.timeout, step.metadata, *options)
                 except Exception as error:
                     report_failure(call, step, error)
                 else:

@@ -311,6 +311,48 @@ def test_grpcio_tells_a_sync_handler_its_status_and_a_huge_time_for_no_deadline(
     assert seen == [(None, None, True), (Code.OK, (("a", "b"),))]
 
 
+@pytest.mark.parametrize("change", ["code", "trailers", "cancel"])
+def test_grpcio_keeps_a_sync_calls_status_and_activity_in_its_state(rig, change):
+    def behavior(request, context):
+        before = grpcio.is_untouched(context), grpcio.is_untouched(SimpleNamespace(_state=context._state))
+        if change == "code":
+            context.set_code(Code.OK)
+        elif change == "trailers":
+            context.set_trailing_metadata((("a", "b"),))
+        else:
+            context.cancel()
+            eventually(lambda: not context.is_active())
+        seen.set_result((*before, grpcio.is_untouched(context)))
+        return b""
+
+    seen = Future()
+    serve(rig, unary(behavior)).unary_unary("/a.B/C").future(b"").exception()
+    assert seen.result(WAIT) == (True, False, False)
+
+
+def test_grpcio_sends_a_view_of_metadata_and_an_interceptor_added_later_gets_the_usual_kind(rig):
+    class Beneath(grpc.aio.UnaryUnaryClientInterceptor):
+        async def intercept_unary_unary(self, continuation, details, request):
+            kinds.append(type(details.metadata))
+            return await continuation(details, request)
+
+    async def calls():
+        async with grpc.aio.insecure_channel(address) as channel:
+            plain, guarded = (
+                each.unary_unary("/a.B/C") for each in (channel, ClientGuard().intercept(channel))
+            )
+            before = grpcio.sends_directly(plain), len(await guarded(b""))
+            channel._unary_unary_interceptors.append(Beneath())  # as Google's generated clients do
+            return before, (grpcio.sends_directly(plain), len(await guarded(b"")))
+
+    address = start(
+        rig, unary(lambda _, context: dict(context.invocation_metadata())["x-request-tag"].encode())
+    )
+    kinds = []
+    assert rig.run(calls()) == ((True, 12), (False, 12))
+    assert kinds == [grpc.aio.Metadata]
+
+
 def test_a_context_that_cannot_tell_its_status_changes_no_call(rig):
     class Mute:
         def __init__(self, context):

@@ -27,6 +27,7 @@ NAMES = [
     "grpc._cython.cygrpc:_ServicerContext",
     "grpc.aio._call:UnaryUnaryCall",
     "grpc.aio._call:StreamStreamCall",
+    "grpc.aio._channel:UnaryUnaryMultiCallable",
     "threading:_register_atexit",
 ]
 
@@ -36,7 +37,7 @@ def test_the_import_needs_none():
     assert run.returncode == 0, run.stderr
     assert [run.stderr.replace(":", ".").count(f"{name.replace(':', '.')} is missing") for name in NAMES] == [
         1
-    ] * 7
+    ] * len(NAMES)
 
 
 @pytest.fixture
