@@ -53,10 +53,10 @@ class Run:
         latencies = [call.ended - call.sent for call in self.calls if call.answered]
         return statistics.median(latencies) if latencies else math.inf
 
-    def wasted(self) -> float:
-        """Seconds of Inventory's work, less what its answers that came in time needed."""
+    def wasted(self, checks: int = 1) -> float:
+        """Seconds of Inventory's work, less the `checks` calls that each answer in time needed."""
         used = self.where(lambda call: call.traffic.method == "Browse" and not call.degraded).answer_times()
-        return max(0, len(self.noted("work")) - len(used)) * WORK
+        return max(0, len(self.noted("work")) - checks * len(used)) * WORK
 
     def recovery(self, trouble_ended: float) -> float:
         """Seconds until the first stretch in which every call got a full answer. Infinite if none came."""

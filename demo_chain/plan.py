@@ -71,6 +71,7 @@ class Plan:
     port: int = 0  # of A
     events: Direct | Relayed | None = None
     replicas: int = 1  # of C
+    checks: int = 1  # calls that B makes to Inventory for each request, in a row
     live_status: bool = False
 
 

@@ -70,7 +70,7 @@ async def start_a(stack: AsyncExitStack, plan: Plan, world: services.World, plac
 
 async def start_b(stack: AsyncExitStack, plan: Plan, world: services.World, place: Place) -> str:
     channel = sync_channel(stack, plan.b, place.backends, "C")
-    orders = services.Orders(stub(rpc.InventoryStub, channel), stub(rpc.PaymentsStub, channel))
+    orders = services.Orders(stub(rpc.InventoryStub, channel), stub(rpc.PaymentsStub, channel), plan.checks)
     return _start_sync(stack, plan, world, plan.b, _THREADS_AT_B, orders)
 
 

@@ -64,14 +64,16 @@ class Gateway(rpc.GatewayServicer):
 
 
 class Orders(rpc.OrdersServicer):
-    def __init__(self, inventory: Any, payments: Any) -> None:
+    def __init__(self, inventory: Any, payments: Any, checks: int) -> None:
         self._inventory = inventory
         self._payments = payments
+        self._checks = checks
 
     def Quote(self, request: shop.Item, context: object) -> shop.Stock:
         left = _time_left("B")
         time.sleep(_OWN_WORK + _delay(request.trouble.delay_at_b_ms))
-        stock = self._inventory.Check(request)
+        for _ in range(self._checks):
+            stock = self._inventory.Check(request)
         return shop.Stock(count=stock.count, time_left=[*left, *stock.time_left])
 
     def Pay(self, request: shop.Payment, context: object) -> Any:

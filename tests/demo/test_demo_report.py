@@ -78,6 +78,7 @@ def test_clearly_fewer_answers_than_without_guards_miss_any_aim(failing_until, h
 def test_wasted_work_is_what_no_answer_in_time_needed():
     work = [Entry("work", 0, 0)] * 25
     assert run_of(lambda due: due > 1, work).wasted() == pytest.approx(15 * WORK)
+    assert run_of(lambda due: due > 1, work).wasted(checks=2) == pytest.approx(5 * WORK)
 
 
 def test_a_share_is_never_rounded_to_all_or_none():

@@ -58,6 +58,14 @@ def test_every_answer_rests_on_work_that_c_did(name):
         assert each.arrivals() >= len(each.noted("work")) > 0
 
 
+def test_the_guarded_chain_finishes_more_whole_requests():
+    result = run("fanout")
+    for each in (result.off, result.on):
+        work = counted(each, "work")
+        assert all(work[number] >= 4 for number in answered(each))
+    assert len(answered(result.on)) > len(answered(result.off))
+
+
 def test_only_the_unguarded_chain_sends_expired_requests_on():
     result = run("deadline")
     slow = {call.id for call in result.on.labelled("slow").calls}
