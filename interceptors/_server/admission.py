@@ -127,6 +127,8 @@ class Admission(Request):
     interpreter_seconds = 0.0  # for which the handler has held the interpreter or the event loop
     cpu_clock: Callable[[], float] | None = None  # if set, its reading is to be added to those
 
+    refused_below = False  # its handler failed after a backend had refused a call for overload
+
     # For the adapter
     pause: Pause | None = None  # to sit out after `release`
 

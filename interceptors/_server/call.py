@@ -257,6 +257,7 @@ class ServerCall(Admission):
             if self.permits and not self.has_answered:
                 cut = self._ran_out(monotonic())
                 if cut or not self.caller_gone:
+                    self.refused_below = self.downstream in _wire.OVERLOADS
                     self._tell_answered(late=cut, cut=cut)
         if self.report is not None or self.plan.traffic is not None:
             now, abandoned = monotonic(), 0.0

@@ -72,6 +72,7 @@ class Node:
             self.limiter, 2, None, partial(self.clock.later, 0, partial(self._woken, call))
         )
         ticket.timeout, ticket.threads, ticket.digest = call.deadline - now, self.pool, call.tenant.name
+        ticket.age = call.age
         ticket.began, ticket.draw = (now - call.age, None) if call.begun else (None, call.draw)
         if self.compartment.enter(ticket) is not Place.WAITING:
             return self._woken(call)

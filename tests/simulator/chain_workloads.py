@@ -16,7 +16,7 @@ def requests(seed, load):
     seconds, size = draw.choice([0.02, 0.04, 0.04, 0.1]), draw.choice([4, 4, 8])
     deadline = seconds * draw.uniform(37, 60)
     rate = load * size * backends * replicas / calls / seconds
-    lasts = 3 * deadline + max(6 * deadline, 100 * load / rate)
+    lasts = 3 * deadline + max(3 * deadline, 100 * load / rate)
     shape = draw.choice(["sync", "aio"]), backends, replicas, size, draw.choice([size, 16, 64])
     return Graph(
         stages, (Tenant(None, rate, seconds),), deadline, lasts, *shape, draw.choice([0, 0, 0.25, 0.5])

@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from .queue import Queue, Ticket
+from .service_time import ServiceTimes
 
 NO_LIMIT = 1_000_000
 
@@ -20,9 +21,11 @@ class Limiter:
     def __init__(self, most: int) -> None:
         self.most = most
         self._queues: defaultdict[int, Queue] = defaultdict(Queue)
+        self._service_times = ServiceTimes()
 
     def arrived(self, ticket: Any, now: float) -> Queue:
-        """Returns the queue in which the call is to wait, if it must."""
+        """Returns the queue in which the call is to wait, if it must. Sets its `service_times`."""
+        ticket.service_times = self._service_times
         return self._queues[ticket.tier]
 
     def capacity(self, ticket: Any) -> int:

@@ -58,7 +58,9 @@ class _Line:
     def next(self, *, stands: bool) -> Any:
         if self.begun:
             return self.begun.first()[1]
-        ticket = next(reversed(self.new) if stands else iter(self.new))
+        ticket = next(iter(self.new))
+        if stands and not ticket.modest:
+            ticket = next(reversed(self.new))
         return self.drawn.first()[1] if stands and ticket.draw is not None else ticket
 
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from ..._wire import NORMAL, PRIORITIES
 from .order import Order
+from .service_time import ServiceTimes
 from .tenants import Tenant
 from .threads import Threads
 
 ANSWER_TIME = 0.01  # for a refusal to reach the caller before its deadline
-_CANDIDATES = 8  # of the oldest calls, for a refusal. A tenant that is owed time has few among them
+_CANDIDATES = 8  # of the oldest calls, for a refusal. A modest tenant has few among them
 
 
 class Place(Enum):
@@ -36,8 +37,10 @@ class Ticket:
     draw: int | None = None  # of a new request that sends several calls at once
 
     tenant: Tenant | None = None
+    modest = False  # its tenant asks for no more than its share, so it waits in turn and is not refused early
     charged: float | None = None  # to its tenant, as a guess that is yet to be corrected
     place = Place.OUTSIDE
+    service_times: ServiceTimes  # of the calls that are like it; its limiter chooses them
     competes_in: Queue  # its limiter chooses that
     queue: Queue | None = None  # where it waits now
     caller: Caller | None = None
@@ -48,6 +51,7 @@ class Ticket:
     waits_until = hopeless_at = (
         math.inf
     )  # for its owner: when its wait ends, and when its deadline would end it
+    cut = False  # its deadline ended it
     timed = False  # its latency has been taken
 
     def __init__(self, limiter: Any, priority: int, key: int | None, wake: Callable[[], object]) -> None:

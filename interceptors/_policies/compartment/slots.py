@@ -85,6 +85,7 @@ class Compartment:
             ticket.arrived = now = self.clock()
             if ticket.digest is not None or now < self.tenants.named_until:
                 ticket.tenant = self.tenants.arrived(ticket.digest, ticket.name, now)
+                ticket.modest = self.tenants.is_modest(ticket.tenant)
             ticket.competes_in = ticket.limiter.arrived(ticket, now)
             woken = self._admit(now) if self.waiting.queues else []  # the limiter may have made room
             place = self._place(ticket, now, woken)
@@ -136,8 +137,7 @@ class Compartment:
                     self.waiting.return_pass(ticket.caller, now)
                 woken = self._return_thread(ticket, now)
             if ticket.tenant is not None and ticket.place is not Place.OUTSIDE:
-                ticket.tenant.inside -= 1
-                ticket.tenant.refused += ticket.place is Place.REFUSED
+                self.tenants.left(ticket.tenant, refused=ticket.place is Place.REFUSED)
                 self._charge(ticket, now)
             ticket.place, ticket.wake = Place.OUTSIDE, None
             if self.waiting.queues:
@@ -192,7 +192,8 @@ class Compartment:
 
     def _charge(self, ticket: Ticket, now: float) -> None:
         if ticket.tenant is not None and ticket.charged is not None:
-            self.tenants.correct(ticket.tenant, ticket.charged, now - ticket.since, now)
+            seconds = ticket.service_times.ended(ticket, now, answered=ticket.timed and not ticket.cut)
+            self.tenants.correct(ticket.tenant, ticket.charged, seconds, now)
             ticket.charged = None
 
     def _refuse_surplus(self, ticket: Ticket, now: float) -> list[Ticket]:
@@ -227,6 +228,7 @@ class Compartment:
             ticket.threads.busy += 1
         if ticket.tenant is not None:
             ticket.charged = self.tenants.admitted(ticket.tenant)
+            ticket.service_times.began(ticket, now)
         ticket.limiter.admitted(ticket, now)
 
     def _return_thread(self, ticket: Ticket, now: float) -> list[Ticket]:

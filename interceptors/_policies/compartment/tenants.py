@@ -13,20 +13,21 @@ MAX_TENANTS = 20_000  # the idle one that called longest ago is forgotten, and r
 _CREDIT_CALLS = 16
 _LONGEST_CHARGE = 10.0  # seconds for one call, so that a quiet stream does not shut its tenant out for hours
 _COST_WEIGHT = 0.1  # of each call in a mean cost
+_REFUSAL_WEIGHT = 0.03  # of each call in a share of refusals, so that a few do not make a tenant noisy
 _IN_USE_FOR = 60.0  # seconds after a named call, during which calls with no name count as one tenant
 _HALF_LIFE = 60.0  # of the use that status shows
 _SHOWN = 5
 
 
 class Tenant:
-    __slots__ = ("at", "cost", "inside", "label", "recent", "refused", "used", "waiting")
+    __slots__ = ("at", "cost", "inside", "label", "recent", "refusal_share", "refused", "used", "waiting")
 
     def __init__(self, label: str, cost: float) -> None:
         self.label = label
         self.cost = cost  # the usual slot-seconds of one call
         self.used = -math.inf  # comparable with other tenants', and no total
         self.inside = self.waiting = self.refused = 0
-        self.recent = self.at = 0.0
+        self.recent = self.at = self.refusal_share = 0.0
 
     @property
     def load(self) -> float:
@@ -42,12 +43,12 @@ class Tenants:
 
     def __init__(self) -> None:
         self._known: OrderedDict[str, Tenant] = OrderedDict()
-        self._cost = 0.0
-        self.level = 0.0  # the use of the tenants that are being served
+        self._cost = self._refusal_share = 0.0
+        self._level = 0.0  # the use of the tenants that are being served
         self.named_until = -math.inf
 
     def arrived(self, digest: str | None, name: str | None, now: float) -> Tenant:
-        """`name` is for status. The call counts as `inside` until the compartment says otherwise."""
+        """`name` is for status. Each call needs its `left`."""
         if digest is not None:
             self.named_until = now + _IN_USE_FOR
         known, key = self._known, digest or ""
@@ -58,7 +59,7 @@ class Tenants:
         if not tenant.waiting:
             # Rounded to a power of two, so that new tenants are level with one another.
             credit = math.ldexp(_CREDIT_CALLS, math.frexp(tenant.cost)[1]) if tenant.cost else 0.0
-            tenant.used = max(tenant.used, self.level - credit)
+            tenant.used = max(tenant.used, self._level - credit)
         tenant.inside += 1
         for _ in range(min(2, len(known) - MAX_TENANTS)):
             self._forget_one()
@@ -73,7 +74,7 @@ class Tenants:
 
     def admitted(self, tenant: Tenant) -> float:
         """Charges a guess at once, or a tenant would get every slot before its first call had ended."""
-        self.level = max(self.level, tenant.used)
+        self._level = max(self._level, tenant.used)
         tenant.used += (guess := tenant.cost or self._cost)
         return guess
 
@@ -83,6 +84,16 @@ class Tenants:
         tenant.cost += (_COST_WEIGHT if tenant.recent else 1) * (seconds - tenant.cost)
         self._cost += (_COST_WEIGHT if self._cost else 1) * (seconds - self._cost)
         tenant.recent, tenant.at = tenant.recently(now) + seconds, now
+
+    def is_modest(self, tenant: Tenant) -> bool:
+        """Whether it gets nearly all that it asks for, where others do not."""
+        return tenant.refusal_share < self._refusal_share / 2
+
+    def left(self, tenant: Tenant, *, refused: bool) -> None:
+        tenant.inside -= 1
+        tenant.refused += refused
+        tenant.refusal_share += _REFUSAL_WEIGHT * (refused - tenant.refusal_share)
+        self._refusal_share += _REFUSAL_WEIGHT * (refused - self._refusal_share)
 
     def heaviest(self, now: float) -> list[dict[str, Any]]:
         uses = [(tenant.recently(now), tenant) for tenant in self._known.values()]

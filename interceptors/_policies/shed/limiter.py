@@ -62,7 +62,9 @@ class ShedLimiter(Limiter):
         ticket.state = method = self._methods.get((ticket.method, ticket.threads)) or self._add(ticket, now)
         if (queue := method.queues.get(own := deadline_class(ticket.timeout))) is None:
             queue = method.queues[own] = DeadlineQueue(own)
-        queue.used_at = now
+        queue.used_at, ticket.service_times = now, method.service_times
+        if ticket.began is not None and ticket.timeout < method.history.latency:
+            method.request_fails(ticket, now)
         if own == NO_DEADLINE:
             method.backlog.arrived(now, method.running + queue.size)
         if method.silent:
@@ -79,6 +81,10 @@ class ShedLimiter(Limiter):
         method = MethodState(ticket.method, ticket.streams, ticket.threads.size if ticket.threads else None)
         self._methods[ticket.method, ticket.threads] = method
         return method
+
+    def capacity(self, ticket: ShedTicket) -> int:
+        method: MethodState = ticket.state
+        return method.slots or method.threads or NO_LIMIT
 
     def has_room(self, ticket: ShedTicket) -> bool:
         method: MethodState = ticket.state

@@ -6,9 +6,11 @@ import math
 from typing import cast
 
 from ..compartment.queue import Ticket
+from ..compartment.service_time import ServiceTimes
 from .evidence import History
 from .limit import TINY, Limit
 from .queues import LONGEST_DEADLINE, NO_DEADLINE, STANDING_CALLS, Backlog, DeadlineQueue, time_to_spare
+from .requests import RefusalsBelow, Requests
 from .ticket import ShedTicket
 
 _PATIENCE, _PATIENT_LATENCIES = 2.0, 10  # seconds or baselines, whichever is more, stand in for no deadline
@@ -27,6 +29,9 @@ class MethodState:
         self.queues: dict[int, DeadlineQueue] = {}  # by deadline class
         self.backlog = Backlog()
         self.history = History()
+        self.requests = Requests()
+        self.below = RefusalsBelow()
+        self.service_times = ServiceTimes()
         self.running = 0  # those that count against a limit
         self.silent: dict[ShedTicket, None] = {}  # those that may stop counting, oldest first
         self.admitted = 0
@@ -63,21 +68,40 @@ class MethodState:
         quickest = min(self.history.baseline, self.history.quickest(), ticket.competes_in.latency)
         return max(0.0, time_to_spare(ticket.timeout, quickest))
 
+    def request_fails(self, ticket: ShedTicket, now: float) -> None:
+        waits = (
+            now - queue.oldest(each).arrived for queue in self.queues.values() for each in queue.priorities()
+        )
+        deadline = self.deadline(ticket.timeout + ticket.age)
+        self.requests.failing(self.history, now, deadline, waited=max(waits, default=0.0))
+
     def surplus(self, queue: DeadlineQueue, now: float, *, predictable: bool) -> Ticket | None:
         """Judges whether the queue stands, and returns a waiting call that is to be refused."""
         for priority in reversed(queue.priorities()):
             oldest, size = cast(ShedTicket, queue.oldest(priority)), queue.count(priority)
+            if now < self.requests.overloaded_until:
+                queue.stand(priority)
+                if stale := self.requests.stale(
+                    queue, priority, now, self.deadline(oldest.timeout + oldest.age)
+                ):
+                    return stale
             if not queue.stands(priority, now):
                 if not self._stands(oldest, now, predictable=predictable):
                     continue
                 queue.stand(priority)
                 queue.stood[priority] = now, size
+            if queue.order is not None:
+                self.requests.note(now, self.deadline(oldest.timeout + oldest.age))
+                size -= queue.order.ranked  # a request's calls are kept together, and bounded by time alone
             # Calls from before it began to stand may be the end of a burst, which can still be served.
             since, size_then = queue.stood.get(priority, (-math.inf, 0))
             if oldest.arrived >= since or size > size_then + _BURST_END:
                 queue.stood.pop(priority, None)
                 if size > STANDING_CALLS + self.slots:
-                    return oldest
+                    spare = (
+                        each for each in queue.oldest_few(priority) if each.began is None and not each.modest
+                    )
+                    return max(spare, key=Ticket.unwanted, default=None)
         return None
 
     def is_full(self, queue: DeadlineQueue, priority: int, now: float) -> bool:

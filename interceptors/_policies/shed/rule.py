@@ -20,6 +20,8 @@ from .ticket import ShedTicket
 
 THREADS_BUSY = "threads_busy"
 _INTERPRETER_FULL = "interpreter_full"
+_REQUESTS_COMPETE = "requests_compete"
+_REFUSED_BELOW = "refused_below"
 
 _FEW_CALLS = 4  # running or waiting; no limit would be much lower
 _JUDGEMENTS = 32  # in each latency at most: one costs some microseconds, and evidence changes slowly
@@ -65,6 +67,8 @@ class Rule:
         interpreter.record(method, now, ticket.interpreter_seconds)
         if limit is None and not ticket.cut:
             history.learn_baseline(now, now - ticket.since)
+            if len(history.recent) >= FIRST_ANSWERS and not ticket.refused_below:
+                method.requests.unloaded = min(method.requests.unloaded, history.baseline)
         # A limit that began on other evidence allows too many calls, so this one replaces it.
         if interpreter.full and self.limited.get(method) != _INTERPRETER_FULL:  # noqa: SIM102
             if interpreter.is_filled_by(method, running + 1):
@@ -75,6 +79,10 @@ class Rule:
                 )
                 method.limited_class = NO_DEADLINE  # this evidence owes nothing to deadlines
                 return
+        if (ticket.refused_below or method.below.in_trial) and self._spare_backends(ticket, now):
+            return
+        if not ticket.is_plain() and self._tighten(ticket, now):
+            return
         busy = method.running + (queue := ticket.competes_in).size > _FEW_CALLS
         if due := (busy or limit is not None) and now - method.judged_at >= history.latency / _JUDGEMENTS:
             method.judged_at = now
@@ -82,6 +90,39 @@ class Rule:
                 self._weigh(method, now, history.usual_timeout(method.limited_class))
         if limit is not None and method.limit is limit:
             self._follow(ticket, limit, now, due=due)
+
+    def _tighten(self, ticket: ShedTicket, now: float) -> bool:
+        """Starts a limit close to the method's capacity, if its requests or tenants need one."""
+        method: MethodState = ticket.state
+        requests, evidence, timeout = method.requests, self.limited.get(method), ticket.timeout + ticket.age
+        if ticket.late and (ticket.began is not None or ticket.draw is not None):
+            method.request_fails(ticket, now)
+        if (
+            evidence in (_REQUESTS_COMPETE, _REFUSED_BELOW, _INTERPRETER_FULL)
+            or requests.unloaded == math.inf
+        ):
+            return False
+        if now >= requests.overloaded_until and evidence in (None, THREADS_BUSY):
+            return False
+        value, baseline = requests.first_limit(method.history.throughput(now), method.service_times.at_once)
+        self._start(
+            method, now, _REQUESTS_COMPETE, max(timeout, method.timeout if evidence else 0), value, baseline
+        )
+        return True
+
+    def _spare_backends(self, ticket: ShedTicket, now: float) -> bool:
+        """Halves the calls that run while backends refuse theirs, for as long as that costs no answers."""
+        method: MethodState = ticket.state
+        has_cut = self.limited.get(method) == _REFUSED_BELOW
+        verdict = method.below.verdict(ticket, now, method.slots if has_cut else 0)
+        if verdict == "give up":
+            self.lift(method, "others_overload", "its backends refuse calls however few it sends")
+        elif verdict == "cut":
+            latency = min(method.requests.unloaded, method.history.latency)
+            fits = max(_BLIND_SLOTS, HEADROOM * method.below.goodput * latency)
+            value = min(ticket.concurrency, method.slots or math.inf) / 2
+            self._start(method, now, _REFUSED_BELOW, ticket.timeout, min(value, fits), latency)
+        return verdict is not None
 
     def _weigh(self, method: MethodState, now: float, timeout: float) -> None:
         """Starts a limit if calls with this timeout are overloaded."""
@@ -150,6 +191,7 @@ class Rule:
         shorter = ticket.competes_in.deadline_class < deadline_class(method.timeout)
         if late and shorter and ticket.timeout < HEADROOM * limit.baseline:
             return None  # no limit that suits the others would have saved it
+        late = late or ticket.refused_below
         restored = limit.restore(now, Reading(ticket.concurrency, latency, in_time=not late))
         pressed = method.waiting > 0
         complete = not restored and limit.record(now, latency, method.running, late=late, pressed=pressed)
@@ -187,7 +229,10 @@ class Rule:
 
     def lift_unneeded(self, now: float) -> None:
         for method in list(self.limited):
-            if method.running >= method.slots or method.waiting or (self.interpreter.full and method.running):
+            needed = (
+                method.running >= method.slots or method.waiting or now < method.requests.overloaded_until
+            )
+            if needed or (self.interpreter.full and method.running):
                 method.needed_at = now
             elif now - method.needed_at > max(_CALM_SECONDS, _CALM_LATENCIES * method.history.latency):
                 self.lift(method, "calm", f"no call has waited for {now - method.needed_at:.1f} s")

@@ -12,12 +12,13 @@ class ShedTicket(Ticket):
     # The server sets these before the call enters,
     method = ""
     timeout = math.inf  # seconds from its arrival to its deadline
+    age = 0.0  # of its request, on its arrival
     streams = False
     unread = False  # it gets its slot before its request has come
 
     # and these before it has answered.
     late = False
-    cut = False  # its deadline ended it
+    refused_below = False  # it failed because a backend of its own was overloaded
     interpreter_seconds = 0.0  # for which it held the interpreter or the event loop
 
     state: Any = None  # its method's

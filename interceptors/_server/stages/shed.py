@@ -48,7 +48,7 @@ class ShedStage(BulkheadStage):
     def _ticket(self, call: Admission, key: int | None, now: float) -> ShedTicket:
         ticket = ShedTicket(self._limiter, call.rank, key, call.wake)
         ticket.method, ticket.streams = self._plan.name, call.streams
-        ticket.unread, ticket.threads = call.unread, call.threads
+        ticket.unread, ticket.threads, ticket.age = call.unread, call.threads, call.age
         if call.at is not None:
             ticket.timeout = call.at - now
         return ticket
@@ -105,7 +105,7 @@ class ShedStage(BulkheadStage):
         """`Shed` tries every call that has a chance, until its queue stands."""
 
     def answered(self, call: Admission, permit: ShedTicket, *, late: bool, cut: bool) -> None:
-        permit.late, permit.cut = late, cut
+        permit.late, permit.cut, permit.refused_below = late, cut, call.refused_below
         permit.interpreter_seconds = call.interpreter_seconds + (call.cpu_clock() if call.cpu_clock else 0)
         self._compartment.answered(permit)
 
