@@ -181,7 +181,9 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
             equal = statistics.fmean(used.values())
             figures[UNEVEN] = max(abs(share / equal - 1) for share in used.values()) if equal else math.nan
         tenants.put(setup, contender, figures)
-    requests.require("Whole requests: a limit and trust on the backends", ours, [FINISHED], "at least", 0.9)
+    requests.require(
+        "Whole requests: `Shed()` and trust on the backends", [SHED], [FINISHED], "at least", 0.9
+    )
     requests.require(
         "Whole requests: `Shed()` everywhere, no trust", [EVERYWHERE], [FINISHED], "at least", 0.85
     )

@@ -16,6 +16,7 @@ from .queues import LONGEST_DEADLINE
 from .ticket import ShedTicket
 
 _NEW_REQUESTS_WAIT = 0.25  # of their time, which leaves the rest for their other calls
+_DRAWN_REQUESTS_WAIT = 0.5  # longer, so that replicas choose among more requests, and more often agree
 _LASTS = 2.0  # deadlines after the last early refusal; a shorter lull is chance
 _QUEUED = 1.5  # times the unloaded latency, which shows that calls wait behind the handler
 _FEWEST_SLOTS = 8  # of a first limit, since cheap calls end first and make the capacity look small
@@ -37,7 +38,7 @@ class Requests:
         self.overloaded_until = now + _LASTS * deadline
 
     def failing(self, history: History, now: float, deadline: float, *, waited: float) -> None:
-        """A request's call is late, or will be. Two within a deadline, with a queue to blame, are no chance."""
+        """A request's call is late, or will be. Two in a deadline, with a queue to blame, are no chance."""
         queued = waited > _NEW_REQUESTS_WAIT * deadline or history.latency > _QUEUED * self.unloaded
         if queued and now - self._failed_at < deadline:
             self.note(now, deadline)
@@ -46,13 +47,14 @@ class Requests:
     def first_limit(self, throughput: float, at_once: int) -> tuple[float, float]:
         """Its value and baseline. `at_once` calls are known to be served side by side."""
         value = max(_FEWEST_SLOTS, HEADROOM * max(throughput * self.unloaded, at_once))
-        baseline = value / HEADROOM / max(throughput, TINY)
+        baseline = at_once / max(throughput, TINY)
         return value, min(max(baseline, self.unloaded), _SLOWEST_START * self.unloaded)
 
     def stale(self, queue: Queue, priority: int, now: float, deadline: float) -> Ticket | None:
         """A new request's call that has waited too long to be worth starting."""
         for ticket in cast(list[ShedTicket], queue.oldest_few(priority)):
-            waited_long = now - ticket.arrived > _NEW_REQUESTS_WAIT * min(ticket.timeout, deadline)
+            share = _NEW_REQUESTS_WAIT if ticket.draw is None else _DRAWN_REQUESTS_WAIT
+            waited_long = now - ticket.arrived > share * min(ticket.timeout, deadline)
             if waited_long and ticket.began is None and not ticket.modest:
                 self.note(now, deadline)
                 return ticket

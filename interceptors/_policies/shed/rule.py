@@ -38,6 +38,7 @@ _URGENT_MARGIN = 0.5  # of the deadline, which is left to more urgent calls that
 _SHARES = 0.5  # of this method's latency; a quicker method does not wait for the same resource
 _COMPUTING_ROUND = 2.5  # seconds. A second slot seldom helps a handler that only computes
 _ONLY_COMPUTES = 0.75  # of its latency
+_TIGHT_LATENCY = 4  # baselines. A request feels each of its calls, so no probe may double their latency
 _BELIED = 2.5  # times the throughput on which a limit began
 _CALM_SECONDS, _CALM_LATENCIES = 1.0, 2  # with no wait, which end a limit; a shorter lull is chance
 
@@ -215,6 +216,8 @@ class Rule:
 
     def _tolerable(self, method: MethodState, deadline: float) -> float:
         """The longest latency that a limit may cause. It leaves a margin if more urgent calls share it."""
+        if self.limited[method] == _REQUESTS_COMPETE and method.limit is not None:
+            return min(deadline, _TIGHT_LATENCY * method.limit.baseline)
         priority, latency = method.priority, _SHARES * method.history.latency
         others = (other for other in self.methods.values() if other.running and other.priority < priority)
         return deadline * (_URGENT_MARGIN if any(other.history.latency > latency for other in others) else 1)
