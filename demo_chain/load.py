@@ -19,6 +19,8 @@ from .plan import DEADLINE, Hop
 from .telemetry import TRACER
 from .wiring import aio_channel, stub
 
+TENANT_KEY = "x-tenant"
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -31,6 +33,7 @@ class Traffic:
     label: str = ""
     deadline: float | None = DEADLINE
     priority: Literal["critical", "low"] | None = None
+    tenant: str | None = None
     items: int | None = None  # ask for this many items in turn, not for a new one each time
     delay_at_b: float = 0.0
     delay_at_c: float = 0.0
@@ -93,7 +96,8 @@ class Client:
             TRACER.start_as_current_span("request") as span,
             interceptors.priority(traffic.priority) if traffic.priority else nullcontext(),
         ):
-            call = self._methods[traffic.method](request, timeout=traffic.deadline)
+            metadata = ((TENANT_KEY, traffic.tenant),) if traffic.tenant else None
+            call = self._methods[traffic.method](request, timeout=traffic.deadline, metadata=metadata)
             try:
                 await call
                 status, degraded = "OK", "x-degraded" in await call.trailing_metadata()

@@ -2,7 +2,7 @@
 
 from .base import Scenario
 from .failures import Deadline, Degrade, Flaky, Healthy, Outage, Partial
-from .fairness import FanOut
+from .fairness import FanOut, Tenants
 from .overload import Overload, Priorities, Spike
 from .replicas import Restart, Sick
 from .writes import Outbox, Payment
@@ -11,6 +11,6 @@ __all__ = ["SCENARIOS", "Outbox", "Scenario"]
 
 _KINDS = (
     *(Healthy, Deadline, Flaky, Partial, Outage, Sick, Restart),
-    *(Overload, Spike, Priorities, FanOut, Payment, Degrade, Outbox),
+    *(Overload, Spike, Priorities, FanOut, Tenants, Payment, Degrade, Outbox),
 )
 SCENARIOS: dict[str, Scenario] = {kind.name: kind() for kind in _KINDS}

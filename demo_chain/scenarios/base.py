@@ -8,9 +8,19 @@ from typing import NamedTuple
 
 from ..chain import Chain
 from ..load import Call, Traffic
-from ..measures import ANSWERED, GOODPUT, LOAD_ON_C, REACHED_C, WASTED, Chart, Figure, Run
+from ..measures import ANSWERED, GOODPUT, LOAD_ON_C, REACHED_C, WASTED, Chart, Figure, Run, percent
 from ..plan import Entry, Guarded, Plain, Plan
 from ..services import World
+
+
+def answered(name: str, label: str) -> Figure:
+    return Figure(name, lambda run: run.labelled(label).success(), percent, "more")
+
+
+def goodput(title: str, label: str) -> Chart:
+    return Chart(
+        title, lambda run: run.labelled(label).answer_times(), lambda run: run.labelled(label).send_times()
+    )
 
 
 class Trouble(NamedTuple):

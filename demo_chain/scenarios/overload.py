@@ -5,23 +5,13 @@ from __future__ import annotations
 from interceptors import Bulkhead, ClientPolicy, Retry, ServerPolicy, Shed
 
 from ..load import Call, Traffic
-from ..measures import ANSWERED, GOODPUT, LOAD_ON_C, REACHED_C, WASTED, Chart, Figure, Run, duration, percent
+from ..measures import ANSWERED, GOODPUT, LOAD_ON_C, REACHED_C, WASTED, Figure, Run, duration, percent
 from ..plan import CAPACITY, DEADLINE, WORKERS, Guarded, Plain, Plan
-from .base import Scenario, Trouble
+from .base import Scenario, Trouble, answered, goodput
 
 _BULKHEAD = Guarded(inbound={"demo.Inventory": ServerPolicy(bulkhead=Bulkhead(WORKERS, max_queue=8))})
 _TRUST = {"*": ServerPolicy(trust_priority=True)}
 _GOODPUT = GOODPUT._replace(capacity=CAPACITY)
-
-
-def _answered(name: str, label: str) -> Figure:
-    return Figure(name, lambda run: run.labelled(label).success(), percent, "more")
-
-
-def _goodput(title: str, label: str) -> Chart:
-    return Chart(
-        title, lambda run: run.labelled(label).answer_times(), lambda run: run.labelled(label).send_times()
-    )
 
 
 class Overload(Scenario):
@@ -45,11 +35,11 @@ class Overload(Scenario):
         percent,
         "more",
     )
-    _catalog = _answered("Catalog's answers in time", "catalog")
-    figures = (_used, _catalog, _answered("Inventory's answers in time", "inventory"), WASTED, REACHED_C)
+    _catalog = answered("Catalog's answers in time", "catalog")
+    figures = (_used, _catalog, answered("Inventory's answers in time", "inventory"), WASTED, REACHED_C)
     charts = (
-        _goodput("Goodput of Inventory", "inventory")._replace(capacity=CAPACITY),
-        _goodput("Goodput of Catalog, the idle service", "catalog"),
+        goodput("Goodput of Inventory", "inventory")._replace(capacity=CAPACITY),
+        goodput("Goodput of Catalog, the idle service", "catalog"),
     )
 
     def holds(self, off: Run, on: Run) -> bool:
@@ -130,11 +120,11 @@ class Priorities(Scenario):
         Guarded(inbound=_TRUST),
         Guarded(inbound={**_TRUST, **_BULKHEAD.inbound}),
     )
-    _critical = _answered("Critical calls answered in time", "critical")
-    _low = _answered("Low calls answered in time", "low")
+    _critical = answered("Critical calls answered in time", "critical")
+    _low = answered("Low calls answered in time", "low")
     figures = (_critical, _low, WASTED, REACHED_C)
     charts = (
-        _goodput("Goodput of critical calls", "critical"),
+        goodput("Goodput of critical calls", "critical"),
         _GOODPUT._replace(title="Goodput of all calls"),
     )
 

@@ -66,6 +66,13 @@ def test_the_guarded_chain_finishes_more_whole_requests():
     assert len(answered(result.on)) > len(answered(result.off))
 
 
+def test_the_guarded_chain_answers_the_quiet_tenant_before_the_noisy_one():
+    result = run("tenants")
+    quiet, noisy = (result.on.labelled(tenant).success() for tenant in ("quiet", "noisy"))
+    assert quiet > 1.5 * noisy > 0
+    assert quiet > result.off.labelled("quiet").success()
+
+
 def test_only_the_unguarded_chain_sends_expired_requests_on():
     result = run("deadline")
     slow = {call.id for call in result.on.labelled("slow").calls}
