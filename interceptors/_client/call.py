@@ -339,7 +339,8 @@ class ClientCall:
             self._error, self._failure, self.limit = error, failure, self._limit_reached(attempt)
         attempt.code = "UNKNOWN" if failure is None else failure.code
         self._never_ran += failure is not None and not failure.may_have_run
-        if attempt.code == "UNAVAILABLE" and attempt.skew is not None:  # another host may answer next
+        # Another host may answer next, unless this one only passed on an outage from further down.
+        if failure and failure.code == "UNAVAILABLE" and attempt.skew and failure.pushback != _wire.NEVER:
             attempt.skew.compared = False
         skewed = failure is not None and self._read_trailers(attempt, failure.trailers)
         self._settle(attempt)

@@ -12,7 +12,7 @@ from interceptors._cli import status_table
 from interceptors._request import Tenant
 from interceptors.status._service import count_calls, report
 from tests.support.components import eventually
-from tests.support.rig import SHAPES, Code, Rig
+from tests.support.rig import SHAPES, Code, Rig, failing
 from tests.telemetry.observed import Sdk
 
 RANK, TENANT = "x-request-rank", "x-request-tenant"
@@ -138,6 +138,14 @@ def test_a_digest_goes_only_to_a_backend_that_has_shown_its_guard(rig, guarded, 
     assert [client.call(metadata=ACME, timeout=timeout).code for _ in range(3)] == [Code.OK] * 3
     assert seen(leaf, TENANT) == [None, *[ACME_DIGEST if guarded else None] * 2]
     assert "acme" not in str([visit.pairs for visit in leaf.visits])
+
+
+def test_an_outage_further_down_does_not_stop_the_digest(rig):
+    middle = relay(rig, rig.server(failing(Code.UNAVAILABLE)), {"*": ServerPolicy(idempotent=True)})
+    client = rig.client(middle)
+    with interceptors.tenant("acme"):
+        assert [client.call(timeout=60).code for _ in range(4)] == [Code.UNAVAILABLE] * 4
+    assert seen(middle, TENANT) == [None, *[ACME_DIGEST] * 3]
 
 
 def test_a_block_names_the_tenant_and_none_takes_it_away(rig):
