@@ -285,7 +285,7 @@ class ServerCall(Admission):
         if self.finished:
             return
         if not self.has_read_deadline:
-            self.read_deadline(None)
+            self.read_deadline(None if self.timeout is None else self.arrived + self.timeout - monotonic())
             self.sent_deadline = True  # unknown, and not to be counted as a call with none
         if self.report is None and self.plan.telemetry.on:
             self._begin_report()
