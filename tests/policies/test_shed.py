@@ -1,6 +1,7 @@
 """Shed's rule, part by part, on the simulator's server. tests/simulator tries it on random workloads."""
 
 import dataclasses
+import statistics
 
 import pytest
 
@@ -13,6 +14,7 @@ from interceptors._policies.shed.limiter import ShedLimiter
 from interceptors._policies.shed.ticket import ShedTicket
 from interceptors.testing import ManualClock
 from tests.simulator.server_model import Server
+from tests.simulator.server_workloads import Interpreter, Sent
 
 WORK = Job(0, "Work", 0.04, 0.3, "pool")  # a pool of 4 does 100 of these a second
 kinds = pytest.mark.parametrize("kind", ["sync", "aio"])
@@ -183,7 +185,76 @@ def test_only_a_written_max_limit_caps_quiet_streams_on_aio(shed, opened):
     assert sum(call.started < 2 for call in server.calls) == opened
 
 
-class Interpreter:
+@pytest.mark.parametrize(
+    "quiet",
+    [Sent(0, "Work", 60, None, stream=True), Sent(0, "Work", 0, None, stalls=60)],
+    ids=["streams", "callers"],
+)
+def test_quiet_streams_and_stalled_callers_do_not_fill_a_later_limit(quiet):
+    calls = flow(1, 0, 2, 50, WORK), flow(1, 2, 7, 300, WORK)
+    assert serve("aio", burst(50, quiet), *calls).utilization((4, 7), 4) > 0.9
+
+
+def test_quiet_streams_that_end_at_their_deadline_start_no_limit():
+    assert not serve("aio", flow(1, 0, 3, 100, Job(0, "Poll", 60, 0.3, stream=True))).changes
+
+
+def test_streams_that_all_look_quiet_are_shed_once_their_messages_come():
+    server = serve("aio", flow(1, 0, 300, 2, Job(0, "Search", 3, 30, "pool", stream=True)), size=2)
+    assert server.utilization((150, 300), 2) > 0.9
+
+
+@kinds
+@pytest.mark.parametrize("timeout", [10, None])
+def test_a_caller_whose_deadline_cannot_be_met_costs_the_others_nothing(kind, timeout):
+    job = Job(0, "Work", 1, timeout)
+    server = serve(kind, flow(1, 0, 15, 10, job), flow(2, 3, 15, 60, job._replace(timeout=0.5)), threads=128)
+    assert all(call.started == call.job.at for call in server.calls if call.job.timeout == timeout)
+
+
+@kinds
+def test_a_standing_queue_refuses_no_call_that_has_more_time(kind):
+    server = serve(kind, flow(1, 0, 8, 400, WORK), flow(2, 0, 8, 40, WORK._replace(timeout=5)), threads=4)
+    assert server.success(lambda job: job.timeout == 5) == 1
+    assert server.utilization((3, 8), 4) > 0.9
+
+
+def test_a_flood_of_impatient_calls_gets_only_the_threads_that_others_leave():
+    job = Job(0, "Work", 0.1, 0.5)
+    server = serve("sync", flow(1, 0, 8, 300, job), flow(2, 0, 8, 30, job._replace(timeout=5)), threads=4)
+    waits = [call.started - call.job.at for call in server.calls if call.job.timeout == 5 and call.job.at > 2]
+    assert statistics.median(waits) < 0.1
+
+
+def test_a_quick_call_may_wait_though_others_take_longer_than_its_deadline():
+    slow, quick = Job(0, "Work", 1, 10), Job(0, "Work", 0.01, 0.5)
+    server = serve("sync", [slow._replace(at=at) for at in range(20)], [quick._replace(at=19.8)], threads=1)
+    assert server.success() == 1
+
+
+@pytest.mark.parametrize("patient", [False, True])
+def test_no_call_is_refused_unread_while_some_have_more_time(patient):
+    others = [WORK._replace(timeout=5)] * patient
+    server = serve("aio", others, flow(1, 0, 3, 500, WORK))
+    assert any(call.ticket.found_full for call in server.calls) != patient
+
+
+def test_a_method_gets_no_limit_for_calls_that_are_late_by_nature():
+    job = Job(0, "Work", 0.01, 1)
+    server = serve("aio", flow(1, 0, 10, 20, job), flow(2, 0, 10, 100, job._replace(seconds=5)))
+    assert not server.changes
+
+
+@kinds
+def test_urgent_calls_are_served_while_handlers_fill_the_interpreter(kind):
+    job = Job(0, "Work", 0.02, 0.3, "interpreter", priority="low")
+    flows = flow(1, 0, 6, 250, job), flow(2, 0, 6, 15, job._replace(priority="critical"))
+    server = Server(Workload(of(*flows), {"interpreter": Interpreter()}, 4), kind, Shed()).run()
+    assert server.success(lambda job: job.priority == "critical" and job.at > 2) == 1
+    assert server.utilization((2, 6), 1) > 0.85
+
+
+class Computing:
     """Calls that each hold one interpreter for 20 ms, with always more of them waiting."""
 
     def __init__(self):
@@ -208,20 +279,20 @@ class Interpreter:
 
 
 def test_handlers_that_fill_the_interpreter_run_one_at_a_time():
-    interpreter = Interpreter()
+    interpreter = Computing()
     slots = interpreter.run(1500)
     assert [change.evidence for change in interpreter.changes] == ["interpreter_full"]
     assert slots.count(1) > 0.95 * len(slots)
 
 
 def test_one_slot_is_left_when_the_handler_comes_to_wait():
-    interpreter = Interpreter()
+    interpreter = Computing()
     interpreter.run(100)
     assert interpreter.run(100, burns=0.001, waits=0.02)[-1] > 4
 
 
 def test_an_update_keeps_a_limit_unless_the_settings_changed():
-    interpreter = Interpreter()
+    interpreter = Computing()
     interpreter.run(20)
     interpreter.compartment.configure(interpreter.compartment.limiter, None)
     assert interpreter.compartment.snapshot()["method_limits"] == {"": 1}
