@@ -254,6 +254,34 @@ def test_urgent_calls_are_served_while_handlers_fill_the_interpreter(kind):
     assert server.utilization((2, 6), 1) > 0.85
 
 
+def test_the_server_keeps_up_with_a_flood_that_takes_a_third_of_the_interpreter():
+    flood = flow(1, 0, 3, 1100, Job(0, "Work", 0.02, 0.3, "interpreter"))
+    server = Server(Workload(of(flood), {"interpreter": Interpreter()}), "aio", Shed()).run()
+    assert max(call.ticket.arrived - call.job.at for call in server.calls if call.job.at > 1) < 0.03
+
+
+def test_one_slow_call_long_ago_does_not_excuse_a_queue():
+    flows = (
+        flow(1, 4, 12, 50, WORK),
+        flow(1, 12, 15, 200, WORK),
+        flow(2, 4, 15, 30, Job(0, "Work", 0.001, 0.3)),
+    )
+    assert evidence(serve("aio", [Job(0, "Work", 3, 5)], *flows))[0] == "growing_backlog"
+
+
+def test_a_cheap_method_with_a_limit_is_not_cut_for_the_queue_of_a_dear_one():
+    dear, cheap = Job(0, "Dear", 0.5, 2, "pool"), Job(0, "Cheap", 0.02, 2, "pool")
+    server = serve("aio", flow(1, 0, 12, 24, dear), flow(1, 0, 12, 40, cheap))
+    assert server.success(lambda job: job.method == "Cheap" and job.at > 4) > 0.8
+
+
+def test_a_cheap_method_loses_a_limit_that_it_got_for_waiting_behind_a_dear_one():
+    dear, cheap = Job(0, "Dear", 0.5, 2, "pool"), Job(0, "Cheap", 0.02, 2, "pool")
+    server = serve("sync", flow(0, 0, 12, 24, dear), flow(0, 0, 12, 100, cheap), threads=256)
+    assert "other_method" in evidence(server)
+    assert server.success(lambda job: job.method == "Cheap" and job.at > 4) > 0.42
+
+
 class Computing:
     """Calls that each hold one interpreter for 20 ms, with always more of them waiting."""
 

@@ -1,6 +1,7 @@
 """Seeded random workloads. They know nothing of the rule that they test."""
 
 import dataclasses
+import itertools
 import math
 import random
 from collections import namedtuple
@@ -160,3 +161,25 @@ def uneven_overload(seed, factor, timeout, unevenness):
         ),
     }[unevenness]
     return dataclasses.replace(workload, jobs=[change(job) for job in workload.jobs]), *rest
+
+
+def shifting(seed):
+    """Returns what `overload` does, for a pool whose work becomes quicker or slower amid the overload."""
+    draw = random.Random(f"shifting {seed}")
+    size, mean, factor = draw.choice([2, 4, 16, 32]), _between(draw, 0.002, 0.2), draw.choice([2, 3])
+    before, timeout = mean * _between(draw, 1 / 8, 4), mean * _between(draw, 5, 100)
+    start = before * (20 + 200 / size)
+    end = start + mean * (40 + 400 / size)
+    job = Job(0, "Work", mean, timeout, "pool")
+    first = flow(seed, 0, start, factor * size / before, job, _times(draw, before, False))
+    second = flow(seed, start, end, factor * size / mean, job, _times(draw, mean, False))
+    threads = round(size * _between(draw, 2, 16))
+    return Workload(of(first, second), {"pool": Pool(size)}, threads, draw.random() < 0.5), size, start, end
+
+
+def often_late(seed):
+    """A handler that waits for nothing shared, and whose calls are often late all the same."""
+    draw = random.Random(f"often late {seed}")
+    rate, median, spread = _between(draw, 5, 60), draw.uniform(0.5, 1.2), draw.uniform(0.4, 1.5)
+    times = (median * draw.lognormvariate(0, spread) for _ in itertools.count())
+    return Workload(of(flow(seed, 0, 300 / rate, rate, Job(0, "Work", median, 1), times)), threads=1000)

@@ -11,9 +11,11 @@ from tests.simulator.server_model import Server
 from tests.simulator.server_workloads import (
     computing,
     mixed,
+    often_late,
     ordinary,
     overload,
     services,
+    shifting,
     stopping,
     uneven_overload,
 )
@@ -140,3 +142,74 @@ def test_lasting_overload_with_no_deadline_is_shed(kind, factor, seed):
     server = Server(kinds.without_deadlines(seed, factor), kind, Shed()).run()
     assert min(call.ended for call in server.calls if call.outcome == "refused") <= 10
     assert server.success(lambda job: job.at > 10) < 1.5 / factor
+
+
+# Each row is a workload that fails without the part of the rule that it names.
+
+HEALTHY = {
+    "slots that were only just filled count as throughput": (mixed, 53),
+    "slow calls with no deadline get more patience": (ordinary, 559),
+    "a backlog must grow evenly": (stopping, 66),
+    "a backlog behind a dearer method starts no limit": (ordinary, 457),
+    "a limit ends when throughput belies it": (ordinary, 319),
+    "a limit ends when its late calls are slow by nature": (mixed, 99),
+    "busy threads alone do not lower the baseline": (mixed, 113),
+    "one silence is not a low throughput": (stopping, 45),
+    "a growing queue ends calls in turn": (ordinary, 80),
+}
+OFTEN_LATE = {
+    "a backlog must stand out from chance": (5, "aio"),
+    "missed deadlines count only if calls end in turn": (15, "aio"),
+}
+OVERLOADED = {  # with the least goodput
+    "a limit extends to longer deadlines once load slows calls": ((1, 5, 2, "spread"), "aio", 0.7),
+    "a call that no limit would save does not move it": ((3, 5, 2, "spread"), "aio", 0.8),
+    "a call that had lost its time in the queue is not late": ((4, 2, 2, "spread"), "aio", 0.88),
+    "a standing queue yields, the shortest deadline most": ((6, 2, 2, "spread"), "sync", 0.8),
+    "a baseline from the first answers is doubled, and a short round distrusted": ((13, 5, 2), "aio", 0.85),
+    "late calls are no throughput": ((4, 2, 2), "aio", 0.9),
+}
+SHIFTING = {  # with the longest median latency, in handler times
+    "a limit that began at the threads is weighed again": (17, "sync", 3),
+    "quick calls do not probe all the time": (22, "sync", 3),
+    "late answers raise the cost, and a cut that keeps throughput lowers the baseline": (21, "sync", 3),
+    "a measured baseline is lowered less": (76, "aio", 2.5),
+    "a rise that paid well is followed at once": (56, "aio", 2.8),
+    "a round begins anew when a backend is back": (45, "aio", 1.8),
+}
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_case_that_spares_healthy_traffic(case):
+    family, seed = HEALTHY[case]
+    healthy, lost = harmed(family, [seed])
+    assert healthy and lost == {}
+
+
+def test_missed_deadlines_behind_a_dearer_method_start_no_limit():
+    plain, guarded = (Server(stopping(93), "aio", shed).run() for shed in (None, Shed()))
+    later = partial(sent_by, "later")
+    assert guarded.success(later) >= 0.99 * plain.success(later)
+
+
+@pytest.mark.parametrize("case", OFTEN_LATE)
+def test_a_case_that_spares_a_handler_that_is_often_late(case):
+    seed, kind = OFTEN_LATE[case]
+    plain, guarded = (Server(often_late(seed), kind, shed).run() for shed in (None, Shed()))
+    assert guarded.success() >= 0.99 * plain.success()
+
+
+@pytest.mark.parametrize("case", OVERLOADED)
+def test_a_case_that_keeps_goodput(case):
+    arguments, kind, least = OVERLOADED[case]
+    family = uneven_overload if "spread" in arguments else overload
+    assert goodput(kind, 2, *family(*arguments)) > least
+
+
+@pytest.mark.parametrize("case", SHIFTING)
+def test_a_case_that_keeps_latency_down(case):
+    seed, kind, most = SHIFTING[case]
+    workload, _, start, end = shifting(seed)
+    calls = Server(workload, kind, Shed()).run().answered(span=((start + end) / 2, end))
+    handler_time = statistics.fmean(job.seconds for job in workload.jobs if job.at >= start)
+    assert statistics.median(call.ended - call.started for call in calls) < most * handler_time

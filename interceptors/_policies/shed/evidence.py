@@ -29,7 +29,6 @@ _OLDER = 2 / 3  # of the window; a rise is measured from the answers that are ol
 _STEADY = 1.1  # a mean that rises by less is no queue that builds
 _BASELINE_SPAN = 0.25  # seconds at least between moves of the baseline, so that a hiccup does not move it
 _BASELINE_UP, _BASELINE_DOWN = 0.1, 0.3  # weights: a queue can only raise latency, so a fall is surer
-_BUSY = 0.25  # of a latency, for which answers must have flowed. One batch of them gives no rate
 _FEW_RUNNING = 8  # calls, among which one is seldom late for having queued
 _AS_SLOW = 2  # latencies within this factor are of one kind of call
 
@@ -146,7 +145,7 @@ class History:
             return False
         silences = [later.first - earlier.last for later, earlier in itertools.pairwise(window)]
         busy = window[0].last - window[-1].last - max(silences)
-        return busy >= _BUSY * self.latency and calls_at_least * busy > answers * seconds
+        return calls_at_least * busy > answers * seconds
 
     def queue_grows(self, now: float) -> bool:
         """Calls end in turn, and take clearly longer than they did one latency ago."""

@@ -78,7 +78,7 @@ class ShedLimiter(Limiter):
             stopped = old.name == ticket.method and now - old.answered_at > _FORGET_AFTER
             if stopped and not old.running and not old.waiting:
                 del self._methods[key]
-        method = MethodState(ticket.method, ticket.streams, ticket.threads.size if ticket.threads else None)
+        method = MethodState(ticket.method, ticket.threads.size if ticket.threads else None)
         self._methods[ticket.method, ticket.threads] = method
         return method
 
@@ -91,8 +91,7 @@ class ShedLimiter(Limiter):
         if self._pauses or method.limit is None:
             return not self._pauses
         if method.running >= method.slots:
-            has_more_time = ticket.competes_in.deadline_class > method.limited_class
-            return has_more_time and not method.has_waiting_above(ticket.priority)
+            return ticket.competes_in.deadline_class > method.limited_class
         if not method.running or method.history.latency < _CONTENDED * method.limit.baseline:
             return True
         # Overloaded methods may share a resource, so one's lower calls must not take it from another's.
@@ -153,7 +152,7 @@ class ShedLimiter(Limiter):
         """A quiet stream is not a slow call. Nor must a few silent callers or stuck calls fill a limit."""
         after, history = QUIET_AFTER, method.history
         if method.limit is not None:
-            after = max(QUIET_AFTER if method.streams else _STUCK_SECONDS, _STUCK_LATENCIES * history.latency)
+            after = max(_STUCK_SECONDS, _STUCK_LATENCIES * history.latency)
         while method.silent and now - (ticket := next(iter(method.silent))).since >= after:
             if _expects_a_message(ticket) and now - method.answered_at < max(after, history.baseline):
                 return  # the method's other streams are getting theirs, so this one is slow

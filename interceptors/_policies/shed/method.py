@@ -22,9 +22,8 @@ _REMEMBERS_CALLERS = 60.0  # seconds for which another call with a longer deadli
 
 
 class MethodState:
-    def __init__(self, name: str, streams: bool, threads: int | None) -> None:
+    def __init__(self, name: str, threads: int | None) -> None:
         self.name = name
-        self.streams = streams
         self.threads = threads  # of the executor that runs its handler, if one does
         self.queues: dict[int, DeadlineQueue] = {}  # by deadline class
         self.backlog = Backlog()
@@ -116,7 +115,7 @@ class MethodState:
     def _stands(self, oldest: ShedTicket, now: float, *, predictable: bool) -> bool:
         waited, deadline, history = now - oldest.arrived, oldest.timeout, self.history
         if deadline > LONGEST_DEADLINE:
-            return waited > _LEAST_WAIT * _PATIENCE and self.backlog.keeps_growing()
+            return self.backlog.keeps_growing()
         if predictable and self.limit is not None and (waiting := oldest.competes_in.size) > STANDING_CALLS:
             # Slots that were only just filled have yet to show in the answers.
             throughput = max(history.throughput(now), self.slots / max(history.latency, TINY))

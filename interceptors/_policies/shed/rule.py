@@ -31,7 +31,6 @@ _FIRST_LATENCY = 1 / 3  # of the deadline, under a new limit: room for a through
 _FIRST_SLOTS = 2  # at least, so that one slow call does not stop the method
 _BLIND_SLOTS = 8  # or half the running calls, at least, when late calls hide the throughput
 _LONG_QUEUE = 0.25  # of the deadline, as the wait for a thread
-_LONG_QUEUE_SECONDS, _LONG_QUEUE_ROUNDS = 1.0, 2  # or this long and this many latencies, if that is less
 _DEARER, _AS_SLOW = 4, 0.8  # times the work and the latency, of a method that another one waits behind
 _OWN_FAULT = 1 / 3  # of the deadline. A late call that ran for less had lost its time before it began
 _URGENT_MARGIN = 0.5  # of the deadline, which is left to more urgent calls that share the resource
@@ -143,11 +142,9 @@ class Rule:
             return
         elif method.limit is not None and running > method.slots and history.slowed_by_load():
             self._start(method, now, "growing_backlog", timeout, min(fits, running), baseline)
-        elif method.threads:
-            soon = throughput * _LONG_QUEUE_SECONDS + _LONG_QUEUE_ROUNDS * running
-            if method.queues[own].size > min(throughput * deadline * _LONG_QUEUE, soon):
-                baseline = baseline if history.queue_grows(now) else slowest
-                self._start(method, now, THREADS_BUSY, timeout, method.threads, baseline)
+        elif method.threads and method.queues[own].size > throughput * deadline * _LONG_QUEUE:
+            baseline = baseline if history.queue_grows(now) else slowest
+            self._start(method, now, THREADS_BUSY, timeout, method.threads, baseline)
 
     def _waits_behind_another(self, method: MethodState) -> bool:
         """Whether a method that does far more work is as slow. If they share a resource, that one yields."""
@@ -232,10 +229,7 @@ class Rule:
 
     def lift_unneeded(self, now: float) -> None:
         for method in list(self.limited):
-            needed = (
-                method.running >= method.slots or method.waiting or now < method.requests.overloaded_until
-            )
-            if needed or (self.interpreter.full and method.running):
+            if method.running >= method.slots or method.waiting or now < method.requests.overloaded_until:
                 method.needed_at = now
             elif now - method.needed_at > max(_CALM_SECONDS, _CALM_LATENCIES * method.history.latency):
                 self.lift(method, "calm", f"no call has waited for {now - method.needed_at:.1f} s")

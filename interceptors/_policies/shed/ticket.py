@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ..compartment.queue import Ticket
+from .queues import DeadlineQueue
 
 
 class ShedTicket(Ticket):
@@ -22,7 +23,7 @@ class ShedTicket(Ticket):
     interpreter_seconds = 0.0  # for which it held the interpreter or the event loop
 
     state: Any = None  # its method's
-    competes_in: Any  # the queue of its deadline class
+    competes_in: DeadlineQueue  # the queue of its deadline class
     number = 0  # among the calls of its method, in the order of admission
     concurrency = 0  # how many of them ran once it was admitted
     counted = False  # against its method's limit
