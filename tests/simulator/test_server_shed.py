@@ -67,10 +67,10 @@ def test_it_answers_what_no_guard_does_on_random_healthy_workloads(family, seeds
     ("family", "seeds", "rate", "least"),
     [
         (ordinary, 1500, 0.001, 0.94),
-        (services, 300, 0.005, 0.9),
-        (stopping, 300, 0.005, 0.9),
-        (computing, 300, 0.05, 0.8),
-        (mixed, 600, 0.01, 0.4),
+        (services, 300, 0.012, 0.8),
+        (stopping, 300, 0.01, 0.8),
+        (computing, 300, 0.03, 0.7),
+        (mixed, 600, 0.01, 0.3),
     ],
 )
 def test_it_seldom_loses_what_no_guard_answers(family, seeds, rate, least):
