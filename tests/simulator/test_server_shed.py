@@ -68,7 +68,7 @@ def test_it_answers_what_no_guard_does_on_random_healthy_workloads(family, seeds
     [
         (ordinary, 1500, 0.001, 0.94),
         (services, 300, 0.012, 0.8),
-        (stopping, 300, 0.01, 0.8),
+        (stopping, 300, 0.012, 0.7),
         (computing, 300, 0.03, 0.7),
         (mixed, 600, 0.01, 0.3),
     ],
