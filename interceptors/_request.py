@@ -14,6 +14,7 @@ os.register_at_fork(after_in_child=_DRAWS.seed)
 _RANK = re.compile(r"([0-9a-f]{8}|-) ([0-9]{1,9}|-)")
 _DIGEST = re.compile(r"[0-9a-f]{16}")
 _LONGEST_SHOWN = 64
+_MOST_CHANNELS = 16  # that a request remembers
 
 
 class Tenant(NamedTuple):
@@ -47,8 +48,10 @@ class Request:
     habits: Habits
     draw: int | None = None  # the same for all of its calls; the lowest is served first
     age = 0.0  # in seconds, when it arrived
-    begun = False  # one of its calls has been answered
-    _under_way = 0  # calls
+    begun = False  # a hop above has had an answer from this server
+    calls_made = 0
+    _under_way = 0
+    _answered_by: tuple[object, ...] = ()  # channels
 
     def inherit(self, rank: object) -> None:
         if isinstance(rank, str) and (found := _RANK.fullmatch(rank)):
@@ -56,19 +59,26 @@ class Request:
             if found[2] != "-":
                 self.begun, self.age = True, int(found[2]) / 1000
 
-    def calling(self) -> None:
+    def calling(self, channel: object) -> None:
         """An outgoing call begins. Its `called` must follow."""
         self._under_way += 1
-        if not self.begun and self.draw is None:
+        self.calls_made += 1
+        if self.draw is None and not self._has_begun_at(channel):
             self.habits.fans_out |= self._under_way > 1
             self.draw = _DRAWS.getrandbits(32) if self.habits.fans_out else None
 
-    def called(self, *, answered: bool) -> None:
+    def called(self, channel: object, *, answered: bool) -> None:
         self._under_way -= 1
-        self.begun |= answered
+        if answered and channel not in self._answered_by:
+            self._answered_by = (channel, *self._answered_by[:_MOST_CHANNELS])
 
-    def stamp(self, now: float) -> str | None:
+    def _has_begun_at(self, channel: object) -> bool:
+        """Another backend's answer, such as a login's, must not let every request past this one's door."""
+        return self.begun or channel in self._answered_by
+
+    def stamp(self, channel: object, now: float) -> str | None:
         """The value of `x-request-rank`, if there is one to send."""
-        if self.begun:
-            return f"- {min(int((self.age + now - self.arrived) * 1000), 10**9 - 1)}"
-        return None if self.draw is None else f"{self.draw:08x} -"
+        draw = "-" if self.draw is None else f"{self.draw:08x}"
+        if self._has_begun_at(channel):
+            return f"{draw} {min(int((self.age + now - self.arrived) * 1000), 10**9 - 1)}"
+        return None if self.draw is None else f"{draw} -"

@@ -92,7 +92,7 @@ def inject(headers: _H) -> _H:
             None if scope.priority is _wire.UNTRUSTED else _wire.PRIORITIES[scope.priority]
         )
     if scope.request is not None:
-        values[_wire.RANK] = scope.request.stamp(time.monotonic())
+        values[_wire.RANK] = scope.request.stamp(None, time.monotonic())
     _headers.write(headers, values)
     return headers
 

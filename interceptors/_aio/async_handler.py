@@ -32,7 +32,7 @@ class AsyncHandler:
         self._handler = handler
 
     async def unary(self, request: Any, native: Any, kind: type[AsyncContext] = AsyncContext) -> Any:
-        call = self.call
+        call, self._has_left = self.call, False
         call.read_deadline(native.time_remaining())
         context = self._open_stream(native, kind) if call.streams else kind(native, call)
         call.intake.calls.add(call)
@@ -64,7 +64,7 @@ class AsyncHandler:
         return await self.unary(request, native, WritingContext)
 
     async def generator(self, request: Any, native: Any) -> AsyncIterator[Any]:
-        call = self.call
+        call, self._has_left = self.call, False
         call.read_deadline(native.time_remaining())
         context = self._open_stream(native, AsyncContext)
         call.intake.calls.add(call)

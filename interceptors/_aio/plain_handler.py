@@ -170,6 +170,7 @@ class PlainHandler:
         call = self.call
         if not call.has_read_deadline:
             call.read_deadline(context.time_remaining())
+        call.got_request()
         if call.permits and not call.streams:  # grpcio may take each step of a stream on another thread
             call.measure_cpu(thread_time)
         if call.start() is not None:
@@ -199,6 +200,8 @@ class PlainHandler:
         call = self.call
         call.finish("CANCELLED")
         call.release()
+        if self._task is not None:
+            self._owner.release()  # an outer interceptor may run the handler again
         if call.pause is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(serving.sit_out, call)

@@ -95,7 +95,7 @@ class ClientCall:
         if metadata or scope.priority is not None or plan.priority is not None:
             self.metadata, self.priority = outgoing.own_metadata(plan, metadata or (), scope, self.at)
         if scope.request is not None:
-            scope.request.calling()
+            scope.request.calling(method.skew)  # which stands for the channel
         if plan.fallback is not None and not shape:
             self.degrader = Degrader(plan.fallback, plan.last_good, request, self.metadata)
             if self.at is not None and self.at > now:
@@ -202,7 +202,10 @@ class ClientCall:
         elif at is not None:
             outgoing.add_deadline(attempt, self.method.skew, at - now, now)
         if (scope := self._scope) is not EMPTY:
-            if scope.request is not None and (stamp := scope.request.stamp(now)) is not None:
+            if (
+                scope.request is not None
+                and (stamp := scope.request.stamp(self.method.skew, now)) is not None
+            ):
                 attempt.metadata += ((_wire.RANK, stamp),)
             if scope.tenant is not None and plan.enforce:
                 outgoing.add_tenant(attempt, self.method.skew, scope.tenant.digest, now)
@@ -492,7 +495,9 @@ class ClientCall:
         if failure is not None and blames and (inbound := self._scope.now().inbound) is not None:
             inbound.blame_downstream(failure.refused or failure.downstream)
         if (request := self._scope.request) is not None:
-            request.called(answered=self.status == "OK" or (failure is not None and not failure.outage))
+            request.called(
+                self.method.skew, answered=self.status == "OK" or (failure is not None and not failure.outage)
+            )
         self._error = None  # its traceback leads back to us
         if (traffic := self.plan.traffic) is not None:
             took = self.clock() - self.began if self.attempts > self._never_ran else None

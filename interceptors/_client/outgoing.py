@@ -63,8 +63,7 @@ def own_metadata(plan: ClientPlan, given: Any, scope: Scope, at: float | None) -
     stale = [_wire.TAG, _wire.ATTEMPT] if plan.enforce else [_wire.TAG]
     if (at is not None or scope is not EMPTY) and plan.enforce:
         stale.append(_wire.DEADLINE)
-    if scope is not EMPTY:
-        stale += _wire.RANK, _wire.TENANT
+    stale += _wire.RANK, _wire.TENANT
     pairs = [(key, value) for key, value in given if key not in stale]
     priority = scope.priority
     if priority is _wire.UNTRUSTED or (priority is None and _wire.value_of(pairs, _wire.PRIORITY) is None):

@@ -9,6 +9,7 @@ _SAMPLES = 128
 _TOO_FEW = 5
 _REFRESH = 0.05
 _HEADROOM = 1.25
+_LONGEST_TAIL = 10  # medians. Slower calls met a stall, which says nothing of the calls that follow
 
 
 class Latency:
@@ -35,4 +36,4 @@ class Latency:
         But a method with a very long tail must still be able to wait for half the time it was `given`.
         """
         median, slow = self.quantiles(now)
-        return max(_HEADROOM * median, min(_HEADROOM * slow, given / 2))
+        return max(_HEADROOM * median, min(_HEADROOM * slow, _LONGEST_TAIL * median, given / 2))

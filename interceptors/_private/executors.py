@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from concurrent.futures import thread as pools
@@ -29,6 +31,14 @@ def initializer(pool: Any) -> Callable[[], object] | None:
         lost("ThreadPoolExecutor._initializer", "a Bulkhead's threads do not run the pool's initializer")
     function, arguments = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
     return function and (lambda: function(*arguments))
+
+
+def refused_job(error: Exception) -> Callable[[], object] | None:
+    """The job that ThreadPoolExecutor's `submit` raised this for, with whatever a subclass put round it."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(pools) and {"fn", "args", "kwargs"} <= set(given := frame.f_locals):
+            return functools.partial(given["fn"], *given["args"], **given["kwargs"])
+    return None
 
 
 def has_stock_threads(pool: Executor) -> bool:

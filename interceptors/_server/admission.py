@@ -12,6 +12,7 @@ from .._plans.plans import Plan, States
 from .._policies.compartment.threads import Threads
 from .._refusals import Refused
 from .._request import Habits, Request, Tenant
+from .._scope import CURRENT
 from .._wire import DEADLINE, NORMAL, PRIORITY, RANK, TENANT, UNTRUSTED
 from .intake import Intake
 from .pause import Pause
@@ -65,6 +66,7 @@ class Stage:
 class StagedPlan(Plan):
     stages: tuple[Stage, ...]
     trust_priority: bool
+    tenant_key: str | None
     show_tenant_names: bool
     habits: Habits
 
@@ -82,7 +84,7 @@ def precheck(plan: StagedPlan, metadata: _wire.Pairs) -> Refused | None:
     Under a large overload nearly every call is refused, and what that costs decides the goodput. So such a
     call gets no object of its own. One that needs a report takes the ordinary way, to the same answer.
     """
-    if not plan.enforce or plan.telemetry.on:
+    if not plan.enforce or plan.telemetry.on or CURRENT.get().tenant is not None:
         return None
     rank = plan.priority
     for key, value in metadata:
@@ -90,7 +92,7 @@ def precheck(plan: StagedPlan, metadata: _wire.Pairs) -> Refused | None:
             rank = plan.rank_of(value)
         elif key == DEADLINE and (_wire.parse_time(value) or 0) <= time():
             return None  # it is to hear that it expired, and the server's time
-        elif key in (RANK, TENANT) and plan.trust_priority:
+        elif key == plan.tenant_key or (plan.trust_priority and key in (RANK, TENANT)):
             return None  # it may well have a place where others had none
     for stage in plan.stages:
         if (refused := stage.precheck(metadata, NORMAL if rank is None else rank)) is not None:
@@ -127,7 +129,7 @@ class Admission(Request):
     interpreter_seconds = 0.0  # for which the handler has held the interpreter or the event loop
     cpu_clock: Callable[[], float] | None = None  # if set, its reading is to be added to those
 
-    refused_below = False  # its handler failed after a backend had refused a call for overload
+    refused_below = False  # it made several calls, and failed as one was refused for overload
 
     # For the adapter
     pause: Pause | None = None  # to sit out after `release`
@@ -165,7 +167,8 @@ class Admission(Request):
             on_wake()
 
     def got_request(self) -> None:
-        for stage, permit in tuple(self.permits.items()):
+        unread, self.unread = self.unread, False
+        for stage, permit in tuple(self.permits.items()) if unread else ():
             stage.got_request(self, permit)
 
     def measure_cpu(self, clock: Callable[[], float]) -> None:

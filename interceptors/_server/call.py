@@ -31,7 +31,7 @@ from .stream import Stream
 
 _PROMPT = 0.005  # a call that gets a worker this soon is always tried, which keeps its latency known
 _IGNORED_CLAIM = (
-    "A caller of %r asked for priority %r, which counts as normal. To heed callers that you trust, set "
+    "A caller of %r sent %s, which is ignored. To heed callers that you trust, set "
     "ServerPolicy(trust_priority=True)"
 )
 # A Deduplicator collects here the calls of the guards that come after it in a server's list.
@@ -101,6 +101,8 @@ class ServerCall(Admission):
                 self.inherit(value)
             elif plan.trust_priority and key == TENANT:
                 self.tenant = self.tenant or Tenant.parse(value)
+            elif plan.compartment is not None and key in (RANK, TENANT):
+                self._log_ignored(key)
         if plan.priority is not None:
             self.priority = self.rank = plan.priority
         if plan.stages and (outer := CURRENT.get()).tenant is not None and outer.owner is None:
@@ -110,13 +112,13 @@ class ServerCall(Admission):
         plan = self.plan
         if self.priority is None:
             self.priority = self.rank = plan.rank_of(claim)
-            if (
-                self.rank is _wire.UNTRUSTED
-                and claim in ("critical", "high")
-                and PRIORITY not in plan.ignored_claims
-            ):
-                plan.ignored_claims.add(PRIORITY)
-                limits.warn(object(), _IGNORED_CLAIM, plan.name, claim)
+            if self.rank is _wire.UNTRUSTED and claim in ("critical", "high"):
+                self._log_ignored(PRIORITY)
+
+    def _log_ignored(self, key: str) -> None:
+        if key not in self.plan.ignored_claims:
+            self.plan.ignored_claims.add(key)
+            limits.warn(object(), _IGNORED_CLAIM, self.plan.name, key)
 
     # What outgoing calls ask of it
 
@@ -180,10 +182,14 @@ class ServerCall(Admission):
     def start(self) -> Refused | None:
         """The last look before the handler. Returns the refusal to answer with, if any."""
         now, plan = monotonic(), self.plan
+        if self.finished and self.started is not None:  # an outer interceptor runs the handler again
+            self.finished, self.started, self.report, self.pooled = False, None, None, None
         if plan.telemetry.on and self.report is None:
             self._begin_report()
         if self.refused is None and now - self.arrived > _PROMPT:
             self.refused = self._too_late(now)
+        if self.refused is None and self.permits:
+            self.refused = self._last_word(now)
         if self.report is not None:
             self.report.waited(now - self.arrived)
         if self.refused is not None:
@@ -207,7 +213,7 @@ class ServerCall(Admission):
                 _wire.EXPIRED, f"the {self.source} deadline passed {(now - self.at) * 1e3:.0f} ms ago"
             )
         if self.pooled is None:
-            return self._last_word(now)
+            return None
         queued = now - self.arrived > self.plan.latency.quantiles(now)[0] / 4
         return self.cannot_finish(now) if queued and self.intake.pooled > self.pooled else None
 
@@ -257,7 +263,7 @@ class ServerCall(Admission):
             if self.permits and not self.has_answered:
                 cut = self._ran_out(monotonic())
                 if cut or not self.caller_gone:
-                    self.refused_below = self.downstream in _wire.OVERLOADS
+                    self.refused_below = self.calls_made > 1 and self.downstream in _wire.OVERLOADS
                     self._tell_answered(late=cut, cut=cut)
         if self.report is not None or self.plan.traffic is not None:
             now, abandoned = monotonic(), 0.0

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar
 
 from .._config import protos
 from .._config.table import Resolved, Table
@@ -14,6 +16,8 @@ from .._private import executors
 from .._request import Habits
 from .admission import StagedPlan
 from .stages import STAGES
+
+_T = TypeVar("_T")
 
 
 class ServerPlan(StagedPlan):
@@ -26,14 +30,12 @@ class ServerPlan(StagedPlan):
         self.ignored_claims: set[str] = states.get("claims", "", None, set)  # those that the log has told of
         declared = "idempotent" not in resolved.keys and protos.declared_idempotent(self.name)
         self.idempotent: bool = values["idempotent"] or declared
+        self.tenant_key = values["tenant"]
         self.show_tenant_names = values["show_tenant_names"]
         self.habits = states.get("habits", self.name, None, Habits)
         self.sheds = values["shed"] is not None
         self.has_own_threads = values["bulkhead"] is not None and self.enforce
-        self._threads: WeakKeyDictionary[Executor, Threads | None] = states.get(
-            "threads", "", None, WeakKeyDictionary
-        )
-        self.feeders: Any = states.get("feeders", "", None, WeakKeyDictionary)  # a sync server's, by executor
+        self._by_executor: dict[tuple[int, object], Any] = states.get("executors", "", None, dict)
         self.stages = tuple(stage for kind in STAGES if (stage := kind.of(self, resolved, states)))
 
     @classmethod
@@ -41,13 +43,18 @@ class ServerPlan(StagedPlan):
         for kind in STAGES:
             kind.prepare(table, states)
 
+    def kept_for(self, pool: Executor, kind: Callable[..., _T], *arguments: object) -> _T:
+        """The guard's one object of this kind for an executor, which need not be hashable."""
+        if (key := (id(pool), kind)) not in self._by_executor:
+            self._by_executor.setdefault(key, kind(*arguments))
+            with contextlib.suppress(TypeError):  # it takes no weak reference
+                weakref.finalize(pool, self._by_executor.pop, key, None).atexit = False
+        kept: _T = self._by_executor[key]
+        return kept
+
     def threads_of(self, pool: Executor) -> Threads | None:
-        """The guard's one count of this executor's threads, if it tells how many it has."""
-        try:
-            return self._threads[pool]
-        except KeyError:
-            size = executors.size(pool)
-            return self._threads.setdefault(pool, None if size is None else Threads(size))
+        """The count of this executor's threads, if it tells how many it has."""
+        return None if (size := executors.size(pool)) is None else self.kept_for(pool, Threads, size)
 
     def snapshot(self) -> dict[str, Any]:
         return {**super().snapshot(), "ignored_deadlines": self.counts["ignored_deadlines"]}

@@ -11,7 +11,6 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from .. import _threads, _wire
@@ -52,7 +51,7 @@ class AdmittingExecutor(ThreadPoolExecutor):
             self.abandon()
             return self._done
         call.peer, call.on_wake, call.unread = native.peer, self._advance, True
-        self._advancing, self._serving_thread = threading.Lock(), threading.get_ident()
+        self._advancing = threading.Lock()
         self._advance()
         return self._done
 
@@ -73,11 +72,8 @@ class AdmittingExecutor(ThreadPoolExecutor):
     def _dispatch(self) -> None:
         call, threads = self._call, self._call.threads
         if call.refused is None or not call.plan.enforce:
-            if self.feeder.is_stock or threading.get_ident() == self._serving_thread:
-                self.feeder.feed(self._pool, self)
-                self.feeder.watch(self._pool, threads, anew=True)
-            else:  # its `submit` may wait, perhaps for the end of the job that this thread is running
-                _threads.BACKGROUND.run(partial(self.feeder.feed, self._pool, self))
+            self.feeder.feed(self._pool, self)
+            self.feeder.watch(self._pool, threads, anew=True)
         elif call.plan.reports(call.refused):  # an exporter or a log handler may block
             _REFUSERS.run(self._refuse)
         else:

@@ -2,9 +2,6 @@
 
 An executor that is shut down, as all are when the interpreter exits, still runs the jobs that it has queued.
 With no guard those would include the calls that we hold back. So its remaining threads take them over.
-
-That cannot be done for an executor with a `submit` of its own, which may put a transaction round each job.
-So calls are not held back for its threads, and those that wait for `Shed`'s limit at shutdown are refused.
 """
 
 from __future__ import annotations
@@ -12,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
@@ -39,12 +37,11 @@ class Feeder:
 
     closed = False  # new calls must be refused, or steady traffic would keep a process from exiting
 
-    def __init__(self, *, is_stock: bool = True) -> None:
-        self.is_stock = is_stock  # the executor has ThreadPoolExecutor's own `submit`
+    def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._queued: set[Job] = set()  # in the executor
-        self._left_over: deque[Job] = deque()  # that it would not take
-        self._running = 0
+        self._unclaimed: set[Job] = set()  # neither begun nor abandoned
+        self._left_over: deque[tuple[Job, Callable[[], object]]] = deque()  # that the executor would not take
+        self._inside = 0  # jobs that it has taken, and not finished
         self._cancelled = False
         self._witness: Future[None] | None = None
         self._bulkheads: WeakKeyDictionary[Compartment, Feeder] = WeakKeyDictionary()
@@ -54,11 +51,13 @@ class Feeder:
         return found or self._bulkheads.setdefault(compartment, _BulkheadFeeder(compartment, name))
 
     def feed(self, pool: Any, job: Job) -> None:
-        self._queued.add(job)
+        with self._lock:
+            self._unclaimed.add(job)
+            self._inside += 1
         try:
             future = pool.submit(partial(self._work, job), *job.arguments)
-        except Exception:
-            self._not_taken(job)
+        except Exception as error:
+            self._not_taken(job, executors.refused_job(error))
         else:
             future.add_done_callback(partial(self._ended, job))
 
@@ -74,37 +73,43 @@ class Feeder:
     def _note_cancellation(self, future: Future[None]) -> None:
         self._cancelled |= future.cancelled()
 
-    def _work(self, first: Job, *arguments: Any) -> None:
+    def _claim(self, job: Job) -> bool:
+        """True once for each job, though `submit` may both queue it and fail to start a thread."""
         with self._lock:
-            if first not in self._queued:  # `submit` queued it, and then failed to start a thread
-                return
-            self._queued.remove(first)
-            self._running += 1
-        job: Job | None = first
-        while job is not None:
-            with contextlib.suppress(BaseException):  # such as a handler's SystemExit, which no one would see
-                job.run()
-            with self._lock:
-                job = self._left_over.popleft() if self._left_over else None
-                self._running -= job is None
-                self.closed &= bool(self._running or self._queued)
+            if unclaimed := job in self._unclaimed:
+                self._unclaimed.remove(job)
+            return unclaimed
+
+    def _work(self, job: Job, *arguments: Any) -> None:
+        if self._claim(job):
+            job.run()
 
     def _ended(self, job: Job, future: Future[None]) -> None:
-        if job in self._queued:  # it was cancelled, or the pool's initializer failed
-            self._cancelled = True
-            self._not_taken(job)
+        """On the job's thread, outside whatever a subclass has put round the job, such as a transaction."""
+        while True:
+            if self._claim(job):  # it was cancelled, or the pool's initializer failed
+                self._cancelled = True
+                job.abandon()
+            with self._lock:
+                if not self._left_over:
+                    self._inside -= 1
+                    self.closed &= self._inside > 0
+                    return
+                job, run = self._left_over.popleft()
+            if not self._cancelled:
+                with contextlib.suppress(BaseException):  # such as a handler's SystemExit
+                    run()
 
-    def _not_taken(self, job: Job) -> None:
+    def _not_taken(self, job: Job, run: Callable[[], object] | None) -> None:
         with self._lock:
-            if job not in self._queued:
-                return
-            self._queued.remove(job)
-            self._left_over.append(job)
-            self.closed = bool(self._running or self._queued)
-            if self.closed and self.is_stock and not self._cancelled:
-                return
-            dropped, self._left_over = self._left_over, deque()
-        for each in dropped:
+            self._inside -= 1
+            self.closed = self._inside > 0
+            if self.closed and run is not None:
+                return self._left_over.append((job, run))
+            dropped = [job] if self.closed else [job, *(each for each, _ in self._left_over)]
+            if not self.closed:
+                self._left_over.clear()
+        for each in filter(self._claim, dropped):
             each.abandon()
 
 
@@ -114,7 +119,7 @@ class _DaemonExecutor(Executor):
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         self._workers.run(partial(fn, *args, **kwargs))
-        return Future()  # it never drops a job, so it has nothing to tell
+        return Future()  # it never drops or refuses a job, so it has nothing to tell
 
 
 class _BulkheadFeeder(Feeder):

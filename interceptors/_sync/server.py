@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -71,11 +70,9 @@ def _executor(call: ServerCall, local: Any) -> AdmittingExecutor | None:
         return AdmittingExecutor(call, PROBES, pool)
     if not plan.stages:
         return None
-    if (feeder := plan.feeders.get(pool)) is None:
-        is_stock = type(pool).submit in (ThreadPoolExecutor.submit, DispatchingExecutor.submit)
-        feeder = plan.feeders.setdefault(pool, Feeder(is_stock=is_stock))
+    feeder = plan.kept_for(pool, Feeder)
     if plan.compartment is not None and plan.compartment.bulkhead is None:
-        call.threads = plan.threads_of(pool) if feeder.is_stock else None
+        call.threads = plan.threads_of(pool)
     elif plan.compartment is not None and plan.has_own_threads:
         feeder = feeder.for_bulkhead(plan.compartment, plan.compartment_name)
     return AdmittingExecutor(call, feeder, pool)

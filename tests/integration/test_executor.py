@@ -81,27 +81,44 @@ def test_handlers_run_on_threads_that_the_initializer_has_set_up(rig, policies):
     assert [client.call(shape).messages for shape in SHAPES] == [[b"open"]] * 4
 
 
-class Bounded(ThreadPoolExecutor):
-    def __init__(self, jobs):
+class Wrapping(ThreadPoolExecutor):
+    """It is not hashable either, like any dataclass."""
+
+    __hash__ = None
+
+    def __init__(self):
         super().__init__(1)
-        self.submitted, self._room = 0, threading.Semaphore(jobs)
+        self.steps = []
 
     def submit(self, fn, /, *args, **kwargs):
-        assert self._room.acquire(timeout=WAIT)
-        self.submitted += 1
-        future = super().submit(fn, *args, **kwargs)
-        future.add_done_callback(lambda _: self._room.release())
-        return future
+        def job():
+            self.steps.append("begin")
+            result = fn(*args, **kwargs)
+            self.steps.append("commit")
+            return result
+
+        return super().submit(job)
 
 
-@pytest.mark.parametrize("shed", [Shed(), Shed(max_limit=1)], ids=str)
-def test_a_subclass_is_given_each_call_once_and_may_wait_in_submit(rig, shed):
-    server = rig.server(
-        policies={"*": ServerPolicy(shed=shed)}, pool=(pool := Bounded(1 if shed.max_limit else 9))
-    )
-    client = rig.client(server, guard=None)
-    assert {call.result().code for call in [client.start() for _ in range(8)]} == {Code.OK}
-    assert pool.submitted == 8
+def test_a_subclass_is_given_each_call_once_and_only_when_a_thread_is_free(rig):
+    hold, release = rig.holding()
+    server = rig.server(hold, SHED, pool=(pool := Wrapping()))
+    calls = queue_up(rig, server, ["UU"] * 3 + ["rig.Idle/UU"])
+    release.set()
+    assert {call.result().code for call in calls} == {Code.OK}
+    assert server.visits[1].method == "/rig.Idle/UU"
+    eventually(lambda: pool.steps == ["begin", "commit"] * 5)
+
+
+@on_sync
+def test_calls_that_wait_at_a_shutdown_each_get_the_subclasss_wrapper(rig):
+    hold, release = rig.holding()
+    server = rig.server(hold, SHED, pool=(pool := Wrapping()))
+    calls = queue_up(rig, server, ["UU"] * 3)
+    pool.shutdown(wait=False)
+    release.set()
+    pool.shutdown()
+    assert pool.steps == ["begin", "commit"] * 4 and {call.result().code for call in calls} == {Code.OK}
 
 
 class Daemons(Executor):

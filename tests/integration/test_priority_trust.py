@@ -41,4 +41,4 @@ def test_a_claim_gains_nothing_and_is_logged_once(rig, caplog, limit):
     assert {call.result().code for call in calls} == {Code.OK}
     assert [visit.requests[0] for visit in server.visits] == b"normal normal critical high low".split()
     eventually(lambda: "trust_priority=True" in caplog.text)
-    assert caplog.text.count("asked for priority") == 1
+    assert caplog.text.count("sent x-request-priority, which is ignored") == 1

@@ -148,6 +148,28 @@ def test_an_outage_further_down_does_not_stop_the_digest(rig):
     assert seen(middle, TENANT) == [None, *[ACME_DIGEST] * 3]
 
 
+@on_each_limit
+def test_a_flood_with_no_tenant_does_not_shut_a_named_one_out(rig, limit, monkeypatch):
+    monkeypatch.setattr("interceptors._policies.compartment.full._FULL_FOR", 600)
+    hold, release = rig.holding()
+    server = rig.server(hold, {"*": ServerPolicy(**limit | {"bulkhead": Bulkhead(1, 1)}, tenant="x-tenant")})
+    client = rig.client(server, guard=None)
+    for waiting in range(2):
+        client.start(metadata=[("x-request-priority", "low")])
+        server.reaches(1, waiting)
+    assert client.call(metadata=[("x-request-priority", "low")]).code is Code.RESOURCE_EXHAUSTED
+    client.call(metadata=[*ACME, ("x-request-priority", "low")], timeout=0.2)
+    release.set()
+    eventually(lambda: "tenants" in server.compartment())  # it was not refused at first sight
+
+
+def test_an_ignored_rank_is_logged_once(rig, caplog):
+    client = rig.client(rig.server(policies={"*": ServerPolicy(shed=Shed())}), guard=None)
+    client.call(metadata=[(RANK, "- 5")]), client.call(metadata=[(RANK, "- 5")])
+    eventually(lambda: "trust_priority=True" in caplog.text)
+    assert caplog.text.count(RANK) == 1
+
+
 def test_a_block_names_the_tenant_and_none_takes_it_away(rig):
     leaf = rig.server()
     client = rig.client(leaf)

@@ -23,6 +23,7 @@ class Tenant(NamedTuple):
     name: str | None
     rate: float  # requests a second
     seconds: float  # of each call
+    deadline: float | None = None  # if not the graph's
 
 
 class Graph(NamedTuple):
@@ -36,6 +37,7 @@ class Graph(NamedTuple):
     size: int = 4  # of each replica's pool
     threads: int = 64  # of a sync replica
     spread: float = 0.0
+    logs_in: object = None  # each request is first answered at once by this backend: "other", or its number
 
 
 class Call(Request):
@@ -73,7 +75,8 @@ class Node:
         )
         ticket.timeout, ticket.threads, ticket.digest = call.deadline - now, self.pool, call.tenant.name
         ticket.age = call.age
-        ticket.began, ticket.draw = (now - call.age, None) if call.begun else (None, call.draw)
+        ticket.began, ticket.draw = now - call.age if call.begun else None, call.draw
+        ticket.request_timeout = ticket.timeout + call.age
         if self.compartment.enter(ticket) is not Place.WAITING:
             return self._woken(call)
         sheds = isinstance(self.limiter, ShedLimiter)
@@ -112,7 +115,7 @@ class Node:
             self.running -= 1
             if (ticket := call.ticket) is not None:
                 ticket.late, ticket.cut = ran_out, ran_out and outcome != OK
-                ticket.refused_below = outcome == REFUSED
+                ticket.refused_below = outcome == REFUSED and call.calls_made > 1
                 self.compartment.answered(ticket)
                 self.compartment.leave(ticket)
             self._serve()
@@ -161,7 +164,9 @@ class Chain:
         for tenant in graph.tenants:
             arrivals, at = random.Random(f"{tenant.name} {seed}"), 0.0
             while (at := at + arrivals.expovariate(tenant.rate)) < graph.seconds:
-                call = Call(tenant, at + graph.deadline, partial(self._ended, tenant, at))
+                call = Call(
+                    tenant, at + (tenant.deadline or graph.deadline), partial(self._ended, tenant, at)
+                )
                 self.clock.later(at, partial(self.front.arrive, call))
         self.clock.run()
 
@@ -172,9 +177,12 @@ class Chain:
         if number == len(self.graph.stages):
             return done(OK)
         count, outcomes = self.graph.stages[number], []
+        if self.graph.logs_in is not None and not number:
+            request.calling(self.graph.logs_in)
+            request.called(self.graph.logs_in, answered=True)
 
-        def ended(outcome):
-            request.called(answered=outcome == OK)
+        def ended(backend, outcome):
+            request.called(backend, answered=outcome == OK)
             outcomes.append(outcome)
             if outcome != OK:
                 done(outcome)
@@ -182,14 +190,16 @@ class Chain:
                 self._stage(number + 1, made + count, request, done)
 
         for each in range(made, made + count):
-            request.calling()
-            if request.draw is not None and each == made and not number:
+            backend, had_draw = each % len(self.backends), request.draw is not None
+            request.calling(backend)
+            if request.draw is not None and not had_draw:
                 request.draw = self.draw.getrandbits(32)  # the real one is not seeded
             self.tokens = min(10.0, self.tokens + 0.1)
-            self._attempt(request, self.backends[each % len(self.backends)], ended, 3)
+            self._attempt(request, backend, partial(ended, backend), 3)
 
-    def _attempt(self, request, replicas, ended, attempts):
+    def _attempt(self, request, backend, ended, attempts):
         """To the less loaded of two replicas. A refusal is retried within a budget, as by default."""
+        replicas = self.backends[backend]
         replica = min(self.draw.sample(replicas, min(2, len(replicas))), key=lambda each: each.in_flight)
 
         def replied(outcome):
@@ -198,13 +208,13 @@ class Chain:
                 self.tokens -= 1
                 backoff = 0 if len(replicas) > 1 else self.draw.uniform(0, 0.1)
                 return self.clock.later(
-                    backoff, partial(self._attempt, request, replicas, ended, attempts - 1)
+                    backoff, partial(self._attempt, request, backend, ended, attempts - 1)
                 )
             ended(outcome)
 
         replica.in_flight += 1
         reply = lambda outcome: self.clock.later(HOP, partial(replied, outcome))  # noqa: E731
-        call = Call(request.tenant, request.deadline - MARGIN, reply, request.stamp(self.clock()))
+        call = Call(request.tenant, request.deadline - MARGIN, reply, request.stamp(backend, self.clock()))
         self.clock.later(HOP, partial(replica.arrive, call))
 
     # What came of it, from three deadlines after the start

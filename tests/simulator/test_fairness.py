@@ -67,6 +67,26 @@ def test_a_request_of_one_call_is_answered_as_quickly_as_with_no_trust(kind):
     assert Chain(workload, 0, **TRUSTING).median() == Chain(workload, 0, {"shed": Shed()}).median()
 
 
+@on_each_kind
+@pytest.mark.parametrize("stages", [(1,), (1,) * 4, (8,)], ids=str)
+def test_an_answer_from_another_backend_lets_no_request_past_this_ones_door(kind, stages):
+    assert Chain(graph(stages, 300 / sum(stages), kind, logs_in="other"), 0, **TRUSTING).used() >= 0.9
+
+
+@on_each_kind
+@pytest.mark.parametrize("stages", [(1,), (8,)], ids=str)
+def test_if_every_request_has_begun_they_are_served_as_new_ones(kind, stages):
+    assert Chain(graph(stages, 300 / sum(stages), kind, logs_in=0), 0, **TRUSTING).used() >= 0.8
+
+
+@on_each_kind
+@pytest.mark.parametrize("deadline", [3, 10, 30, 1e6])
+def test_a_noisy_tenant_gains_nothing_from_a_long_deadline(kind, deadline):
+    quiet = Tenant("quiet", 12, 0.1)
+    workload = Graph((), (quiet, Tenant("noisy", 80, 0.1, deadline)), 1.0, 20, kind)
+    assert Chain(workload, 0, **TRUSTING).success(quiet, 5) >= 0.99
+
+
 def is_fair(chain):
     quiet, *noisy = chain.graph.tenants
     shares = [chain.used(tenant) for tenant in noisy]

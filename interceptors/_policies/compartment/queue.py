@@ -34,7 +34,8 @@ class Ticket:
     digest: str | None = None  # of its tenant
     name: str | None = None  # of its tenant, if status may show that
     began: float | None = None  # when its request did, if that has had an answer
-    draw: int | None = None  # of a new request that sends several calls at once
+    request_timeout = 2.0  # seconds from then to its deadline, or a stand-in for none
+    draw: int | None = None  # of a request that sends several calls at once
 
     tenant: Tenant | None = None
     modest = False  # its tenant asks for no more than its share, so it waits in turn and is not refused early

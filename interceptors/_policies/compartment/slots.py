@@ -86,6 +86,8 @@ class Compartment:
             if ticket.digest is not None or now < self.tenants.named_until:
                 ticket.tenant = self.tenants.arrived(ticket.digest, ticket.name, now)
                 ticket.modest = self.tenants.is_modest(ticket.tenant)
+            if ticket.began is not None:
+                self.waiting.doubt(ticket, now)
             ticket.competes_in = ticket.limiter.arrived(ticket, now)
             woken = self._admit(now) if self.waiting.queues else []  # the limiter may have made room
             place = self._place(ticket, now, woken)
@@ -169,6 +171,7 @@ class Compartment:
             victim = waiting.victim(ticket, now, has_pass=has_pass)
             if victim is None:
                 ticket.place, ticket.wake, ticket.found_full = Place.REFUSED, None, True
+                waiting.refused(ticket, now)
                 return Place.REFUSED
         if caller is not None and has_pass:
             waiting.shares.give_pass(caller)
@@ -205,6 +208,7 @@ class Compartment:
 
     def _withdraw(self, ticket: Ticket, now: float) -> None:
         ticket.place = Place.REFUSED
+        self.waiting.refused(ticket, now)
         self.openings += 1
         if self.waiting.remove(ticket) and ticket.caller is not None:
             self.waiting.return_pass(ticket.caller, now)

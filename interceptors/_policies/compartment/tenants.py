@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections import OrderedDict
 from typing import Any
@@ -16,7 +17,7 @@ _COST_WEIGHT = 0.1  # of each call in a mean cost
 _REFUSAL_WEIGHT = 0.03  # of each call in a share of refusals, so that a few do not make a tenant noisy
 _IN_USE_FOR = 60.0  # seconds after a named call, during which calls with no name count as one tenant
 _HALF_LIFE = 60.0  # of the use that status shows
-_SHOWN = 5
+_SHOWN, _SEARCHED = 5, 500  # among those that called last, since the search holds the lock
 
 
 class Tenant:
@@ -43,6 +44,7 @@ class Tenants:
 
     def __init__(self) -> None:
         self._known: OrderedDict[str, Tenant] = OrderedDict()
+        self._all = Tenant("", 0.0)
         self._cost = self._refusal_share = 0.0
         self._level = 0.0  # the use of the tenants that are being served
         self.named_until = -math.inf
@@ -83,7 +85,8 @@ class Tenants:
         tenant.used += seconds - guess
         tenant.cost += (_COST_WEIGHT if tenant.recent else 1) * (seconds - tenant.cost)
         self._cost += (_COST_WEIGHT if self._cost else 1) * (seconds - self._cost)
-        tenant.recent, tenant.at = tenant.recently(now) + seconds, now
+        for each in tenant, self._all:
+            each.recent, each.at = each.recently(now) + seconds, now
 
     def is_modest(self, tenant: Tenant) -> bool:
         """Whether it gets nearly all that it asks for, where others do not."""
@@ -96,8 +99,8 @@ class Tenants:
         self._refusal_share += _REFUSAL_WEIGHT * (refused - self._refusal_share)
 
     def heaviest(self, now: float) -> list[dict[str, Any]]:
-        uses = [(tenant.recently(now), tenant) for tenant in self._known.values()]
-        total = sum(use for use, _ in uses)
+        latest = itertools.islice(reversed(self._known.values()), _SEARCHED)
+        uses, total = [(tenant.recently(now), tenant) for tenant in latest], self._all.recently(now)
         return [
             {
                 "tenant": each.label or None,

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from .queue import Caller, Queue, Ticket
 from .shares import Shares
 
+_FLOOD_AFTER = 1.5  # deadlines. With no new request let in, all that had begun would be gone after one
+_DOUBT_FOR = 20  # deadlines; each time that it is tried again costs the above
+
 
 class WaitingRoom:
     """All of a compartment's waiting calls. Its limiter may spread them over several queues."""
@@ -17,6 +20,8 @@ class WaitingRoom:
         self.patience = math.inf  # a queue that has not been empty for this long stands
         self.queues: dict[Queue, None] = {}  # those that have calls competing for a slot
         self.shares = Shares()
+        self._begun: set[Ticket] = set()  # that came as begun
+        self._begun_since = self._doubts_until = -math.inf
 
     def configure(self, capacity: int, share: float | None, slots: int, now: float) -> None:
         self.capacity = capacity
@@ -37,6 +42,19 @@ class WaitingRoom:
                 if best is None or order < best[0]:
                     best = order, ticket
         return None if best is None else best[1]
+
+    def doubt(self, ticket: Ticket, now: float) -> None:
+        """Takes a call that says it has begun. While all requests do, each is served as a new one."""
+        if now < self._doubts_until:
+            ticket.began = None
+
+    def refused(self, ticket: Ticket, now: float) -> None:
+        if (
+            ticket.began is not None
+            and self._begun
+            and now - self._begun_since > _FLOOD_AFTER * ticket.request_timeout
+        ):
+            self._doubts_until = now + _DOUBT_FOR * ticket.request_timeout
 
     def has_place(self, caller: Caller | None) -> bool:
         return self.size < self.capacity and (caller is None or self.shares.has_place(caller))
@@ -61,6 +79,9 @@ class WaitingRoom:
 
     def add(self, ticket: Ticket, now: float, *, has_pass: bool) -> None:
         self.size += 1
+        if ticket.began is not None:
+            self._begun_since = self._begun_since if self._begun else now
+            self._begun.add(ticket)
         if ticket.tenant is not None:
             ticket.tenant.waiting += 1
         if (caller := ticket.caller) is not None:
@@ -76,6 +97,7 @@ class WaitingRoom:
         assert queue is not None
         queue.remove(ticket)
         self.size -= 1
+        self._begun.discard(ticket)
         if ticket.tenant is not None:
             ticket.tenant.waiting -= 1
         if caller is not None:

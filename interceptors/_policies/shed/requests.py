@@ -30,7 +30,8 @@ _GIVE_UP_FOR = 30.0  # seconds, after such a cut
 
 class Requests:
     def __init__(self) -> None:
-        self.overloaded_until = -math.inf
+        self.overloaded_until = -math.inf  # new requests are refused early
+        self.crowds_out = False  # its queue has made a tenant's call or an urgent one late
         self.unloaded = math.inf  # the lowest baseline latency that it has had
         self._failed_at = -math.inf
 

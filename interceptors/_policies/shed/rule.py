@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..._wire import NORMAL
 from ..compartment.limiter import NO_LIMIT
 from . import cpu
 from .evidence import FIRST_ANSWERS
@@ -81,7 +82,9 @@ class Rule:
                 return
         if (ticket.refused_below or method.below.in_trial) and self._spare_backends(ticket, now):
             return
-        if not ticket.is_plain() and self._tighten(ticket, now):
+        if ticket.late and (ticket.tenant is not None or ticket.tier < NORMAL):
+            self._find_culprit(now)
+        if (method.requests.crowds_out or not ticket.is_plain()) and self._tighten(ticket, now):
             return
         busy = method.running + (queue := ticket.competes_in).size > _FEW_CALLS
         if due := (busy or limit is not None) and now - method.judged_at >= history.latency / _JUDGEMENTS:
@@ -91,10 +94,18 @@ class Rule:
         if limit is not None and method.limit is limit:
             self._follow(ticket, limit, now, due=due)
 
+    def _find_culprit(self, now: float) -> None:
+        """A method may have hours to serve its own calls, and keep others waiting behind its handler."""
+        busiest = max(self.methods.values(), key=lambda each: each.running)
+        history, unloaded = busiest.history, busiest.requests.unloaded
+        if busiest.running > _BLIND_SLOTS and history.latency > HEADROOM * unloaded:
+            busiest.requests.crowds_out |= history.queue_grows(now) or history.slowed_by_load()
+
     def _tighten(self, ticket: ShedTicket, now: float) -> bool:
         """Starts a limit close to the method's capacity, if its requests or tenants need one."""
         method: MethodState = ticket.state
         requests, evidence, timeout = method.requests, self.limited.get(method), ticket.timeout + ticket.age
+        crowds_out, requests.crowds_out = requests.crowds_out, False
         if ticket.late and (ticket.began is not None or ticket.draw is not None):
             method.request_fails(ticket, now)
         if (
@@ -102,12 +113,13 @@ class Rule:
             or requests.unloaded == math.inf
         ):
             return False
-        if now >= requests.overloaded_until and evidence in (None, THREADS_BUSY):
+        if not crowds_out and now >= requests.overloaded_until and evidence in (None, THREADS_BUSY):
             return False
         value, baseline = requests.first_limit(method.history.throughput(now), method.service_times.at_once)
         self._start(
             method, now, _REQUESTS_COMPETE, max(timeout, method.timeout if evidence else 0), value, baseline
         )
+        method.limited_class = NO_DEADLINE  # or a caller could pass the queue by asking for more time
         return True
 
     def _spare_backends(self, ticket: ShedTicket, now: float) -> bool:

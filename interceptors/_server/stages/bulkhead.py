@@ -67,8 +67,9 @@ class BulkheadStage(Stage):
             )
         if call.begun:
             ticket.began = self._compartment.clock() - call.age
-        elif call.draw is not None:
-            ticket.draw = call.draw
+            if call.at is not None:
+                ticket.request_timeout = call.at - call.arrived + call.age
+        ticket.draw = call.draw
 
     def starting(self, call: Admission, permit: Any, now: float) -> Refused | None:
         crowded = permit.waited and self._compartment.waiting.size and self._plan.enforce
