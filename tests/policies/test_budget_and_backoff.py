@@ -90,6 +90,13 @@ def test_the_time_needed_is_the_slow_end_unless_that_is_most_of_the_deadline(giv
     assert latency.needed(0, given) == needed
 
 
+def test_calls_that_met_a_stall_do_not_make_the_next_ones_look_slow():
+    latency = Latency()
+    for sample in [0.001] * 120 + [2.0] * 8:
+        latency.record(sample)
+    assert latency.needed(0, 3.0) == pytest.approx(0.01)
+
+
 def test_retries_of_slow_attempts_stop_while_failures_outrun_the_budget():
     budget = Budget(RetryBudget(), ManualClock())
     made = [budget.deposit() or budget.withdraw(slow=True) for _ in range(100)]

@@ -75,8 +75,9 @@ def test_an_answer_from_another_backend_lets_no_request_past_this_ones_door(kind
 
 @on_each_kind
 @pytest.mark.parametrize("stages", [(1,), (8,)], ids=str)
-def test_if_every_request_has_begun_they_are_served_as_new_ones(kind, stages):
-    assert Chain(graph(stages, 300 / sum(stages), kind, logs_in=0), 0, **TRUSTING).used() >= 0.8
+def test_if_every_request_has_begun_they_fare_nearly_as_with_no_trust(kind, stages):
+    workload = graph(stages, 300 / sum(stages), kind, logs_in=0)
+    assert Chain(workload, 0, **TRUSTING).used() >= 0.85 * Chain(workload, 0, {"shed": Shed()}).used()
 
 
 @on_each_kind

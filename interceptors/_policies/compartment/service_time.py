@@ -25,14 +25,17 @@ class ServiceTimes:
 
     def ended(self, call: object, now: float, *, answered: bool) -> float:
         """Returns the seconds for which it was served."""
+        share = 1.0
         if (since := self._served.pop(call, None)) is None:
+            if not answered:  # it may never have been served, so it pays an even share
+                share = len(self._served) / (len(self._served) + len(self._behind))
             since = self._behind.pop(call)
             self.at_once += answered
         self._ended += 1
         if not self._ended % _DOUBT_EVERY:
             self.at_once = max(1, self.at_once - 1)
         self._start_next(now)
-        return now - since
+        return share * (now - since)
 
     def _start_next(self, now: float) -> None:
         while self._behind and len(self._served) < self.at_once:

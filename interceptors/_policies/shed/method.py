@@ -118,7 +118,9 @@ class MethodState:
             return self.backlog.keeps_growing()
         if predictable and self.limit is not None and (waiting := oldest.competes_in.size) > STANDING_CALLS:
             # Slots that were only just filled have yet to show in the answers.
-            throughput = max(history.throughput(now), self.slots / max(min(history.latency, history.median()), TINY))
+            throughput = max(
+                history.throughput(now), self.slots / max(min(history.latency, history.median()), TINY)
+            )
             if self.running + waiting > _FAR_BEHIND * deadline * throughput:
                 return True
         if waited < _LEAST_WAIT * deadline:

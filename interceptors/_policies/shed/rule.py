@@ -196,7 +196,7 @@ class Rule:
                 method.limit = Limit(now, *better, None, method.history.calm)
                 return self._set_slots(method, method.limit)
         late = ticket.late and latency > _OWN_FAULT * min(ticket.timeout, deadline)
-        if late and method.history.is_late_by_nature(now):
+        if late and self.limited[method] != _REQUESTS_COMPETE and method.history.is_late_by_nature(now):
             return self.lift(method, "dear_calls", "its late calls are slow by nature, and hold up no others")
         shorter = ticket.competes_in.deadline_class < deadline_class(method.timeout)
         if late and shorter and ticket.timeout < HEADROOM * limit.baseline:
