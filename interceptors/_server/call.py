@@ -168,6 +168,8 @@ class ServerCall(Admission):
 
     def _begin_report(self) -> None:
         self.report = report = ServerReport(self.plan.telemetry, self.plan.name, self.plan.enforce)
+        if self.stream is not None:  # an async handler's is open while the call waits
+            self.stream.report = report
         report.begin(self.metadata, self.behavior, self.arrived)
         left = None if self.at is None else self.at - self.arrived
         attempt = _wire.parse_attempt(_wire.value_of(self.metadata, _wire.ATTEMPT))

@@ -27,7 +27,7 @@ class Stream(IdleTimer):
 
     def __init__(self, plan: Plan, report: ServerReport | None) -> None:
         self._plan = plan
-        self._report = report
+        self.report = report
 
     def _send_status(self, code: grpc.StatusCode, details: str, trailers: _wire.Pairs) -> None:
         """Does not wait, and lets the handler find that its call is over."""
@@ -53,7 +53,7 @@ class Stream(IdleTimer):
 
     def expire(self, awaited: str) -> None:
         if self.is_open():
-            details = stalls.record(self._plan, self._report, awaited)
+            details = stalls.record(self._plan, self.report, awaited)
             if self._plan.enforce:
                 self.cut(grpc.StatusCode.DEADLINE_EXCEEDED, details, ((_wire.IDLE, awaited),))
 

@@ -36,6 +36,9 @@ class Context:
 
     code = peer = trailing_metadata = time_remaining
 
+    def add_callback(self, callback):
+        return True
+
     def is_active(self):
         return True
 

@@ -134,8 +134,9 @@ def test_a_first_call_that_waits_for_a_plain_handler_is_refused_by_its_deadline(
         client = rig.client(server, guard=None)
         client.start()
         server.visited(1)
-        outcome = client.call(metadata=[("x-request-tag", "a1 100000")])
-        assert refusal(outcome.error).reason in ("cannot_finish", "expired") and len(server.visits) == 1
+        outcome = client.call(timeout=0.3, metadata=[("x-request-tag", "a1 290000")])
+        server.reaches(1, waiting=0)
+        assert outcome.code is Code.DEADLINE_EXCEEDED and len(server.visits) == 1
 
 
 def test_a_past_deadline_written_by_hand_is_obeyed_on_a_first_call(rig):

@@ -39,6 +39,10 @@ def slot_returns(guard):
     eventually(lambda: not any(slots["in_use"] for slots in guard.snapshot()["compartments"].values()))
 
 
+def timed_out(seconds):
+    return f"{path('US')} ran out of time (the deadline was set by ServerPolicy.timeout = {seconds} s)"
+
+
 def read_to_the_end(call):
     sizes = []
     with pytest.raises(grpc.RpcError):
@@ -70,7 +74,7 @@ def test_a_policy_timeout_frees_the_handler_and_its_status_follows_the_responses
     guard, call = start(rig, writer if kind == "writer" else generator, timeout=0.5)
     assert cleaned_up.wait(WAIT)
     slot_returns(guard)
-    expected = [*map(len, responses)], Code.DEADLINE_EXCEEDED, f"{path('US')} ran out of time"
+    expected = [*map(len, responses)], Code.DEADLINE_EXCEEDED, timed_out(0.5)
     assert read_to_the_end(call) == expected
 
 
@@ -194,7 +198,7 @@ def test_a_policy_timeout_during_the_handlers_own_headers(rig):
 
     timeout = 0.2
     call = start(rig, handler, timeout=timeout)[1]
-    assert read_to_the_end(call) == ([], Code.DEADLINE_EXCEEDED, f"{path('US')} ran out of time")
+    assert read_to_the_end(call) == ([], Code.DEADLINE_EXCEEDED, timed_out(0.2))
 
 
 def test_an_idle_timeout_while_a_threads_first_response_is_unread(rig):
