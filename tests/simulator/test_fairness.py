@@ -88,6 +88,13 @@ def test_a_noisy_tenant_gains_nothing_from_a_long_deadline(kind, deadline):
     assert Chain(workload, 0, **TRUSTING).success(quiet, 5) >= 0.99
 
 
+@pytest.mark.parametrize("limit", [{"shed": Shed()}, {"bulkhead": Bulkhead(4)}], ids=["shed", "bulkhead"])
+def test_a_quiet_tenant_is_not_overcharged_when_calls_of_one_length_run_in_step(limit):
+    quiet = Tenant("quiet", 39, 0.04)
+    workload = Graph((), (quiet, Tenant("noisy", 194, 0.04)), 1.5, 14.5, "aio")
+    assert statistics.fmean(Chain(workload, seed, limit).success(quiet, 4.5) for seed in range(4)) >= 0.99
+
+
 def is_fair(chain):
     quiet, *noisy = chain.graph.tenants
     shares = [chain.used(tenant) for tenant in noisy]

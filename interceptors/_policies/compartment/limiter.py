@@ -21,7 +21,7 @@ class Limiter:
     def __init__(self, most: int) -> None:
         self.most = most
         self._queues: defaultdict[int, Queue] = defaultdict(Queue)
-        self._service_times = ServiceTimes()
+        self._service_times = ServiceTimes(most)
 
     def arrived(self, ticket: Any, now: float) -> Queue:
         """Returns the queue in which the call is to wait, if it must. Sets its `service_times`."""

@@ -13,8 +13,9 @@ _DOUBT_EVERY = 128  # calls, N is lowered by one, in case the capacity has shrun
 
 
 class ServiceTimes:
-    def __init__(self) -> None:
-        self.at_once = 1
+    def __init__(self, least: int = 1) -> None:
+        """`least` calls are known to be served side by side."""
+        self.at_once = self._least = least
         self._served: dict[object, float] = {}  # since when
         self._behind: OrderedDict[object, float] = OrderedDict()
         self._ended = 0
@@ -33,7 +34,7 @@ class ServiceTimes:
             self.at_once += answered
         self._ended += 1
         if not self._ended % _DOUBT_EVERY:
-            self.at_once = max(1, self.at_once - 1)
+            self.at_once = max(self._least, self.at_once - 1)
         self._start_next(now)
         return share * (now - since)
 
