@@ -189,7 +189,7 @@ def test_a_callers_own_mistake_does_not_open_the_breaker(rig, kind):
 
     policy = ClientPolicy(breaker=Breaker(min_calls=1))
     client = rig.client(rig.server(), {"*": policy}, kind=kind)
-    with contextlib.suppress(ValueError, grpc.aio.InternalError):  # how some versions of grpcio say it
+    with contextlib.suppress(ValueError, TypeError, grpc.aio.InternalError):  # it depends on the version
         assert client.call(metadata=[("x-user", "two\nlines")]).code is not Code.OK
     assert client.start("SU", broken()).result().code is not Code.OK
     assert [client.state(shape)["breaker"] for shape in ("UU", "SU")] == ["closed"] * 2
