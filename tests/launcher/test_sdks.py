@@ -84,7 +84,7 @@ async def main():
 asyncio.run(main())
 """
     run = launch(source, "[client]", pubsub.target, PUBSUB_EMULATOR_HOST=pubsub.target)
-    assert run.next() == "1" and "x-request-deadline" in pubsub.seen[0]
+    assert run.next() == "1" and "x-request-tag" in pubsub.seen[0]
     # Publish retries DEADLINE_EXCEEDED for ten minutes. DeleteTopic does not, and keeps its usual error.
     ended = [[True, True, False], "expired", True]
     assert [run.next() for _ in range(4)] == [ended, [[False, False, True], "expired", False], ["1"], ended]

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-_DOUBT_EVERY = 128  # calls, N is lowered by one, in case the capacity has shrunk
+# N is lowered by one after this many calls, in case the capacity has shrunk. It is seldom, since calls of like
+# length rarely show N again, and while it is too low, those that run in step are charged unevenly.
+_DOUBT_EVERY = 2048
 
 
 class ServiceTimes:
