@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-# N is lowered by one after this many calls, in case the capacity has shrunk. It is seldom, since calls of like
-# length rarely show N again, and while it is too low, those that run in step are charged unevenly.
+# N is lowered by one after this many calls, in case the capacity has shrunk. It is seldom, since calls of
+# like length rarely show N again, and while it is too low, those that run in step are charged unevenly.
 _DOUBT_EVERY = 2048
 
 
