@@ -123,6 +123,7 @@ class Ejector:
         # Calls that were in flight together were held up by one pause or one heavy request, so count once.
         if not replica.shunned and sent_at > replica.slow_at:
             replica.slow_at = now
+            replica.load.penalize(now)  # each call that it gets until the verdict adds to the callers' tail
             members.evidence[method].bad(replica, failed=False)
             if len(members.serving) - 1 >= len(members.shunned) + 1:  # at least half stay in service
                 self._judge(replica, method, now, "slow")
@@ -154,7 +155,8 @@ class Ejector:
         if now < self._overloaded_until and replica.failure_rate < _USELESS:
             return
         if now - replica.restored_at > _FORGIVEN:
-            replica.probe_every = 0.0
+            # No retry hides the probe of a slow replica from its caller, so those start rarer.
+            replica.probe_every = _FIRST_PROBE if fault == "slow" else 0.0
         replica.shunned, replica.shunned_at, replica.baseline = fault, now, (method, evidence.slow)
         self._put_off_probe(replica, now)
         replica.last_probe_due = replica.probe_at
