@@ -82,7 +82,7 @@ class AsyncHandler:
             try:
                 async for response in self._each_watched(responses) if watched else responses:
                     if not call.has_answered:
-                        call.answered()
+                        call.first_message()
                         context.has_headers = True
                     if stream is None:
                         yield response

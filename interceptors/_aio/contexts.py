@@ -96,7 +96,7 @@ class AsyncContext(_Context):
 class WritingContext(AsyncContext):
     async def write(self, message: Any) -> None:
         if not self._call.has_answered:
-            self._call.answered()
+            self._call.first_message()
         sending = self.native.write(message)
         await (sending if self.has_headers else self._with_headers(sending))
 
@@ -118,7 +118,7 @@ class WatchedContext(AsyncContext):
         stream = self._call.stream
         assert stream is not None
         if not self._call.has_answered:
-            self._call.answered()
+            self._call.first_message()
         stream.writing = True
         try:
             sending = self.native.write(message)

@@ -131,7 +131,7 @@ class PlainHandler:
             while not self.call.caller_gone and (response := run(next, responses, _END)) is not _END:
                 self.call.check_cap()
                 if not self.call.has_answered:
-                    self.call.answered()
+                    self.call.first_message()
                     context.has_headers = True
                 self._parked.put(responses)
                 try:

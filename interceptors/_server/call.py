@@ -47,6 +47,7 @@ class ServerCall(Admission):
         "source", "started", "stream", "streams", "tenant", "timeout", "traced",
     )  # fmt: skip
     plan: ServerPlan
+    first_message_after: float | None = None  # seconds from its arrival, once a response stream has sent one
     was_heard = False  # a stream gave a message while its caller was there
     blamed = False  # a call of its own met an outage
     downstream: str | None = None  # the refusal that this outage was, if any
@@ -231,6 +232,10 @@ class ServerCall(Admission):
             trace = remote_context(self.metadata) if self.report is None else self.report.context
             if trace is not None:
                 otel.attach(trace)
+
+    def first_message(self) -> None:
+        self.first_message_after = monotonic() - self.arrived
+        self.answered()
 
     def answered(self) -> None:
         """The handler has given its response, or the first of them."""

@@ -109,7 +109,7 @@ class Handler:
                 if call.source == "server_policy":
                     call.check_cap()
                 if not call.has_answered:
-                    call.answered()
+                    call.first_message()
                 yield response
         except GeneratorExit:  # grpcio has let go of the stream
             try:
