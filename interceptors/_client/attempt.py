@@ -69,6 +69,12 @@ class Attempt:
     shift = math.inf  # seconds of clock-skew correction in its absolute deadline, if it carries one
     wants_headers = False  # a stage sets it to have `heard` called, which costs a task or a thread
     has_headers = False
+    first_message_after: float | None = None
+    """Seconds from sending a unary-stream attempt to its first message. Set before `Stage.answered`.
+
+    It stays None where the time says nothing of the server: the caller began to read too late to see the
+    message arrive, the stream had no message, or it has a stream of requests, whose pace is the caller's.
+    """
     error: BaseException | None = None
     failure: Failure | None = None  # None for an error with no status, whose code is UNKNOWN
 

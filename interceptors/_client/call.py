@@ -33,14 +33,17 @@ from .plan import ClientPlan
 from .retrying import Retries
 
 _CALLER_LEFT = Refused(_wire.CANCELLED, "not sent, as the inbound call that it serves was cancelled")
+# A read of a message that has already arrived returns within this many seconds, even in a busy process.
+_READ_AT_ONCE = 0.05
 
 
 class ClientCall:
     __slots__ = (
         "_due", "_error", "_failure", "_never_ran", "_random", "_retries", "_running", "_scope",
         "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context", "attempts", "began", "clock",
-        "committed", "degrader", "finished", "has_waited", "limit", "metadata", "method", "on_wake", "plan",
-        "priority", "report", "same_replica", "shape", "status", "tried", "wait_for_ready", "wants_more",
+        "committed", "degrader", "finished", "first_message_after", "has_waited", "limit", "metadata",
+        "method", "on_wake", "plan", "priority", "report", "same_replica", "shape", "status", "tried",
+        "wait_for_ready", "wants_more",
     )  # fmt: skip
 
     def __init__(
@@ -82,6 +85,7 @@ class ClientCall:
         self.on_wake: Callable[[], object] | None = None  # how an adapter's wait is ended
         self.has_waited = False  # for a stage or a retry
         self.committed = False  # the caller has seen a part of one attempt, so no other may follow
+        self.first_message_after: float | None = None  # as an attempt's, but from the start of the call
         self._error: BaseException | None = None  # the latest
         self._failure: Failure | None = None
         self.limit = ""  # the policy's timeout that caused it, if any
@@ -307,9 +311,14 @@ class ClientCall:
         The message may have been there long before that.
         """
         if attempt.latency is None and not attempt.settled:
-            self.committed = True
-            attempt.latency = took = self.clock() - (attempt.sent_at if asked_at is None else asked_at)
+            self.committed, now = True, self.clock()
+            attempt.latency = took = now - (attempt.sent_at if asked_at is None else asked_at)
             self.plan.latency.record(took)
+            if asked_at is not None and self.shape == RESPONSE_STREAM:
+                late = asked_at - attempt.sent_at
+                if took >= min(late, _READ_AT_ONCE):  # the reader was there when it came, or all but
+                    attempt.first_message_after = now - attempt.sent_at
+                    self.first_message_after = now - self.began
             for stage, permit in attempt.permits.items():
                 stage.answered(attempt, permit)
 
