@@ -30,6 +30,7 @@ def open_channel(
     options: targets.Options | None,
     compression: grpc.Compression | None,
     interceptors: Sequence[aio.ClientInterceptor] | None,
+    connections: int = 1,
 ) -> aio.Channel:
     given_now = None if interceptors is None else tuple(interceptors)  # replicas are dialled much later
 
@@ -40,6 +41,7 @@ def open_channel(
         return aio.secure_channel(address, credentials, options, compression, interceptors=beneath)
 
     targets.check_credentials(credentials)
+    targets.check_connections(connections)
     options = targets.checked_options(options)
     if (target := targets.parse(given)) is None:
         return Channel(plans, dial(str(given), options))

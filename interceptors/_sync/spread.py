@@ -33,6 +33,7 @@ def open_channel(
     credentials: grpc.ChannelCredentials | None,
     options: targets.Options | None,
     compression: grpc.Compression | None,
+    connections: int = 1,
 ) -> grpc.Channel:
     def dial(address: str, options: targets.Options) -> grpc.Channel:
         if credentials is None:
@@ -40,6 +41,7 @@ def open_channel(
         return grpc.secure_channel(address, credentials, options, compression)
 
     targets.check_credentials(credentials)
+    targets.check_connections(connections)
     options = targets.checked_options(options)
     if (target := targets.parse(given)) is None:
         return Channel(plans, dial(str(given), options))

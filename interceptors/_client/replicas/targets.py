@@ -27,6 +27,7 @@ _OTHER_RESOLVERS = re.compile(r"(xds|google-c2p(-experimental)?):(?![0-9]+$).|dn
 _NAMES_THE_SERVER = ("grpc.default_authority", "grpc.ssl_target_name_override")
 # gRPC's reconnect backoff grows to two minutes, in which a replica that is back would get no calls.
 _RECONNECTING = {"grpc.initial_reconnect_backoff_ms": 250, "grpc.max_reconnect_backoff_ms": 3000}
+_MOST_CONNECTIONS = 256  # one for each core of a large host
 _ALLOWED = '"host:port", a list of such addresses, or a function that returns such a list'
 
 
@@ -54,6 +55,10 @@ def check_credentials(given: object) -> None:
         # Only its type is shown, since it may be a token or a key.
         allowed = "None or a grpc.ChannelCredentials, such as grpc.ssl_channel_credentials()"
         raise checks.PolicyError(f"credentials must be {allowed}, not of type {type(given).__name__}")
+
+
+def check_connections(given: object) -> None:
+    checks.whole("connections", given, 1, _MOST_CONNECTIONS)
 
 
 def checked_options(given: Options | None) -> Options:
