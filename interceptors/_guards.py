@@ -245,13 +245,17 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
         credentials: grpc.ChannelCredentials | None = None,
         options: targets.Options | None = None,
         compression: grpc.Compression | None = None,
+        *,
+        connections: int = 1,
     ) -> grpc.Channel:
         """A guarded channel that spreads calls over a backend's replicas, and avoids those that are sick.
 
         `target` is `"host:port"`, which stands for every address of that name, a list of addresses, or a
-        function that returns such a list. With no `credentials` the channel is insecure.
+        function that returns such a list. With no `credentials` the channel is insecure. `connections` is
+        the most that are kept to each address, to reach the processes that share it.
         """
-        return sync_spread.open_channel(self._plans, self._pools, target, credentials, options, compression)
+        settings = credentials, options, compression, connections
+        return sync_spread.open_channel(self._plans, self._pools, target, *settings)
 
     def aio_channel(
         self,
@@ -260,9 +264,11 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
         options: targets.Options | None = None,
         compression: grpc.Compression | None = None,
         interceptors: Sequence[grpc.aio.ClientInterceptor] | None = None,
+        *,
+        connections: int = 1,
     ) -> grpc.aio.Channel:
         """Like `channel`, for asyncio. `interceptors` run beneath the guard, once for each attempt."""
-        settings = credentials, options, compression, interceptors
+        settings = credentials, options, compression, interceptors, connections
         return aio_spread.open_channel(self._plans, self._pools, target, *settings)
 
     @cached_property
