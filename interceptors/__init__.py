@@ -10,6 +10,7 @@ from ._policies.compartment.bulkhead import Bulkhead
 from ._policies.fallback import Fallback
 from ._policies.hedge import Hedge
 from ._policies.rate_limit import RateLimit
+from ._policies.resume import Resume
 from ._policies.retry import Retry
 from ._policies.shed.settings import Shed
 from ._policies.throttle import Throttle
@@ -26,6 +27,7 @@ __all__ = [
     "PolicyError",
     "RateLimit",
     "Refusal",
+    "Resume",
     "Retry",
     "RetryBudget",
     "ServerGuard",

@@ -20,12 +20,15 @@ REFUSED_FOR = "x-refused-for"
 REFUSED_RETRY = "x-refused-retry"
 REFUSED_DOWNSTREAM = "x-refused-downstream"
 SERVER_TIME = "x-server-time"
+SERVER_ID = "x-server-id"
 PUSHBACK = "grpc-retry-pushback-ms"
 DEGRADED = "x-degraded"
 DRAINING = "x-draining"
 IDLE = "x-idle"
 # The trailers that describe one attempt, or the state of a server at the time, and so are never passed on.
-OF_ONE_ATTEMPT = (REFUSED, REFUSED_FOR, REFUSED_RETRY, REFUSED_DOWNSTREAM, SERVER_TIME, DRAINING, IDLE)
+OF_ONE_ATTEMPT = (
+    REFUSED, REFUSED_FOR, REFUSED_RETRY, REFUSED_DOWNSTREAM, SERVER_TIME, SERVER_ID, DRAINING, IDLE,
+)  # fmt: skip
 
 # In the order they are served. A priority is its index here.
 PRIORITIES = ("critical", "high", "normal", "low")

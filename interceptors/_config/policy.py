@@ -14,6 +14,7 @@ from .._policies.compartment.bulkhead import Bulkhead
 from .._policies.fallback import Fallback
 from .._policies.hedge import Hedge
 from .._policies.rate_limit import RateLimit
+from .._policies.resume import Resume
 from .._policies.retry import Retry
 from .._policies.shed.settings import Shed
 from .._policies.throttle import Throttle
@@ -47,6 +48,17 @@ def _priority(setting: str, value: object) -> object:
 def _tenant(setting: str, value: object) -> str | None:
     allowed = '"peer" or a metadata key such as "x-tenant"'
     return None if value is None else checks.metadata_key(setting, value, allowed)
+
+
+def _affinity(setting: str, value: object) -> str | None:
+    return None if value is None else checks.metadata_key(setting, value, 'a metadata key such as "x-user"')
+
+
+def _refusal_code(setting: str, value: object) -> str:
+    name = value.name if isinstance(value, Enum) else value
+    if isinstance(name, str) and name.upper() in ("RESOURCE_EXHAUSTED", "UNAVAILABLE"):
+        return name.upper()
+    raise checks.wrong(setting, value, '"RESOURCE_EXHAUSTED" or "UNAVAILABLE"')
 
 
 def _optional(kind: type) -> Callable[[str, Any], object]:
@@ -99,6 +111,8 @@ class ServerPolicy(Policy):
     priority: Literal["critical", "high", "normal", "low"] | Inherit | None = _setting(_priority, None)
     tenant: str | Inherit | None = _setting(_tenant, None)
     show_tenant_names: bool | Inherit | None = _setting(_switch, False)
+    first_message_timeout: checks.Duration | Inherit | None = _setting(checks.optional_seconds, None)
+    refusal_code: str | Enum = _setting(_refusal_code, "RESOURCE_EXHAUSTED")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -119,6 +133,9 @@ class ClientPolicy(Policy):
     hedge: Hedge | Inherit | None = _setting(_optional(Hedge), None)
     inherit: bool | Inherit | None = _setting(_switch, True)
     priority: Literal["critical", "high", "normal", "low"] | Inherit | None = _setting(_priority, None)
+    first_message_timeout: checks.Duration | Inherit | None = _setting(checks.optional_seconds, None)
+    resume: Resume | Inherit | None = _setting(_optional(Resume), None)
+    affinity: str | Inherit | None = _setting(_affinity, None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
