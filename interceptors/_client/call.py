@@ -21,12 +21,12 @@ from .._policies import Clock, Random
 from .._policies.replicas.replica import Replica
 from .._private import grpcio
 from .._refusals import Failure, Refusal, Refused
-from .._scope import CURRENT, EMPTY
+from .._scope import CURRENT, EMPTY, current
 from .._telemetry.propagation import with_trace_headers
 from .._telemetry.reports import ClientReport
 from .._wire import NORMAL
 from ..deadline import Exceeded
-from . import outgoing
+from . import counting, outgoing
 from .attempt import REQUEST_STREAM, RESPONSE_STREAM, Attempt
 from .degrade import Degrader
 from .plan import ClientPlan
@@ -39,7 +39,7 @@ _READ_AT_ONCE = 0.05
 
 class ClientCall:
     __slots__ = (
-        "_due", "_error", "_failure", "_never_ran", "_random", "_retries", "_running", "_scope",
+        "_due", "_error", "_failure", "_made_in", "_never_ran", "_random", "_retries", "_running", "_scope",
         "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context", "attempts", "began", "clock",
         "committed", "degrader", "finished", "first_message_after", "has_waited", "limit", "metadata",
         "method", "on_wake", "plan", "priority", "report", "same_replica", "shape", "status", "tried",
@@ -92,6 +92,8 @@ class ClientCall:
         self.status = "CANCELLED"
         self.finished = False
 
+        if plan.traffic is not None:
+            self._made_in = current()
         scope = CURRENT.get() if plan.inherit else EMPTY
         self._scope = scope = scope if scope.owner is None else scope.now()
         if timeout is not None or scope.at is not None or plan.timeout is not None:
@@ -509,9 +511,7 @@ class ClientCall:
             )
         self._error = None  # its traceback leads back to us
         if (traffic := self.plan.traffic) is not None:
-            took = self.clock() - self.began if self.attempts > self._never_ran else None
-            had = None if self.at is None else self.at - self.began
-            traffic.ended(self.status, took, had, streams=bool(self.shape))
+            counting.count(traffic, self, self._made_in, failure, ran=self.attempts > self._never_ran)
         if self.report is not None:
             self.report.end(self.status, self.clock() - self.began, self.time_left(), self.attempts)
 
