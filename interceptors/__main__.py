@@ -1,4 +1,4 @@
-"""`python -m interceptors`: run a program under guards, look at their status, and work on policy files."""
+"""`grpc-guards`: run a program under guards, look at their status, and work on policy files."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ __all__: list[str] = []
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m interceptors", description="Tools for gRPC guards.")
+    parser = argparse.ArgumentParser(prog="grpc-guards", description="Tools for gRPC guards.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (run, status, policy_files):
         module.add_commands(commands)
