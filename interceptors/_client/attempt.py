@@ -19,6 +19,7 @@ UNARY, RESPONSE_STREAM, REQUEST_STREAM = range(3)  # the last is either shape wi
 class CallPlan(Protocol):
     name: str
     retries_outages: bool
+    affinity: str | None
 
 
 class Call(Protocol):

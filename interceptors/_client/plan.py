@@ -29,6 +29,7 @@ class ClientPlan(Plan):
         self.margin: float = values["margin"]
         self.idempotency_key: bool = values["idempotency_key"] and self.enforce
         self.inherit: bool = values["inherit"]
+        self.affinity: str | None = values["affinity"]
         self.skew = skew_of(states)
 
         self.retry: retry.Retry | None = values["retry"]

@@ -13,6 +13,7 @@ import os
 import random
 import threading
 import weakref
+import zlib
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -31,6 +32,7 @@ from .targets import Target, dialled
 from .waiters import Waiters
 
 MOST_REPLICAS = 100
+MOST_WITH_KEYS = 1000  # callers agree on a key's replica only if they choose from the same addresses
 LOOK_UP_EVERY, LOOK_UP_GAP = 5.0, 1.0  # seconds between address look-ups: usual, and shortest
 CHORES_EVERY = 1.0
 _FIRST_POLL, _RAREST_POLL = 0.001, 0.05  # seconds between looks at the connections while calls wait
@@ -100,6 +102,9 @@ class Pool:
         self.problem: str | None = None  # why the last look-up gave nothing
         self._removed: list[Replica] = []  # whose calls have yet to finish
         self._salt = random.random()
+        self._addresses: list[str] = []  # all that were last found
+        self.has_keys = False  # a call with an affinity key has come
+        self.has_own_subset = False  # it uses only some addresses, and other callers use others
         self._failed_at: dict[str, float] = {}  # of addresses that could not be reached
         self._looking = False
         self._looked_at, self._look_at = -math.inf, math.inf
@@ -166,6 +171,13 @@ class Pool:
     def look_soon(self) -> None:
         self._look_at = min(self._look_at, self._looked_at + LOOK_UP_GAP)
 
+    def expect_keys(self) -> None:
+        """From now on, it uses the same addresses as other callers."""
+        with self._pools.lock:
+            self.has_keys = True
+        if self.has_own_subset:
+            self._transport.soon(lambda: self._found(self._addresses))
+
     def _look_up(self) -> None:
         try:
             addresses, problem = self.target.find(), "the answer was empty"
@@ -184,7 +196,8 @@ class Pool:
             self._look_at = self._looked_at + LOOK_UP_EVERY * random.uniform(0.8, 1.2)
             if addresses and not self.closed:
                 self._use(self._subset(addresses))
-                self.problem = None
+                self._addresses, self.problem = addresses, None
+                self.has_own_subset = len(addresses) > MOST_REPLICAS and not self.has_keys
 
     def _subset(self, addresses: list[str]) -> list[str]:
         """Each pool ranks addresses in its own stable order, so clients spread out and seldom move."""
@@ -197,6 +210,8 @@ class Pool:
         self._failed_at = {address: failed_at[address] for address in addresses if address in failed_at}
         if len(addresses) <= MOST_REPLICAS:
             return addresses
+        if self.has_keys:
+            return sorted(addresses, key=lambda each: (zlib.crc32(each.encode()), each))[:MOST_WITH_KEYS]
         ranked = sorted(
             addresses, key=lambda each: (failed_at.get(each, -math.inf), hash((self._salt, each)))
         )
