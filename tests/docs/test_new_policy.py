@@ -1,4 +1,4 @@
-"""The steps under "Adding a server policy" give a policy that works everywhere."""
+"""The steps under "Adding a policy" give a policy that works everywhere."""
 
 from dataclasses import dataclass
 

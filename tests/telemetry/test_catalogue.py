@@ -73,10 +73,10 @@ def names_in(*files):
     return set(re.findall(r'"((?:guard|rpc|error)\.[a-z_.]+)"', source))
 
 
-def test_the_tracing_page_lists_the_attributes_and_events():
-    listed = {name for (name,), *_ in table("tracing.md", "attribute")}
+def test_the_metrics_page_lists_the_attributes_and_events():
+    listed = {name for names, *_ in table("metrics.md", "attribute") for name in names}
     listed |= {
-        name for event, facts, _ in table("tracing.md", "event") for name in event + facts if "." in name
+        name for event, facts, _ in table("metrics.md", "event") for name in event + facts if "." in name
     }
     only_metrics = {"guard.side", "guard.source", "guard.outcome"}
     assert listed == names_in("_telemetry/reports.py", "_client/stages/breaker.py") - only_metrics | {

@@ -1,5 +1,7 @@
 """Plays each random script with and without guards. Both sides must see the same, but for the keys below.
 
+A seed gives the steps that a caller and a handler follow: messages, metadata, trailers and an ending, such as
+an abort, a crash or a cancellation. It runs on every kind of server, call shape and client.
 TRANSPARENCY_SEEDS=200 plays more of them.
 """
 
