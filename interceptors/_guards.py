@@ -27,7 +27,9 @@ from ._client.replicas.pool import Pools
 from ._client.stages.breaker import BreakerStage
 from ._config import document, service_config
 from ._config.document import Document
+from ._config.origin import Origin
 from ._config.policy import ClientPolicy, Policy, ServerPolicy
+from ._config.source import Paths, Source
 from ._config.table import Table
 from ._log import LOGGER
 from ._plans.plans import Plan, Plans, States
@@ -48,6 +50,7 @@ _GUARDS: weakref.WeakSet[Guard[Any, Any]] = weakref.WeakSet()
 
 class _Options(TypedDict, total=False):
     name: str | None
+    target: str | None
     clock: Clock
     tracer_provider: TracerProvider | None
     meter_provider: MeterProvider | None
@@ -63,6 +66,7 @@ class Guard(Generic[_Policy, _Plan]):
         policies: Mapping[str, _Policy] | None = None,
         *,
         name: str | None = None,
+        target: str | None = None,
         clock: Clock = time.monotonic,
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
@@ -70,30 +74,35 @@ class Guard(Generic[_Policy, _Plan]):
         """Takes policies by key: `"*"`, `"pkg.Service"` or `"pkg.Service/Method"`.
 
         `name` tells this guard's telemetry from that of others in the process. `clock` is for tests. The
-        providers default to OpenTelemetry's global ones.
+        providers default to OpenTelemetry's global ones. A client's key may end in `@pattern`, which limits
+        it to some targets; `target` says which one all of this guard's channels go to.
         """
         if name is not None and not isinstance(name, str):
             raise checks.wrong("name", name, "text or None")
+        if target is not None and not (self._side == "client" and isinstance(target, str) and target):
+            raise checks.wrong("target", target, 'None or, for a client, text such as "stock.internal:50051"')
         if not callable(clock):
             raise checks.wrong("clock", clock, "a function that returns seconds")
         telemetry = Telemetry(self._side, name, tracer_provider, meter_provider, self.snapshot)
         self._plans = Plans(self._plan_kind, Table(self._policy_kind, policies), States(clock, telemetry))
+        self._plans.states.target = target
         self._base = Table(self._policy_kind, None)
+        self._loaded, self._origin = Document(Source()), Origin()
         self._title = f"{self._side} guard" if name is None else f"{self._side} guard {name!r}"
         _GUARDS.add(self)
 
     @classmethod
     def from_toml(
         cls,
-        path: str | os.PathLike[str],
+        path: Paths,
         *,
         base: Mapping[str, _Policy] | None = None,
         **options: Unpack[_Options],
     ) -> Self:
         """Makes a guard from its side's section of a policy file. `options` are the constructor's.
 
-        `base` holds policies made in code, such as a fallback. The file, and every later update, is laid
-        over them field by field.
+        `path` may be a list of files, in which later ones win field by field. `base` holds policies made in
+        code, such as a fallback. The files, and every later update, are laid over them.
         """
         return cls._from(document.from_toml(path), base, options)
 
@@ -113,31 +122,36 @@ class Guard(Generic[_Policy, _Plan]):
         beneath = Table(cls._policy_kind, base)
         policies: Mapping[str, Any] = loaded.table(cls._side).over(beneath).policies
         guard = cls(policies, **options)
-        guard._base = beneath
+        guard._base, guard._loaded, guard._origin = beneath, loaded, Origin(loaded.files)
         guard._log_notes(loaded)
         return guard
 
     def update(self, policies: Mapping[str, _Policy]) -> None:
         """Replaces all policies at once. Running calls go on, and unchanged policies keep their state."""
-        if policies is None:
-            raise checks.wrong("policies", policies, "a mapping ({} restores the defaults)")
-        self._apply(Table(self._policy_kind, policies))
+        with self._origin.loading():
+            if policies is None:
+                raise checks.wrong("policies", policies, "a mapping ({} restores the defaults)")
+            self._origin.loaded((), changed=self._apply(Table(self._policy_kind, policies)))
+            self._loaded = Document(Source())
 
-    def update_from_toml(self, path: str | os.PathLike[str]) -> None:
-        """Like `update`, from a policy file. A mistake anywhere in the file changes nothing."""
-        self._update_from(document.from_toml(path))
+    def update_from_toml(self, path: Paths) -> None:
+        """Like `update`, from a policy file or a list of them. A mistake in any of them changes nothing."""
+        with self._origin.loading():
+            self._update_from(document.from_toml(path))
 
     def update_from_dict(self, data: Mapping[str, Any]) -> None:
         """Like `update`, from what `from_dict` takes."""
-        self._update_from(document.from_dict(data, self._side))
+        with self._origin.loading():
+            self._update_from(document.from_dict(data, self._side))
 
     def _update_from(self, loaded: Document) -> None:
-        # A file that is being written is empty for a moment, which must not lift every limit.
+        loaded.check_replaces(self._loaded, self._side)
         if self._side not in loaded.tables and self._plans.table.policies != self._base.policies:
-            problem = f"there is no {self._side} section. To remove every policy, give an empty one"
-            raise checks.PolicyError(loaded.source.message((), f"{problem}: [{self._side}]"))
-        if self._apply(loaded.table(self._side)):
+            raise checks.PolicyError(loaded.source.message((), document.no_section(self._side)))
+        if changed := self._apply(loaded.table(self._side)):
             self._log_notes(loaded)
+        self._loaded = loaded
+        self._origin.loaded(loaded.files, changed=changed)
 
     def _apply(self, table: Table) -> bool:
         table = table.over(self._base)
@@ -154,8 +168,8 @@ class Guard(Generic[_Policy, _Plan]):
                 LOGGER.warning("%s", loaded.source.message(place, text))
 
     def snapshot(self) -> dict[str, Any]:
-        """The state of every compartment and method, as plain data."""
-        return self._plans.snapshot()
+        """The state of every compartment and method, and the policies in force, as plain data."""
+        return {**self._plans.snapshot(), "policies": self._origin.snapshot(self._plans.table)}
 
 
 class ServerGuard(Guard[ServerPolicy, ServerPlan]):
@@ -255,7 +269,7 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
         the most that are kept to each address, to reach the processes that share it.
         """
         settings = credentials, options, compression, connections
-        return sync_spread.open_channel(self._plans, self._pools, target, *settings)
+        return sync_spread.open_channel(self._plans.for_target(target), self._pools, target, *settings)
 
     def aio_channel(
         self,
@@ -269,7 +283,7 @@ class ClientGuard(Guard[ClientPolicy, ClientPlan]):
     ) -> grpc.aio.Channel:
         """Like `channel`, for asyncio. `interceptors` run beneath the guard, once for each attempt."""
         settings = credentials, options, compression, interceptors, connections
-        return aio_spread.open_channel(self._plans, self._pools, target, *settings)
+        return aio_spread.open_channel(self._plans.for_target(target), self._pools, target, *settings)
 
     @cached_property
     def _pools(self) -> Pools:

@@ -12,7 +12,7 @@ from .._policies.throttle import Throttle
 from . import protos
 from .durations import spell
 from .spelling import Place
-from .table import EVERYTHING, Resolved, Table
+from .table import EVERYTHING, Resolved, Table, name_of
 
 # The fields involved, and what is wrong with them.
 _Doubts: TypeAlias = Iterator[tuple[tuple[str, ...], str]]
@@ -23,20 +23,22 @@ _NEVER_HEAL = {"INVALID_ARGUMENT", "ALREADY_EXISTS", "PERMISSION_DENIED", "OUT_O
 def conflicts(side: str, table: Table) -> Iterator[tuple[Place, str]]:
     """Each conflict is reported once, at the key that sets one of the fields involved."""
     for key in table.policies:
-        resolved = table.resolve(key)
+        name, _, pattern = key.partition("@")
+        resolved = table.resolve(name, pattern)  # a pattern matches itself
         for rule in (_retry, _hedge, _breaker, _throttle, _limits):
             for fields, text in rule(resolved.values):
                 if own := [field for field in fields if resolved.keys.get(field) == key]:
                     yield (side, key, own[0]), text
-        if resolved.own("hedge") and resolved.values["hedge"] and (why := _never_hedged(key, resolved)):
+        hedges = resolved.keys.get("hedge") == key and resolved.values["hedge"]
+        if hedges and (why := _never_hedged(name, resolved)):
             yield (side, key, "hedge"), f"no hedge will be sent: {why}"
 
 
 def unknown_keys(side: str, table: Table) -> Iterator[tuple[Place, str]]:
     known = protos.imported_names()
     for key in table.policies:
-        if key != EVERYTHING and not protos.is_imported(key):
-            close = checks.nearest(key, known)
+        if (name := name_of(key)) != EVERYTHING and not protos.is_imported(name):
+            close = checks.nearest(name, known)
             fix = f'. Did you mean "{close}"?' if close else ""
             yield (side, key), f"matches no service or method of the imported protos{fix}"
 

@@ -1,19 +1,23 @@
-"""Policies from a TOML file or a dict. Every mistake is found in one pass, each with its place and fix."""
+"""Policies from TOML files or a dict. A file's mistakes are found in one pass, each with its place and fix.
+
+A later file is laid over the earlier ones key by key, down to the single settings of a nested table. Only
+then does a method find its keys, so an earlier file's narrow key still beats a later file's wide one.
+"""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from .. import _checks as checks
 from . import limits, source, spelling, values
+from .layers import Layers, merged
 from .policy import Policy, given
 from .schema import SIDES, fields_of
 from .source import Source
 from .spelling import Place
-from .table import Table, checked_key
+from .table import Table, checked_table_key
 from .values import Mistake
 
 _MOST_MISTAKES = 20
@@ -25,23 +29,51 @@ class Difference(str):
 
 
 class Document:
-    """`tables` has an entry for each side that the source names. `notes` are warnings, not errors."""
+    """`tables` has an entry for each side that a source names. `notes` are warnings, not errors."""
 
-    def __init__(self, origin: Source) -> None:
+    def __init__(self, origin: Source, files: Sequence[str] = ()) -> None:
         self.source = origin
+        self.files = list(files)
         self.tables: dict[str, Table] = {}
         self.notes: list[tuple[Place, str]] = []
+        self.data: dict[str, dict[str, Any]] = {}
+        """What was written, with all the files merged. `from_dict` reads the same policies from it."""
+        self.sections: dict[str, dict[str, int]] = {}  # for each file, the number of keys of each side
 
     def table(self, side: str) -> Table:
         return self.tables.get(side) or Table(SIDES[side], None)
 
+    def check_replaces(self, before: Document, side: str) -> None:
+        """A file that is being written is empty for a moment, which must not lift its limits."""
+        for file, sections in self.sections.items():
+            if side not in sections and before.sections.get(file, {}).get(side):
+                raise checks.PolicyError(f"{file}: {no_section(side)}")
 
-def from_toml(path: source.Path) -> Document:
-    text = source.read(path)
-    origin = Source(os.fspath(path), text)
-    loaded = _Reader(origin).read(origin.parse())
+
+def no_section(side: str) -> str:
+    return f"there is no {side} section. To remove every policy, give an empty one: [{side}]"
+
+
+def from_toml(paths: source.Paths) -> Document:
+    """Reads one file, or a list of them in which later ones win. It stops at the first with mistakes."""
+    files = source.listed(paths)
+    loaded = Document(layers := Layers(), files)
+    notes = []
+    for position, file in enumerate(files):
+        origin = Source(file, source.read(file))
+        data = origin.parse()
+        layer = _Reader(origin, loaded.data).read(data)
+        layers.add(origin, data)
+        notes += [(position, note) for note in layer.notes]
+        loaded.sections[file] = {side: len(table.policies) for side, table in layer.tables.items()}
+        for side, table in layer.tables.items():
+            loaded.tables[side] = table.over(loaded.table(side))
+            loaded.data[side] = merged(loaded.data.get(side), layer.data[side])
+    loaded.notes = [note for position, note in notes if layers.position(note[0]) == position]
     if not loaded.tables:
-        loaded.notes.append(((), "the file has no policies"))
+        loaded.notes.append(
+            ((), "the file has no policies" if len(files) == 1 else "the files have no policies")
+        )
     return loaded
 
 
@@ -51,7 +83,7 @@ def from_dict(data: Mapping[str, Any], side: str) -> Document:
         raise checks.wrong("policies", data, f'a mapping such as {{"{side}": {{"*": {{"timeout": "2s"}}}}}}')
     limits.check_data("policies", data)
     whole = not data or any(name in SIDES or _is_misspelt_side(name, data[name]) for name in data)
-    return _Reader(Source()).read(data if whole else {side: data})
+    return _Reader(Source(), {}).read(data if whole else {side: data})
 
 
 def _is_misspelt_side(name: object, content: object) -> bool:
@@ -80,8 +112,10 @@ def _unquoted(name: object, content: object) -> list[str] | None:
 
 
 class _Reader:
-    def __init__(self, origin: Source) -> None:
+    def __init__(self, origin: Source, beneath: Mapping[str, Mapping[str, Any]]) -> None:
+        """`beneath` is the data of earlier files, from which a nested table takes what it leaves out."""
         self._document = Document(origin)
+        self._beneath = beneath
         self._mistakes: list[str] = []
 
     def read(self, data: Mapping[Any, Any]) -> Document:
@@ -113,12 +147,14 @@ class _Reader:
         if not isinstance(section, Mapping):
             raise values.must_be((side,), f'a table such as [{side}."*"]', section)
         policies: dict[str, Policy] = {}
+        data = self._document.data[side] = {}
         for written, content in section.items():
             with self._going_on():
                 key = self._key(side, written, content)
                 if key in policies:
-                    raise Mistake((side, written), "is given twice, with and without a leading slash")
-                policy = self._policy(side, written, content)
+                    raise Mistake((side, written), "is given twice, in two spellings")
+                policy = self._policy(side, written, content, self._beneath.get(side, {}).get(key, {}))
+                data[key] = content
                 try:
                     policies |= Table(SIDES[side], {key: policy}).policies
                 except checks.PolicyError as error:
@@ -131,16 +167,18 @@ class _Reader:
         if _is_field(written) and not holds_fields and _unquoted(written, content) in (None, [written]):
             raise Mistake(place, "a field needs a key", f'Put it under [{side}."*"] to cover every method')
         try:
-            return checked_key(written)
-        except checks.PolicyError:
+            return checked_table_key(SIDES[side], written)
+        except checks.PolicyError as error:
             fix = None
+            if isinstance(written, str) and "@" in written:
+                raise Mistake(place, str(error)) from None
             if isinstance(written, str) and written != written.strip():
                 fix = "Remove the spaces around it"
             elif isinstance(written, str) and written.endswith(("/*", "/")):
                 fix = f"For a whole service, write {spelling.shown(written.rpartition('/')[0])}"
             raise Mistake(place, 'a key must be "*", "pkg.Service" or "pkg.Service/Method"', fix) from None
 
-    def _policy(self, side: str, key: Any, content: object) -> Policy:
+    def _policy(self, side: str, key: Any, content: object, beneath: Mapping[str, Any]) -> Policy:
         kind, place = SIDES[side], (side, key)
         if isinstance(content, kind):
             return content
@@ -153,7 +191,8 @@ class _Reader:
             with self._going_on():
                 if name not in fields:
                     raise self._unknown(side, key, name, value)
-                converted = values.convert((*place, name), fields[name], value, self._document.notes)
+                whole = merged(beneath.get(name), value)
+                converted = values.convert((*place, name), fields[name], whole, self._document.notes)
                 settings |= given(values.make(place, kind, {name: converted}, content))
         return kind(**settings)
 
@@ -165,7 +204,7 @@ class _Reader:
                 place, f"is a field of {other}s", f"Move it under [{spelling.place((other, key))}]"
             )
         slip = _is_field(str(name).lower()) or (value == {} and checks.nearest(name, fields_of(SIDES[side])))
-        if not slip and key != "*" and (rest := _unquoted(name, value)):
+        if not slip and key != "*" and "@" not in key and (rest := _unquoted(name, value)):
             header = spelling.place((side, ".".join([key, *rest])))
             return Mistake(place, "a name with dots needs quotes", f"Write [{header}]")
         return values.unknown_field(place, SIDES[side])

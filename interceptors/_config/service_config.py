@@ -61,7 +61,7 @@ class _Entry(NamedTuple):
 
 def load(config: Mapping[str, Any] | source.Path, *, hedging: bool = False) -> Document:
     """Takes parsed JSON, JSON text, or the path of a file. `hedging` imports `hedgingPolicy` too."""
-    name = "service config"
+    name, files = "service config", []
     if isinstance(config, Mapping):
         limits.check_data(name, config)
         data: object = config
@@ -70,8 +70,8 @@ def load(config: Mapping[str, Any] | source.Path, *, hedging: bool = False) -> D
         data = _parse(name, config.removeprefix("\ufeff"))
     else:
         text, name = source.read(config), os.fspath(config)
-        data = _parse(name, text)
-    document = Document(Source(name))
+        data, files = _parse(name, text), [name]
+    document = Document(Source(name), files)
     try:
         document.tables["client"] = _Importer(document, hedging).table(data)
     except Mistake as mistake:

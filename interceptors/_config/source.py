@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tomllib
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -14,18 +15,31 @@ from . import limits, spelling
 from .spelling import Place
 
 Path: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = Path | Sequence[Path]
 
 # Slips that our own format invites in a line that TOML rejects, each with its fix.
 _HINTS = (
-    (r"^\s*\[\s*(server|client)\.([^\"'\]]*[/*][^\"'\]]*)\]", r'Put the key in quotes: [\1."\2"]'),
+    (r"^\s*\[\s*(server|client)\.([^\"'\]]*[/*@][^\"'\]]*)\]", r'Put the key in quotes: [\1."\2"]'),
     (r"=\s*([0-9.]+ ?[a-zA-Z]+)\s*([,}#]|$)", r'Put the duration in quotes: "\1"'),
     (r"=\s*(?i:none|null|off)\b", "Write false to switch it off"),
 )
 _HINTED = 300  # characters of a line in which to look, so that a long one costs no more
 
 
+def _is_path(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and "\n" not in str(path) and "\0" not in str(path)
+
+
+def listed(paths: Paths) -> list[str]:
+    """Order decides which file wins, so a set or a glob's iterator will not do."""
+    each: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
+    if not each or not all(map(_is_path, each)):
+        raise checks.wrong("path", paths, "the path of a file, or a list of one or more such paths")
+    return [os.fspath(path) for path in each]
+
+
 def read(path: Path) -> str:
-    if not isinstance(path, str | os.PathLike) or "\n" in str(path) or "\0" in str(path):
+    if not _is_path(path):
         raise checks.wrong("path", path, "the path of a file")
     try:
         with open(path, "rb") as file:
@@ -48,11 +62,18 @@ class Source:
         self.name = name
         self._text = text
 
-    def message(self, place: Place, text: str) -> str:
+    def where(self, place: Place) -> str | None:
+        """The file and line of a place."""
         lines = (self._lines.get(place[:end]) for end in range(len(place), 0, -1))
         line = next(filter(None, lines), None)
-        file = self.name if line is None else f"{self.name}:{line}"
-        return ": ".join(filter(None, (file, spelling.place(place), text)))
+        return self.name if line is None else f"{self.name}:{line}"
+
+    def position(self, place: Place) -> int:
+        """Which of several files a place belongs to, from 0."""
+        return 0
+
+    def message(self, place: Place, text: str) -> str:
+        return ": ".join(filter(None, (self.where(place), spelling.place(place), text)))
 
     def parse(self) -> dict[str, Any]:
         limits.check_text(str(self.name), self._text)

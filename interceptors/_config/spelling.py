@@ -22,9 +22,12 @@ def value(item: object) -> str:
         return json.dumps(item, ensure_ascii=not item.isprintable())
     if isinstance(item, list):
         return f"[{', '.join(map(value, item))}]"
+    if callable(item):
+        return f"<{getattr(item, '__qualname__', type(item).__name__)}>"
     if isinstance(item, Mapping):
         return f"{{ {', '.join(f'{key(name)} = {value(each)}' for name, each in item.items())} }}"
-    return str(item)
+    # A Redis client's own text may hold a secret.
+    return f"<{type(item).__name__}>" if hasattr(item, "register_script") else str(item)
 
 
 def shown(item: object) -> str:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from .. import _log as log
 from .._config import protos
-from .._config.table import EVERYTHING, Resolved, Table
+from .._config.table import EVERYTHING, Resolved, Table, name_of
 from .._policies import Clock
 from .._policies.compartment.bulkhead import Bulkhead
 from .._policies.compartment.limiter import NO_LIMIT, Limiter
@@ -26,6 +27,7 @@ from .._wire import BULKHEAD_FULL, parse_priority
 MAX_METHODS = 2000
 _LONGEST_NAME = 256
 _OTHER = "_OTHER"
+_OF_A_KEY = ("buckets", "pacer", "compartment", "limiter")  # parts that all the calls under one key share
 
 _T = TypeVar("_T")
 
@@ -34,6 +36,8 @@ class States:
     """Stateful parts by name. A part is kept for as long as its settings stay equal."""
 
     def __init__(self, clock: Clock, telemetry: Telemetry, before: States | None = None) -> None:
+        self.target: str | None = None if before is None else before.target
+        """That of all the guard's channels, if it was given one."""
         self.clock = clock
         self.telemetry = telemetry
         self.parts: dict[tuple[str, str], tuple[object, Any]] = {}
@@ -61,6 +65,29 @@ class States:
         return {name: part for (found, name), (_, part) in self.parts.copy().items() if found == kind}
 
 
+class _StatesApart(States):
+    """Keeps a method's own parts, such as its breaker, under `label`, for targets with keys of their own."""
+
+    def __init__(self, states: States, method: str, label: str) -> None:
+        self._states, self._method, self._label = states, method, label
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._states, name)
+
+    def _name(self, kind: str, name: str) -> str:
+        return self._label if name == self._method and kind not in _OF_A_KEY else name
+
+    def get(self, kind: str, name: str, settings: object, make: Callable[[], _T]) -> _T:
+        return self._states.get(kind, self._name(kind, name), settings, make)
+
+    def keep(self, kind: str, name: str) -> Any:
+        return self._states.keep(kind, self._name(kind, name))
+
+    def each(self, kind: str) -> dict[str, Any]:
+        parts = self._states.each(kind)
+        return {**parts, self._method: parts.get(self._name(kind, self._method))}
+
+
 class Plan:
     """What both sides keep for a method."""
 
@@ -86,6 +113,7 @@ class Plan:
 
         self.compartment: Compartment | None = None
         self.compartment_name = name if resolved.own("bulkhead") or resolved.own("shed") else resolved.service
+        self.compartment_name += resolved.for_targets("bulkhead")
 
     @classmethod
     def prepare(cls, table: Table, states: States) -> None:
@@ -147,41 +175,81 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
     def __init__(self, kind: type[_P], table: Table, states: States) -> None:
         self._kind = kind
         self._lock = threading.RLock()
-        self._by_name: dict[str, _P] = {}
+        self._by_name: dict[str, _P] = {}  # a name ends in the `@pattern`s that set its plan apart
+        self._made_for: dict[str, tuple[str, str | None]] = {}  # each name's method, and one of its targets
+        self._views: weakref.WeakValueDictionary[str, Plans[_P]] = weakref.WeakValueDictionary()
         self.table, self.states = table, states
         self.update_table(table)
 
+    def for_target(self, target: object) -> Plans[_P]:
+        """The plans for a channel. Only text names a target, and the guard's own target comes first."""
+        if self.states.target is not None or not isinstance(target, str):
+            return self
+        with self._lock:
+            return self._views.setdefault(target, _TargetPlans(self, target))
+
     def __missing__(self, method: str | bytes) -> _P:
+        return self._find(method, None, self)
+
+    def _find(self, method: str | bytes, target: str | None, cache: dict[str | bytes, _P]) -> _P:
         name = (method if isinstance(method, str) else method.decode(errors="replace")).removeprefix("/")
         with self._lock:
+            if target is None and self.states.target is None:
+                self._report_no_target(name)
             room = len(self._by_name) < MAX_METHODS and len(name) <= _LONGEST_NAME
-            if room or name in self._by_name or name in self.table.policies or protos.find_method(name):
-                plan = self[method] = self._plan(name)
+            known = name in self._by_name or name in self.table.patterns
+            if room or known or self._is_planned_apart(name, target) or protos.find_method(name):
+                plan = cache[method] = self._plan(name, target)
                 return plan
             service = name.partition("/")[0]
-            return self._plan(f"{service if service in self.table.policies else _OTHER}/{_OTHER}")
+            return self._plan(f"{service if service in self.table.patterns else _OTHER}/{_OTHER}", target)
 
-    def _plan(self, name: str) -> _P:
-        if name not in self._by_name:
-            self._by_name[name] = self._kind(self.table.resolve(name), self.states)
-            if not self._keys_reported:
-                self._report_keys()
-        return self._by_name[name]
+    def _is_planned_apart(self, name: str, target: str | None) -> bool:
+        return target is not None and _label(self.table.resolve(name, target)) in self._by_name
+
+    def _plan(self, name: str, target: str | None) -> _P:
+        if target is None and name in self._by_name:
+            return self._by_name[name]
+        label, plan = self._planned(self._by_name, self.table, self.states, name, target)
+        self._made_for.setdefault(label, (name, target))
+        if not self._keys_reported:
+            self._report_keys()
+        return plan
+
+    def _planned(
+        self, plans: dict[str, _P], table: Table, states: States, name: str, target: str | None
+    ) -> tuple[str, _P]:
+        """Finds a plan in `plans`, or adds it. Targets that match the same keys share one."""
+        resolved = table.resolve(name, target or states.target)
+        label = name if target is None else _label(resolved)
+        if label not in plans:
+            plans[label] = self._kind(
+                resolved, states if label == name else _StatesApart(states, name, label)
+            )
+        return label, plans[label]
 
     def update_table(self, table: Table) -> None:
         with self._lock:
             states = States(self.states.clock, self.states.telemetry, self.states)
             self._kind.prepare(table, states)
-            before = self._by_name
-            self._by_name = {name: self._kind(table.resolve(name), states) for name in before}
-            # Calls that wait under a limit that is gone may run. If it only moved, they keep waiting.
-            needed = {before[name].compartment for name, plan in self._by_name.items() if plan.compartment}
+            plans: dict[str, _P] = {}
+            made_for, needed = {}, set()
+            # An open channel may share a plan with others, and so not be the one that it was made for.
+            in_use = [(plan.name, target) for target, view in self._views.items() for plan in view.values()]
+            for old, asked in [*self._made_for.items(), *(("", each) for each in in_use)]:
+                label, plan = self._planned(plans, table, states, *asked)
+                made_for[label] = asked
+                # Calls that wait under a limit that is gone may run. If it only moved, they keep waiting.
+                if plan.compartment and old in self._by_name:
+                    needed.add(self._by_name[old].compartment)
+            self._by_name, self._made_for = plans, made_for
             needed.update(states.each("compartment").values())
             for compartment in set(self.states.each("compartment").values()) - needed:
                 compartment.configure(Limiter(NO_LIMIT), None)
             states.forget_unused()
             self.table, self.states, self._keys_reported = table, states, False
-            self.clear()
+            for cache in (self, *self._views.values()):
+                cache.clear()
             if self._by_name:
                 self._report_keys()
 
@@ -199,12 +267,19 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
 
     def unknown_keys(self) -> list[str]:
         """Keys that match neither an imported proto nor a method that has been called."""
-        seen = {part for name in list(self._by_name) for part in (name, name.partition("/")[0])}
-        return [
-            key
-            for key in self.table.policies
-            if key != EVERYTHING and key not in seen and not protos.is_imported(key)
-        ]
+        called = [plan.name for plan in list(self._by_name.values())]
+        seen = {EVERYTHING, *called, *(name.partition("/")[0] for name in called)}
+        names = {key: name_of(key) for key in self.table.policies}
+        return [key for key, name in names.items() if name not in seen and not protos.is_imported(name)]
+
+    def _report_no_target(self, method: str) -> None:
+        if skipped := self.table.limited_keys(method):
+            message = (
+                "These policy keys do not apply to %r on a channel whose target the guard cannot see: %s. "
+                "Name it, as in ClientGuard(..., target='stock.internal:50051')"
+            )
+            topic = (self.states.telemetry.log_owner, "no target")
+            log.sparingly(topic, logging.WARNING, message, method, ", ".join(skipped))
 
     def _report_keys(self) -> None:
         """Waits for the first call, by when a program has imported its protos."""
@@ -220,3 +295,20 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
             "methods": {name: plan.snapshot() for name, plan in self._by_name.copy().items()},
             "unknown_keys": self.unknown_keys(),
         }
+
+
+def _label(resolved: Resolved) -> str:
+    return "@".join((resolved.method, *resolved.patterns))
+
+
+class _TargetPlans(Plans[_P]):
+    """A guard's plans as the channels to one target see them. All but the lookup is the guard's."""
+
+    def __init__(self, plans: Plans[_P], target: str) -> None:
+        self._plans, self._target = plans, target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plans, name)
+
+    def __missing__(self, method: str | bytes) -> _P:
+        return self._plans._find(method, self._target, self)

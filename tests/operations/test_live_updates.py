@@ -162,7 +162,10 @@ def test_a_bad_update_changes_nothing(live, tmp_path):
     for bad in (None, {"*": "fast"}, {"a b": ServerPolicy()}):
         with pytest.raises(PolicyError):
             live.guard.update(bad)
-    assert live.guard.snapshot() == before
+    after = live.guard.snapshot()
+    assert "'a b'" in after["policies"]["error"]
+    after["policies"].update(error=None, error_at=None)
+    assert after == before
     path.write_text(good)
     live.guard.update_from_toml(path)
     assert live.load() == (2, 0)
