@@ -282,7 +282,8 @@ class ServerCall(Admission):
             took, at, ran = now - self.arrived, self.at, self.started is not None
             if (traffic := self.plan.traffic) is not None:
                 had = None if at is None else at - self.arrived
-                traffic.ended(status, took if ran else None, had, streams=self.streams, ran=ran)
+                first = self.first_message_after
+                traffic.ended(status, took if ran else None, had, first, streams=self.streams, ran=ran)
             if self.report is not None:
                 self.report.end(status, took, None if at is None else at - now, abandoned)
 
