@@ -11,7 +11,7 @@ import math
 from .. import Random
 from .evidence import CONVINCING
 from .members import Members
-from .replica import Replica
+from .replica import READY, Replica
 
 # Seconds between probes, doubling: a brief fault costs a second, and a recovery is found within ten.
 _FIRST_PROBE, _RAREST_PROBE = 1.0, 10.0
@@ -26,6 +26,19 @@ _USELESS = 0.8  # the failure rate from which a replica relieves nobody, and is 
 # Weights of the latest sample in moving averages. Three failures must not make the whole fleet look strained.
 _FLEET_STEP, _REPLICA_STEP, _LATENCY_STEP = 0.05, 0.2, 0.1
 
+# With affinity, replicas get different work. A key's first slow answer may be a cache miss, and a heavy key
+# is slow anywhere. So of a key's slow answers in a row, only this one tells against the replica.
+_TELLING = 2
+_MOST_SLOW_KEYS = 256  # that are remembered for each replica
+
+
+def _count_slow(replica: Replica, key: int) -> int:
+    keys = replica.slow_keys
+    keys[key] = keys.pop(key, 0) + 1
+    if len(keys) > _MOST_SLOW_KEYS:
+        del keys[next(iter(keys))]
+    return keys[key]
+
 
 class Ejector:
     def __init__(self, members: Members, random: Random) -> None:
@@ -34,11 +47,17 @@ class Ejector:
         self._failure_rate = 0.0  # of the replicas in service
         self._overloaded_until = -math.inf
 
-    def succeeded(self, replica: Replica, method: str, sent_at: float, latency: float) -> None:
+    def succeeded(
+        self, replica: Replica, method: str, sent_at: float, latency: float, key: int | None
+    ) -> None:
         """A unary attempt's good end. This is the common case, so it is released under the same lock."""
         members = self._members
         with members.lock:
             replica.load.calls -= 1
+            if key is not None:
+                members.key_ended(key, False)
+                if members.failing_keys:
+                    members.failing_keys.pop(key, None)
             if replica.removed:
                 return
             usual = replica.latency
@@ -51,49 +70,85 @@ class Ejector:
             if self._failure_rate:
                 self._update_rates(replica, failed=False)
             if latency > evidence.slow:
-                self._note_slow(replica, method, sent_at, sent_at + latency)
-            elif not replica.shunned:
+                self._answered_slowly(replica, method, sent_at, sent_at + latency, key)
+            elif replica.shunned or replica.slow_keys:
+                self._answered_well(replica, method, sent_at, key)
+            else:
                 evidence.good(replica)
-            elif sent_at > replica.shunned_at:  # a probe, and not a call that was already in flight
-                self._restore(replica, sent_at)
 
-    def answered(self, replica: Replica, method: str, sent_at: float) -> None:
-        """An answer whose time says nothing, such as NOT_FOUND or a stream's first message."""
+    def answered(
+        self, replica: Replica, method: str, sent_at: float, key: int | None, took: float | None = None
+    ) -> None:
+        """A stream's first message, which `took` so long if that is known, or an answer such as NOT_FOUND."""
         with self._members.lock:
+            if key is not None:
+                self._members.failing_keys.pop(key, None)
             if replica.removed:
                 return
             self._update_rates(replica, failed=False)
-            if not replica.shunned:
-                self._members.evidence[method].good(replica)
-            elif sent_at > replica.shunned_at:
-                self._restore(replica, sent_at)
+            evidence = self._members.evidence[method]
+            evidence.first_messages.heard(replica)
+            if took is not None:
+                evidence.fresh.append(took)
+                if len(evidence.fresh) >= evidence.batch:
+                    evidence.refresh()
+                    self._restore_if_needed(sent_at + took)
+                if evidence.first_messages.is_late(replica, took):
+                    self._answered_slowly(replica, method, sent_at, sent_at + took, key)
+                    return
+            self._answered_well(replica, method, sent_at, key)
 
-    def abandoned(self, replica: Replica, method: str, sent_at: float, now: float) -> None:
-        """A unary attempt was cancelled, by its caller or for a hedge. Its time so far counts."""
+    def abandoned(
+        self, replica: Replica, method: str, sent_at: float, now: float, key: int | None, stream: bool
+    ) -> None:
+        """An attempt was cancelled before any answer, by its caller or for a hedge. Its time so far counts."""
         with self._members.lock:
-            if not replica.removed and now - sent_at > self._members.evidence[method].slow:
+            if replica.removed:
+                return
+            evidence, waited = self._members.evidence[method], now - sent_at
+            if stream:
+                firsts = evidence.first_messages
+                firsts.heard(replica)
+                slow = waited > firsts.overdue and firsts.is_late(replica, waited)
+            else:
+                slow = waited > evidence.slow
+            if slow and (key is None or _count_slow(replica, key) == _TELLING):
                 self._note_slow(replica, method, sent_at, now)
 
-    def failed(self, replica: Replica, method: str, now: float, waited: float, *, blamed: bool) -> None:
+    def cut_with_others(self, replica: Replica, sent_at: float, now: float) -> bool:
+        """An open stream has failed. Those that were open together are ended by one event, so count once."""
+        with self._members.lock:
+            before, replica.cut_at = replica.cut_at, now
+            return sent_at < before
+
+    def failed(
+        self, replica: Replica, method: str, sent_at: float, now: float, *, timed_out: bool, blamed: bool
+    ) -> None:
         """A failure that is not `blamed` on the replica only keeps it from attracting calls.
 
-        `waited` is how long a unary attempt had before it timed out, and infinite for any other failure.
+        `timed_out` is for a unary attempt that reached its deadline.
         """
         with self._members.lock:
             replica.failures += 1
+            if replica.removed:
+                return
+            self._members.ask([replica], now)
+            if sent_at < replica.connected_at:  # its connection is lost, and the next may be to a new process
+                replica.cold |= replica.link != READY
+                return
             replica.load.penalize(now)
-            if replica.removed or not blamed:
+            if not blamed:
                 return
             self._update_rates(replica, failed=True)
             if replica.shunned:
                 return
             self._restore_if_needed(now)
             evidence = self._members.evidence[method]
-            if waited > evidence.enough:  # else the deadline was too short for any replica
+            if not timed_out or now - sent_at > evidence.enough:  # else no replica had time to answer
                 evidence.bad(replica, failed=True)
                 if not self._is_needed(replica):
                     self._judge(replica, method, now, "failing")
-                    if waited < math.inf:  # any answer, even to an earlier call, shows a queue and no hang
+                    if timed_out:  # any answer, even to an earlier call, shows a queue and no hang
                         replica.shunned_at = -math.inf
 
     def others_answer(self, method: str, replica: Replica) -> bool:
@@ -104,9 +159,9 @@ class Ejector:
 
     # The caller of these holds the lock.
 
-    def probe(self, now: float, safe: bool) -> Replica | None:
-        """A shunned replica whose probe is due, if this call suits it."""
-        for replica in self._members.shunned:
+    def probe(self, among: list[Replica], now: float, safe: bool) -> Replica | None:
+        """One of these, which are out of service, if its probe is due and this call suits it."""
+        for replica in among:
             if now >= replica.probe_at + (0.0 if safe else min(_WRITES_WAIT, replica.probe_every)):
                 replica.last_probe_due = replica.probe_at
                 self._put_off_probe(replica, now)
@@ -117,6 +172,23 @@ class Ejector:
         replica.probe_every = min(_RAREST_PROBE, 2 * replica.probe_every or _FIRST_PROBE)
         replica.probe_at = now + replica.probe_every * (1 + _JITTER * (2 * self._random() - 1))
         self._members.sort()
+
+    def _answered_well(self, replica: Replica, method: str, sent_at: float, key: int | None) -> None:
+        if key is not None:
+            replica.slow_keys.pop(key, None)
+        if not replica.shunned:
+            self._members.evidence[method].good(replica)
+        elif sent_at > replica.shunned_at:  # a probe, and not a call that was already in flight
+            self._restore(replica, sent_at)
+
+    def _answered_slowly(
+        self, replica: Replica, method: str, sent_at: float, now: float, key: int | None
+    ) -> None:
+        in_a_row = _TELLING if key is None else _count_slow(replica, key)
+        if in_a_row == _TELLING:
+            self._note_slow(replica, method, sent_at, now)
+        elif in_a_row < _TELLING and replica.shunned and sent_at > replica.shunned_at:
+            self._restore(replica, sent_at)  # or its cache, which gets no calls, would stay cold for good
 
     def _note_slow(self, replica: Replica, method: str, sent_at: float, now: float) -> None:
         members = self._members
@@ -157,6 +229,8 @@ class Ejector:
         if now - replica.restored_at > _FORGIVEN:
             # No retry hides the probe of a slow replica from its caller, so those start rarer.
             replica.probe_every = _FIRST_PROBE if fault == "slow" else 0.0
+            if fault == "slow" and evidence.first_messages.overdue < math.inf:
+                replica.probe_every = _RAREST_PROBE  # streams are few, so each slow one weighs more
         replica.shunned, replica.shunned_at, replica.baseline = fault, now, (method, evidence.slow)
         self._put_off_probe(replica, now)
         replica.last_probe_due = replica.probe_at

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 
+from .first_messages import FirstMessages
 from .replica import Replica
 
 CONVINCING = 9.0  # three bad outcomes in a row, where the peers have next to none
@@ -43,6 +44,7 @@ class Evidence:
         self._latencies: deque[float] = deque(maxlen=_SAMPLES)
         self.fresh: list[float] = []  # latencies that have yet to join those
         self.batch = _FIRST_SAMPLES
+        self.first_messages = FirstMessages()
         self._records: dict[Replica, _Record] = {}
         self._outcomes = self._bad = 0.0
 
@@ -99,6 +101,7 @@ class Evidence:
 
     def forget(self, replica: Replica) -> None:
         """It is no longer a peer that others are measured against."""
+        self.first_messages.forget(replica)
         if (record := self._records.pop(replica, None)) is not None:
             self._outcomes = max(0.0, self._outcomes - record.outcomes)
             self._bad = max(0.0, self._bad - record.bad)

@@ -27,6 +27,7 @@ class Load:
 
     def warm_up(self, now: float) -> None:
         self.warm_at = self.steady_at = now + WARM_UP
+        self.penalty_ends = -math.inf
 
     def penalize(self, now: float) -> None:
         """A failure weighs like a call that is still in flight, or failing fast would attract calls."""

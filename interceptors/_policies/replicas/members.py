@@ -13,6 +13,9 @@ from .replica import CONNECTING, FAILED, READY, Link, Replica
 
 # Seconds between looks at replicas that are not connected. Connecting takes milliseconds, and backoff longer.
 _ASK_CONNECTING, _ASK_FAILED = 0.002, 0.05
+# A server that passes on its backend's trailers may send a drain mark that is not its own. So a mark is
+# checked by a probe after the first of these many seconds, and lapses after the second if none repeats it.
+_MARK_CHECKED, _MARK_LAPSES = 2.5, 30.0
 _SHARE_FADES = 10.0  # seconds for which an attempt counts toward the share that is reported
 
 
@@ -26,6 +29,9 @@ class Members:
         self.serving: list[Replica] = []
         self.shunned: list[Replica] = []  # and connected
         self.unavailable: list[Replica] = []  # not connected, or draining
+        self.probed: list[Replica] = []  # connected, and shunned or draining
+        self.keys_in_flight: tuple[dict[int, int], dict[int, int]] = {}, {}  # of unary calls, and of streams
+        self.failing_keys: dict[int, int] = {}  # how many attempts of each have failed in a row
         self.evidence: defaultdict[str, Evidence] = defaultdict(Evidence)  # by method
         self.ask_at = self.probe_at = math.inf
         self._faded_at = 0.0
@@ -33,7 +39,7 @@ class Members:
     def replace(self, replicas: list[Replica]) -> None:
         with self.lock:
             for gone in set(self.replicas) - set(replicas):
-                gone.removed = True
+                gone.removed, gone.serving = True, False
                 self.forget(gone)
             for new in set(replicas) - set(self.replicas):
                 new.cold = bool(self.serving)
@@ -43,6 +49,7 @@ class Members:
 
     def after_fork(self) -> None:
         self.lock = threading.Lock()
+        self.keys_in_flight = {}, {}
         self.replace([])
 
     def links(self, now: float) -> set[Link]:
@@ -55,8 +62,12 @@ class Members:
         """Takes whether an answer had the drain mark. One from an earlier connection says nothing."""
         with self.lock:
             since = replica.draining_since
+            if draining:
+                replica.marked_at = now
             if draining and since is None and sent_at >= replica.connected_at:
                 replica.draining_since, self.ask_at = now, now
+                replica.probe_every = _MARK_CHECKED
+                replica.probe_at = replica.last_probe_due = now + _MARK_CHECKED
                 self.on_change(replica, "draining")
             elif not draining and since is not None and sent_at > since:
                 replica.draining_since = None
@@ -98,30 +109,43 @@ class Members:
     def _changed(self, replica: Replica, now: float) -> bool:
         before, link = replica.link, replica.ask_link()
         if link == before:
-            return False
+            if lapsed := replica.draining_since is not None and now > replica.marked_at + _MARK_LAPSES:
+                replica.draining_since = None
+            return lapsed
         replica.link = link
         if link == READY:
             replica.connected_at = now
-            if replica.cold:  # most likely a new process, whose record is clean
-                replica.cold, replica.shunned, replica.suspicion = False, None, 0.0
-                replica.load.warm_up(now)
-                self.forget(replica)
+            if replica.cold:
+                self.start_afresh(replica, now)
         else:
-            replica.cold |= link == FAILED or replica.draining_since is not None
+            # One that was well, and lost no call, has most likely only renewed its connection.
+            replica.cold |= link == FAILED or replica.draining_since is not None or bool(replica.shunned)
             replica.connected_at, replica.draining_since = math.inf, None
             self.on_change(replica, "lost")
         return True
+
+    def start_afresh(self, replica: Replica, now: float) -> None:
+        """It is most likely a new process, which needs warming up and has a clean record."""
+        replica.cold, replica.shunned, replica.slow_keys = False, None, {}
+        replica.suspicion = replica.failure_rate = 0.0
+        replica.load.warm_up(now)
+        self.forget(replica)
+
+    def key_ended(self, key: int, stream: bool) -> None:
+        in_flight = self.keys_in_flight[stream]
+        if others := in_flight.pop(key, 1) - 1:
+            in_flight[key] = others
 
     def sort(self) -> None:
         serving: list[Replica] = []  # set only once it is whole, as it is also read without the lock
         self.shunned, self.unavailable = [], []
         for replica in self.replicas:
-            if replica.link != READY or replica.draining_since is not None:
-                self.unavailable.append(replica)
-            else:
-                (self.shunned if replica.shunned else serving).append(replica)
+            available = replica.link == READY and replica.draining_since is None
+            replica.serving = available and not replica.shunned
+            (serving if replica.serving else self.shunned if available else self.unavailable).append(replica)
         self.serving = serving
-        self.probe_at = min((replica.probe_at for replica in self.shunned), default=math.inf)
+        self.probed = self.shunned + [replica for replica in self.unavailable if replica.link == READY]
+        self.probe_at = min((replica.probe_at for replica in self.probed), default=math.inf)
 
     def forget(self, replica: Replica) -> None:
         for evidence in self.evidence.values():

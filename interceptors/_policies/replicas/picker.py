@@ -1,11 +1,13 @@
-"""Gives each attempt the less loaded of two random replicas, among those that are in service."""
+"""Gives each attempt its key's replica, or else the less loaded of two random ones that are in service."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from .. import Random
+from .affinity import Affinity
 from .ejection import Ejector
+from .first_messages import FirstMessages
 from .members import Members
 from .replica import FAILED, READY, Replica
 
@@ -20,36 +22,63 @@ class Picker:
         self._members = members
         self._ejector = ejector
         self._random = random
+        self.affinity = Affinity(members)
         self._turn = int(random() * _FIRST_TURNS)
 
     def pick(
-        self, now: float, tried: Sequence[Replica], stream: bool, safe: bool, again: bool = False
+        self,
+        now: float,
+        tried: Sequence[Replica],
+        stream: bool,
+        safe: bool,
+        again: bool,
+        key: int | None,
+        firsts: FirstMessages | None,
     ) -> Replica | None:
         """None if no replica is connected. `release` or `Ejector.succeeded` must follow.
 
         `tried` are the call's earlier replicas, which it avoids; with `again` it returns to the last of them.
-        A call that is `safe` to retry is preferred as a probe.
+        A call that is `safe` to retry is preferred as a probe. `firsts` is for a response stream.
         """
         members = self._members
         with members.lock:
             if now >= members.ask_at:
                 members.ask(members.unavailable, now)
-            replica = tried[-1] if again and tried[-1] in members.serving else None
+            replica = tried[-1] if again and tried[-1].serving else None
             if now >= members.probe_at and not tried:
-                replica = self._ejector.probe(now, safe)
-            while replica := replica or self._better_of_two(now, tried, stream):
+                replica = self._probe(now, safe, key)
+            while True:
+                if replica is None and key is not None:
+                    replica = self.affinity.choose(key, tried, stream)
+                if replica is None and (replica := self._better_of_two(now, tried, stream, firsts)) is None:
+                    return None
                 if replica.ask_link() == READY:
-                    if stream:
-                        replica.load.streams += 1
-                    else:
-                        replica.load.calls += 1
-                    replica.attempts += 1
                     break
                 members.ask([replica], now)
                 replica = None
+            if stream:
+                replica.load.streams += 1
+                if firsts is not None:
+                    firsts.sent(replica, now)
+            else:
+                replica.load.calls += 1
+            replica.attempts += 1
+            if key is not None:
+                in_flight = members.keys_in_flight[stream]
+                in_flight[key] = in_flight.get(key, 0) + 1
             return replica
 
-    def _better_of_two(self, now: float, tried: Sequence[Replica], stream: bool) -> Replica | None:
+    def _probe(self, now: float, safe: bool, key: int | None) -> Replica | None:
+        """A call with a key probes only that key's own replica."""
+        among = self._members.probed
+        if key is not None:
+            first = self.affinity.first(key)
+            among = [first] if first is not None and first in among else []
+        return self._ejector.probe(among, now, safe)
+
+    def _better_of_two(
+        self, now: float, tried: Sequence[Replica], stream: bool, firsts: FirstMessages | None
+    ) -> Replica | None:
         among = self._members.serving or self._last_resorts()
         if tried:
             among = [replica for replica in among if replica not in tried] or among
@@ -69,6 +98,10 @@ class Picker:
         other = among[first - 1 - int(self._random() * (count - 1))]
         if plain and now >= other.load.steady_at:
             return other if other.load.calls < one.load.calls else one
+        if firsts is not None and (waits := firsts.keeps_waiting(one, now)) != firsts.keeps_waiting(
+            other, now
+        ):
+            return other if waits else one
         # Where most replicas fail, two draws seldom find one that does not.
         if now < one.load.penalty_ends and now < other.load.penalty_ends:
             return min(among, key=lambda each: each.load.value(now, stream) + self._random())
@@ -92,12 +125,14 @@ class Picker:
             replica.attempts += 1
             return replica
 
-    def release(self, replica: Replica, stream: bool, *, sent: bool) -> None:
+    def release(self, replica: Replica, stream: bool, key: int | None, *, sent: bool) -> None:
         with self._members.lock:
+            if key is not None:
+                self._members.key_ended(key, stream)
             replica.load.streams -= stream
             replica.load.calls -= not stream
             if not sent:
                 replica.attempts -= 1
-                if replica.shunned:  # another policy held the probe back, so it is still due
+                if replica in self._members.probed:  # another policy held the probe back, so it is still due
                     replica.probe_at = replica.last_probe_due
                     self._members.sort()

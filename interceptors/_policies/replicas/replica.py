@@ -27,12 +27,15 @@ class Replica:
         self.ask_link = ask_link
         self.channel = channel
         self.slot = 0  # its number in the metrics
+        self.process: str | None = None  # the id of the process behind its connection, if that has told it
         self.skew: Skew | None = None  # None until it has told its time
 
         self.link = CONNECTING
         self.connected_at = math.inf
+        self.serving = False  # it is in `Members.serving`
         self.cold = False  # it will need warming up once it is connected
         self.draining_since: float | None = None
+        self.marked_at = -math.inf  # when an answer last had the drain mark
         self.listen_at = -math.inf  # from when an attempt will look for the drain mark again
         self.removed = False
 
@@ -40,6 +43,8 @@ class Replica:
         self.suspicion = 0.0  # over all methods
         self.failure_rate = 0.0  # of its last few attempts
         self.slow_at = -math.inf  # when its last slow answer came
+        self.cut_at = -math.inf  # when one of its open streams last failed
+        self.slow_keys: dict[int, int] = {}  # how many slow answers in a row it has given each
 
         self.shunned: str | None = None  # "failing" or "slow"
         self.baseline = "", math.inf  # the method that it was shunned for, and what was slow for it then

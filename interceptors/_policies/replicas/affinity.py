@@ -1,0 +1,70 @@
+"""Gives a key the first replica in its ranking that is in service and is not overloaded.
+
+A replica is overloaded when it has over 1.25 times the mean in flight, as in consistent hashing with bounded
+loads. But small numbers pass that by chance all the time, and each overflow is a cache miss. So the bound
+holds strictly only for a key that is itself busy. Other keys stay until the excess is too large for chance.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from .members import Members
+from .ranking import Ranking
+from .replica import CONNECTING, Replica
+
+_BOUND = 1.25
+_BUSY = 4  # calls of one key in flight, from which the next is held to the bound. A small fan-out is not
+_DEVIATIONS, _SPARE = 3, 2  # chance is this many standard deviations of a Poisson count, plus this many calls
+_FAILING = 2  # failures of one key in a row, from which it has no affinity until it gets an answer
+_MOST_FAILING = 1024  # such keys that are remembered
+
+
+class Affinity:
+    """The caller holds the lock of `Members`."""
+
+    def __init__(self, members: Members) -> None:
+        self._members = members
+        self._ranking = Ranking([])
+        self.connected_by = math.inf  # when keys stop waiting for the channel's first connections
+
+    def first(self, key: int) -> Replica | None:
+        """Whether or not it is in service."""
+        if self._ranking.replicas is not self._members.replicas:
+            self._ranking = Ranking(self._members.replicas)
+        return self._ranking.first(key) if self._members.replicas else None
+
+    def is_connecting(self, key: int, now: float) -> bool:
+        self._members.ask(self._members.unavailable, now)
+        return (first := self.first(key)) is not None and first.link == CONNECTING
+
+    def choose(self, key: int, tried: Sequence[Replica], stream: bool) -> Replica | None:
+        """None if the call is to be balanced as if it had no key."""
+        members = self._members
+        # A key that fails everywhere would otherwise get each of its replicas shunned in turn.
+        if members.failing_keys and members.failing_keys.get(key, 0) >= _FAILING:
+            return None
+        if (first := self.first(key)) is None:
+            return None
+        busy = members.keys_in_flight[stream].get(key, 0) >= _BUSY
+        usable = first.serving and first not in tried
+        if usable and not busy and first.load.calls + first.load.streams * stream <= _SPARE:
+            return first
+        if not (serving := members.serving):
+            return None
+        total = sum([each.load.calls + each.load.streams * stream for each in serving])
+        mean = (total + 1) / len(serving)
+        full = _BOUND * mean if busy else max(_BOUND * mean, mean + _DEVIATIONS * math.sqrt(mean) + _SPARE)
+        if usable and first.load.calls + first.load.streams * stream < full:
+            return first
+        for each in self._ranking.order(key):
+            if each.serving and each not in tried and each.load.calls + each.load.streams * stream < full:
+                return each
+        return None
+
+    def failed(self, key: int) -> None:
+        failing = self._members.failing_keys
+        failing[key] = failing.pop(key, 0) + 1
+        if len(failing) > _MOST_FAILING:
+            del failing[next(iter(failing))]
