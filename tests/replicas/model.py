@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import tests.support.rig  # noqa: F401 (declares rig.Reads)
 from interceptors import ClientGuard, ClientPolicy
-from interceptors._client.attempt import UNARY, Attempt
+from interceptors._client.attempt import RESPONSE_STREAM, UNARY, Attempt
 from interceptors._client.call import ClientCall
 from interceptors._client.outgoing import Method
 from interceptors._client.replicas.stage import ReplicaStage
@@ -22,6 +22,8 @@ from interceptors._refusals import Refused
 from tests.client.test_machine import Status, refusing
 
 READ, WRITE = "/rig.Reads/UU", "/rig.Service/UU"
+STREAM = "/rig.Reads/US"
+KEY = "x-user"
 TRANSIT = 0.0005
 
 
@@ -37,6 +39,7 @@ class Server:
     spell: tuple = (0, math.inf)
     workers: int = 1000  # work goes on after its caller has left
     arrivals: list = field(default_factory=list)
+    keys: list = field(default_factory=list)  # of the arrivals
 
     def __post_init__(self):
         self._free_at = [0.0] * self.workers
@@ -85,9 +88,9 @@ class RoundRobin:
     def __init__(self, world):
         self.world, self._servers = world, itertools.cycle(world.servers)
 
-    def call(self, method, neighbour=None):
+    def call(self, method, neighbour=None, key=None):
         world = self.world
-        took, error = world.serve(next(self._servers), method, neighbour)
+        took, error = world.serve(next(self._servers), method, neighbour, key)
         good = error is None and took < world.deadline
         world.note(neighbour, world.now, min(took, world.deadline), good)
 
@@ -105,13 +108,14 @@ class Guarded:
             world.after(world.joins, members.replace, replicas)
         pool = SimpleNamespace(members=members, ejector=Ejector(members, rng), started=True, closed=False)
         pool.picker, pool.problem = Picker(members, pool.ejector, rng), None
+        pool.has_keys, pool.has_own_subset, self.members = True, False, members
         self._route = ReplicaStage(pool, lambda server: server)
 
-    def call(self, path, neighbour=None):
-        world, method = self.world, Method(path, UNARY, refusing, route=self._route)
-        plan = self.guard._plans[path]
+    def call(self, path, neighbour=None, key=None):
+        method = Method(path, RESPONSE_STREAM if path == STREAM else UNARY, refusing, route=self._route)
+        world, plan, metadata = self.world, self.guard._plans[path], key and [(KEY, key)]
         deadline = (neighbour or world).deadline
-        call = ClientCall(plan, method, b"", deadline, None, None, world.clock, world.rng.random)
+        call = ClientCall(plan, method, b"", deadline, metadata, None, world.clock, world.rng.random)
         if world.patience:
             world.after(world.patience, call.cancel)
         self._advance(call, neighbour)
@@ -123,7 +127,8 @@ class Guarded:
             if isinstance(step, BaseException):
                 world.note(neighbour, call.began, world.now - call.began, False)
             elif isinstance(step, Attempt):
-                took, error = world.serve(step.via, call.method.path, neighbour)
+                key = dict(step.metadata).get(KEY)
+                took, error = world.serve(step.via, call.method.path, neighbour, key)
                 if isinstance(error, Refused):
                     error = Status(error.code.name, error.trailers(call.method.path, step.metadata))
                 if took >= step.timeout:
@@ -138,7 +143,11 @@ class Guarded:
         if attempt.settled:
             return
         if error is None:
-            call.succeeded(attempt, b"", None)
+            if call.shape:
+                call.answered(attempt, attempt.sent_at)
+                self.world.after(self.world.lasts, call.succeeded, attempt, None, None)
+            else:
+                call.succeeded(attempt, b"", None)
             self.world.note(neighbour, call.began, self.world.now - call.began, True)
         else:
             call.failed(attempt, error)
@@ -151,17 +160,20 @@ class World:
     def __init__(
         self, seed, servers, policy=ClientPolicy(), *,  # noqa: B008
         seconds=20, rate=120, clients=1, handler=usual, deadline=1.0, methods=(READ,),
-        neighbour=None, joins=None, patience=None,
+        neighbour=None, joins=None, patience=None, keys=None, weigh=None, lasts=2.0,
     ):  # fmt: skip
         self.servers, self.handler, self.deadline, self.rng = servers, handler, deadline, random.Random(seed)
         self._work = random.Random(f"work {seed}")  # so that runs which are compared get the same work
         self.now, self.calls, self._events, self._order = 0.0, [], [], itertools.count()
         self.patience = patience  # seconds after which a caller cancels
+        self.weigh = weigh  # takes a server and a key, and gives how many times longer the work takes
+        self.lasts = lasts  # seconds for which a stream goes on after its first message, whose time is noted
         self.joins = joins  # when the first server is added, if not at the start
         self.clients = [RoundRobin(self) if policy is None else Guarded(self, policy) for _ in range(clients)]
         arrivals, at = random.Random(f"arrivals {seed}"), 0.0
         while (at := at + arrivals.expovariate(rate)) < seconds:
-            self.after(at, arrivals.choice(self.clients).call, arrivals.choice(methods))
+            client, method = arrivals.choice(self.clients), arrivals.choice(methods)
+            self.after(at, client.call, method, None, keys and keys(arrivals))
         at = 2.0
         while neighbour and (at := at + arrivals.expovariate(neighbour.rate)) < seconds:
             for _ in range(neighbour.burst):
@@ -170,10 +182,12 @@ class World:
             self.now, _, action, arguments = heapq.heappop(self._events)
             action(*arguments)
 
-    def serve(self, server, method, neighbour):
+    def serve(self, server, method, neighbour, key):
         if neighbour and neighbour.error:
             return TRANSIT, Status(neighbour.error)
         took = self.handler(self._work) * (neighbour.heavy if neighbour else 1)
+        took *= self.weigh(server, key) if self.weigh else 1
+        server.keys.append(key)
         return server.serve(self.rng, self.now, method, took)
 
     def note(self, neighbour, began, took, good):

@@ -101,7 +101,7 @@ class Ejector:
     def abandoned(
         self, replica: Replica, method: str, sent_at: float, now: float, key: int | None, stream: bool
     ) -> None:
-        """An attempt was cancelled before any answer, by its caller or for a hedge. Its time so far counts."""
+        """An attempt was cancelled unanswered, by its caller or for a hedge. Its time so far counts."""
         with self._members.lock:
             if replica.removed:
                 return
