@@ -1,4 +1,4 @@
-"""Guards every grpcio server and channel of a program, as `python -m interceptors run` does."""
+"""Guards every grpcio server and channel of a program, as `grpc-guards run` does."""
 
 from ._install import install
 

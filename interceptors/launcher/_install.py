@@ -91,7 +91,7 @@ class _Process:
     def _end(self) -> None:
         listener, self._listener = self._listener, None
         if listener is not None:
-            listener.close()
+            listener.end()
 
 
 def install(
@@ -107,7 +107,7 @@ def install(
 ) -> None:
     """Guards every grpcio server and channel that is made from now on, here and in child processes.
 
-    The arguments are the options of `python -m interceptors run`. Call it before importing any SDK, which may
+    The arguments are the options of `grpc-guards run`. Call it before importing any SDK, which may
     take its own copy of grpc's functions. In a process that has been launched already, that launch stays.
     """
     settings, warnings = prepare(

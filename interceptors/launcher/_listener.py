@@ -6,7 +6,6 @@ import contextlib
 import ipaddress
 import json
 import os
-import re
 import socket
 import sys
 from collections.abc import Iterator
@@ -20,10 +19,8 @@ from google.protobuf.wrappers_pb2 import StringValue
 from .. import _checks as checks
 from .. import _threads
 from ..status import _service, _tls
-from ._settings import Settings
-
-MOST_WORKERS = 256
-_ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", re.ASCII)
+from ._settings import Settings, host_and_port
+from ._workers import MOST_WORKERS, Workers
 
 
 def _is_loopback(host: str) -> bool:
@@ -42,19 +39,13 @@ class _Readers(Executor):
         return Future()  # grpcio waits on it only under `maximum_concurrent_rpcs`
 
 
-def _get(requests: object, context: object) -> bytes:
-    """It is declared to take a stream, so that no thread waits for a reader that withholds its request."""
-    return StringValue(value=json.dumps(_service.report(None))).SerializeToString()
-
-
 class Listener:
     def __init__(self, settings: Settings) -> None:
         """Checks the settings, and opens nothing."""
         address = settings.status
-        found = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
-        if found is None or int(found[2]) > 65535:
-            raise checks.wrong("the status address", address, "HOST:PORT, such as 127.0.0.1:9000")
-        self._host, self._first_port = found[1].lower(), int(found[2])
+        self._host, self._first_port = host_and_port("the status address", address, "127.0.0.1:9000")
+        self._workers = Workers(settings.launch)
+        self._announced: socket.socket | None = None
         self._credentials: grpc.ServerCredentials | None = None
         self._server: grpc.Server | None = None
         self._port: int | None = None
@@ -68,6 +59,13 @@ class Listener:
             raise checks.PolicyError(f"the status listener's only kind of TLS is {tls}")
         elif not _is_loopback(self._host):
             raise checks.wrong("the status address", address, f"on loopback (127.0.0.1:9000), or have {tls}")
+
+    def _get(self, requests: object, context: object) -> bytes:
+        """It is declared to take a stream, so no thread waits for a reader that withholds its request."""
+        report = _service.report(None)
+        with contextlib.suppress(OSError):  # not on Linux
+            report["workers"] = self._workers.status_ports()
+        return StringValue(value=json.dumps(report)).SerializeToString()
 
     def _free_ports(self) -> Iterator[int]:
         """gRPC logs an error for each port that it cannot bind, so a plain socket tries first."""
@@ -85,7 +83,7 @@ class Listener:
         if self._server is not None:
             return
         readers: Any = _Readers()
-        get: Any = grpc.stream_unary_rpc_method_handler(_get)
+        get: Any = grpc.stream_unary_rpc_method_handler(self._get)
         handler = grpc.method_handlers_generic_handler(_service.SERVICE, {"Get": get})
         server = grpc.server(readers, [handler], options=[("grpc.so_reuseport", 0)])
         # With the name, gRPC would settle for ::1 on a port whose 127.0.0.1 another worker has just taken.
@@ -102,6 +100,9 @@ class Listener:
         server.start()
         self._server, before, self._port = server, self._port, port
         if port != before:
+            self._withdraw()
+            with contextlib.suppress(OSError):
+                self._announced = self._workers.announce_status(port)
             sys.stderr.write(f"grpc-guards: the status of process {os.getpid()} is at {host}:{port}\n")
             sys.stderr.flush()
 
@@ -110,5 +111,15 @@ class Listener:
         if server is not None:
             server.stop(0).wait(5)
 
+    def _withdraw(self) -> None:
+        announced, self._announced = self._announced, None
+        if announced is not None:
+            announced.close()
+
+    def end(self) -> None:
+        self._withdraw()
+        self.close()
+
     def after_fork(self) -> None:
+        self._withdraw()
         self._port = None

@@ -15,6 +15,7 @@ from .. import _checks as checks
 
 VARIABLE = "GRPC_GUARDS_LAUNCH"  # _boot/sitecustomize.py names it too
 _BOOT = str(Path(__file__).absolute().with_name("_boot"))
+_ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", re.ASCII)
 _SCHEME = re.compile(r"^([a-z][a-z0-9+.-]*://[^/]*/|(dns|ipv4|ipv6):)")
 _NOT_A_TARGET = re.compile(r"""^(?!unix|ipv[46]:).*[\s,;'"]|^https?://""", re.IGNORECASE)
 
@@ -29,6 +30,8 @@ class Settings:
     status_cert: str | None
     status_key: str | None
     status_ca: str | None
+    launch: str = dataclasses.field(default_factory=lambda: os.urandom(8).hex(), compare=False)
+    """The same in all the processes of one launch."""
     started_with: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
     """The parsed file, for a worker that starts while the file has a mistake."""
 
@@ -64,6 +67,13 @@ def patterns(setting: str, given: Iterable[str]) -> list[str]:
             allowed = "one gRPC target with no quotes or https://, such as *.internal. Give others separately"
             raise checks.wrong(f"each pattern of {setting}", pattern, allowed)
     return listed
+
+
+def host_and_port(setting: str, address: object, example: str) -> tuple[str, int]:
+    found = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
+    if found is None or int(found[2]) > 65535:
+        raise checks.wrong(setting, address, f"HOST:PORT, such as {example}")
+    return found[1].lower(), int(found[2])
 
 
 def absolute(setting: str, path: str | os.PathLike[str]) -> str:

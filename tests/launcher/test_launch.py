@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import json
 import os
 import queue
 import signal
@@ -13,6 +14,7 @@ from pathlib import Path
 import grpc
 import pytest
 import requests
+from google.protobuf.wrappers_pb2 import StringValue
 
 from interceptors import PolicyError, launcher
 from interceptors.__main__ import _main
@@ -318,6 +320,10 @@ if __name__ == "__main__":
 
     for pid in (*workers, program.process.pid):
         assert eventually(lambda pid=pid: calls(pid)) == 1
+    with grpc.insecure_channel(program.listeners(3)[program.process.pid]) as channel:
+        get = channel.unary_unary("/grpc_guards.v1.Status/Get", None, StringValue.FromString)
+        listed = json.loads(get(b"", timeout=30).value)["workers"]
+    assert {each["pid"]: f"127.0.0.1:{each['port']}" for each in listed} == program.listeners(3)
     assert program.wait() == 0 and "skipping fork" not in program.errors
 
 
