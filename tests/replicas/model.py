@@ -13,6 +13,7 @@ from interceptors import ClientGuard, ClientPolicy
 from interceptors._client.attempt import RESPONSE_STREAM, UNARY, Attempt
 from interceptors._client.call import ClientCall
 from interceptors._client.outgoing import Method
+from interceptors._client.replicas import targets
 from interceptors._client.replicas.stage import ReplicaStage
 from interceptors._policies.replicas.ejection import Ejector
 from interceptors._policies.replicas.members import Members
@@ -109,6 +110,7 @@ class Guarded:
         pool = SimpleNamespace(members=members, ejector=Ejector(members, rng), started=True, closed=False)
         pool.picker, pool.problem = Picker(members, pool.ejector, rng), None
         pool.has_keys, pool.has_own_subset, self.members = True, False, members
+        pool.target = targets.parse("127.0.0.1:1")  # never dialled
         self._route = ReplicaStage(pool, lambda server: server)
 
     def call(self, path, neighbour=None, key=None):

@@ -38,6 +38,7 @@ class ReplicaStage(Stage):
         self._affinity = pool.picker.affinity
         self._make = make
         self._made: dict[Replica, Any] = {}
+        self.target = pool.target.name if pool.target.fixed else pool.target.authority
 
     def admit(self, attempt: Attempt, now: float) -> Refused | float | None:
         """Once the channel is closed, an attempt goes on with no replica, to meet grpcio's own error."""
