@@ -60,5 +60,5 @@ def test_a_changed_proto_is_noticed(tmp_path, old, new, stale):
 
 def test_the_code_came_from_the_oldest_supported_generator():
     floors = dict(re.findall(r'"(grpcio|protobuf)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text()))
-    assert f"Protobuf Python Version: {floors['protobuf']}\n" in (ROOT / PACKAGE / "shop_pb2.py").read_text()
+    assert f"Protobuf Python Version: {floors['protobuf']}." in (ROOT / PACKAGE / "shop_pb2.py").read_text()
     assert f"VERSION = '{floors['grpcio']}'" in (ROOT / PACKAGE / "shop_pb2_grpc.py").read_text()
