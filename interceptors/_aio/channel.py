@@ -37,7 +37,8 @@ class _MultiCallable:
         self._path = path
         spans_below = any(map(official.wraps, grpcio.interceptors_of(channel)))
         route = None if channel._guard_pool is None else ReplicaStage(channel._guard_pool, make)
-        self._method = Method(path, self._shape, refusing, spans_below, route, channel._guard_calls.skew)
+        target = grpcio.target_of(channel._guarded) if route is None else route.target
+        self._method = Method(path, self._shape, refusing, spans_below, route, self._calls.skew, target)
 
     def __call__(
         self,

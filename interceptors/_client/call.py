@@ -121,7 +121,9 @@ class ClientCall:
     def _begin_report(self) -> None:
         plan, spans_below = self.plan, self.method.spans_below
         self.report = report = ClientReport(plan.telemetry, plan.name, plan.enforce)
-        report.begin(self.time_left(), self._source, self.priority, spans_below=spans_below)
+        report.begin(
+            self.time_left(), self._source, self.priority, self.method.target, spans_below=spans_below
+        )
         if self._scope.tenant is not None:
             report.placed(self._scope.tenant.digest, None)
         if not report.borrowed:

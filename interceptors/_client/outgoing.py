@@ -39,6 +39,8 @@ class Method:
     """On a channel that has replicas to choose from."""
     skew: Skew = field(default_factory=lambda: Skew(monotonic))
     """Its channel's, since a guard's channels may lead to different hosts."""
+    target: str | None = None
+    """Its channel's, for spans. None for an interceptor, and for a function that gives addresses."""
 
     @property
     def name(self) -> str:

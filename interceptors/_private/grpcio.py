@@ -13,6 +13,8 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   (`passes_for_a_bidi_call`). If ours stops passing for one, `write` raises TypeError there.
 - An aio channel has a `_loop` (`loop_of`). If it goes, stubs must be made on the channel's loop. It lists its
   interceptors (`interceptors_of`); if not, a call under the official instrumentation gets two client spans.
+- A channel keeps its target as `_target`, or in its `_channel` (`target_of`). If not, spans of calls through
+  `guard.intercept` have no `server.address`.
 - A newer aio channel keeps its calls alive with `_register_call`, and an older one lets the collector cancel
   a dropped stream (`DROPPING_CANCELS`). If the name goes, a stream that is read and dropped is cancelled.
 - An intercepted aio call has an `INTERCEPTORS_TASK`. Only an older grpcio needs it watched, so that an
@@ -393,6 +395,15 @@ def await_change(channel: Any, state: grpc.ChannelConnectivity, seconds: float) 
     """Blocks until a sync channel leaves this state or is closed, or the time is up."""
     with contextlib.suppress(ValueError):
         _core_channel(channel).watch_connectivity_state(state.value[0], time.time() + seconds)
+
+
+def target_of(channel: Any) -> str | None:
+    while channel is not None:  # instrumentation may have wrapped it
+        for name in ("_target", "target"):
+            if isinstance(target := getattr(channel, name, None), str | bytes):
+                return target if isinstance(target, str) else target.decode(errors="replace")
+        channel = getattr(channel, "__dict__", {}).get("_channel")
+    return None
 
 
 def loop_of(channel: aio.Channel) -> asyncio.AbstractEventLoop:

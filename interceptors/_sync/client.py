@@ -23,6 +23,7 @@ from .._client.replicas.pool import Pool
 from .._client.replicas.stage import ReplicaStage
 from .._plans.plans import Plans
 from .._policies.skew import Skew
+from .._private import grpcio
 from .._telemetry import official
 from .driver import Driver, Send, in_callback, report_failure
 from .handle import Handle
@@ -54,7 +55,8 @@ class _Method:
         self._path = path
         self._inner = make(channel._channel)
         route = None if channel._pool is None else ReplicaStage(channel._pool, make)
-        self._method = Method(path, shape, Ended.refusing, channel._spans_below, route, channel._skew)
+        target = grpcio.target_of(channel._channel) if route is None else route.target
+        self._method = Method(path, shape, Ended.refusing, channel._spans_below, route, channel._skew, target)
 
     def _sender(self, future: bool, options: tuple[Any, ...]) -> Send:
         def send(request: Any, attempt: Attempt) -> Any:

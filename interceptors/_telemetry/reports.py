@@ -15,6 +15,7 @@ from opentelemetry.trace import SpanKind
 from .._log import fault, harmless
 from .._wire import PRIORITIES, Pairs
 from . import official
+from .addresses import server_attributes
 from .metrics import Attributes, method_label
 from .propagation import remote_context
 from .providers import Telemetry
@@ -185,11 +186,16 @@ class ServerReport(Report):
 
 
 class ClientReport(Report):
-    def begin(self, left: float | None, source: str, priority: int, *, spans_below: bool) -> None:
+    def begin(
+        self, left: float | None, source: str, priority: int, target: str | None, *, spans_below: bool
+    ) -> None:
+        self._target = target
         try:
             if ambient := otel.get_current():
                 self._borrow_span(_CLIENT, ambient)
-            self._open_span({}, left, source, priority, _INTERNAL if spans_below else _CLIENT, ambient, None)
+            known = {} if target is None or self.borrowed else dict(server_attributes(target))
+            kind = _INTERNAL if spans_below else _CLIENT
+            self._open_span(known, left, source, priority, kind, ambient, None)
         except Exception:
             fault("Starting a span")
 
@@ -203,6 +209,8 @@ class ClientReport(Report):
             facts["guard.replica"] = self._at_end["guard.replica"] = replica
             if self.borrowed:
                 self._annotate({"guard.replica": replica})
+            elif self._target is None:
+                self._at_end.update(server_attributes(replica))
         try:
             if not self.borrowed or self._span.is_recording():
                 self._span.add_event("guard.attempt", facts)

@@ -70,7 +70,7 @@ def test_the_metrics_page_lists_each_metrics_attributes(rig, sdk):
 
 def names_in(*files):
     source = "".join((ROOT / "interceptors" / file).read_text() for file in files)
-    return set(re.findall(r'"((?:guard|rpc|error)\.[a-z_.]+)"', source))
+    return set(re.findall(r'"((?:guard|rpc|error|server)\.[a-z_.]+)"', source))
 
 
 def test_the_metrics_page_lists_the_attributes_and_events():
@@ -79,9 +79,8 @@ def test_the_metrics_page_lists_the_attributes_and_events():
         name for event, facts, _ in table("metrics.md", "event") for name in event + facts if "." in name
     }
     only_metrics = {"guard.side", "guard.source", "guard.outcome"}
-    assert listed == names_in("_telemetry/reports.py", "_client/stages/breaker.py") - only_metrics | {
-        "guard.name"
-    }
+    reported = names_in("_telemetry/reports.py", "_telemetry/addresses.py", "_client/stages/breaker.py")
+    assert listed == reported - only_metrics | {"guard.name"}
 
 
 def test_the_metrics_page_lists_the_reasons_for_withholding():

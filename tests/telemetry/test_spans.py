@@ -64,6 +64,8 @@ def test_a_call_has_one_span_on_each_side(any_rig, sdk, shape):
         "guard.time_left.exit": pytest.approx(25, abs=5.1),
     }
     own = {"guard.name": "stock", "guard.deadline.source": "call", "guard.attempts": 1}
+    if any_rig.client_kind in ("sync", "aio"):  # an interceptor is not told the target
+        own |= {"server.address": "127.0.0.1", "server.port": int(server.target.partition(":")[2])}
     assert dict(sent.attributes) == {**common, **own}
     assert served.attributes["guard.deadline.source"] in ("relative", "absolute")
     own = {"guard.attempt": 1, "guard.queue_wait": pytest.approx(5, abs=5)}
