@@ -323,6 +323,8 @@ class ClientCall:
                 if took >= min(late, _READ_AT_ONCE):  # the reader was there when it came, or all but
                     attempt.first_message_after = now - attempt.sent_at
                     self.first_message_after = now - self.began
+                    if self.report is not None:
+                        self.report.first_message(self.first_message_after)
             for stage, permit in attempt.permits.items():
                 stage.answered(attempt, permit)
 

@@ -52,6 +52,11 @@ class Instruments:
         self.client_duration = histogram("rpc.client.call.duration", "A whole call, over all its attempts")
         self.time_left = histogram("guard.server.time_left", "Time left on arrival", _LONG_SECONDS)
         self.queue_wait = histogram("guard.queue.wait", "Time spent waiting for a worker, slot or token")
+        self.first_message = histogram(
+            "guard.time_to_first_message",
+            "From a response stream's start to its first message",
+            _LONG_SECONDS,
+        )
         self.refusals = counter("guard.refusals", "{call}", "Calls refused, or that would have been")
         self.idle = counter("guard.idle_timeouts", "{call}", "Streams idle for their whole idle_timeout")
         self.no_deadline = counter("guard.server.no_deadline", "{call}", "Calls that came with no deadline")
@@ -62,6 +67,7 @@ class Instruments:
         )
         self.retries = counter("guard.client.retries", "{retry}", "Retries made, or that would have been")
         self.withheld = counter("guard.client.retries_withheld", "{retry}", "Retries not made")
+        self.resumes = counter("guard.client.resumes", "{resume}", "Response streams continued, by cause")
         self.hedges = counter("guard.client.hedges", "{hedge}", "Hedges that were due, by outcome")
         self.fallbacks = counter("guard.client.fallbacks", "{call}", "Degraded answers")
         for name, (unit, description, _) in _GAUGES.items():

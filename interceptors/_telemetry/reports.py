@@ -112,6 +112,13 @@ class Report:
             _record(self._instruments.queue_wait, seconds, labels)
 
     @harmless
+    def first_message(self, seconds: float) -> None:
+        self._annotate({"guard.time_to_first_message": seconds})
+        if self._instruments:
+            labels = {**self._labels, "guard.side": self._telemetry.side}
+            self._instruments.first_message.record(seconds, labels, self.context)
+
+    @harmless
     def refused(self, reason: str) -> None:
         labels: Attributes = {"guard.reason": reason, "guard.enforced": self._enforced}
         self._annotate({"guard.refused" if self._enforced else "guard.would_refuse": reason})
@@ -229,6 +236,12 @@ class ClientReport(Report):
         self._annotate({"guard.retry.withheld": reason})
         if self._instruments:
             self._instruments.withheld.add(1, {**self._labels, "guard.reason": reason})
+
+    @harmless
+    def resumed(self, cause: str, times: int) -> None:
+        self._annotate({"guard.resumes": times})
+        if self._instruments:
+            self._instruments.resumes.add(1, {**self._labels, "guard.reason": cause})
 
     @harmless
     def hedged(self, outcome: str) -> None:
