@@ -235,6 +235,8 @@ class ServerCall(Admission):
 
     def first_message(self) -> None:
         self.first_message_after = monotonic() - self.arrived
+        if self.report is not None:
+            self.report.first_message(self.first_message_after)
         self.answered()
 
     def answered(self) -> None:

@@ -14,6 +14,8 @@ TESTED_WITH_THEIR_FEATURE = (
     "guard.server.method_limit",
     "guard.server.limit_changes",
     "guard.idle_timeouts",
+    "guard.time_to_first_message",
+    "guard.client.resumes",
     "guard.client.hedges",
     "guard.client.replica.",
 )
