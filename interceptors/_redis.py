@@ -10,12 +10,17 @@ NEEDS_EXTRA = "needs the redis extra: pip install redis"
 
 def connect(url: str, *, timeout: float, retries: int) -> Any:
     """A client for a URL. Raises ValueError, which may quote the password, for a bad one."""
-    from redis import Redis
+    from redis import ConnectionError, Redis, TimeoutError
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 
-    retry = Retry(NoBackoff(), retries)
-    return Redis.from_url(url, socket_timeout=timeout, socket_connect_timeout=timeout, retry=retry)
+    return Redis.from_url(
+        url,
+        socket_timeout=timeout,
+        socket_connect_timeout=timeout,
+        retry=Retry(NoBackoff(), retries),
+        retry_on_error=[ConnectionError, TimeoutError],  # before 6.0, redis-py retries only those named here
+    )
 
 
 class Script:
