@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -45,16 +46,39 @@ class DeadlineMiddleware:
         exchange = _Exchange(self._settings, environ, start_response)
         try:
             exchange.run(deadline.check)
-            body = exchange.run(self.app, environ, exchange.start_response)
+            with _noting_files(environ) as is_file:
+                body = exchange.run(self.app, environ, exchange.start_response)
         except BaseException as error:
             return exchange.answer(error)
         # These bodies run no more app code. Left unwrapped, they let a server set a length or use sendfile.
-        files = environ.get("wsgi.file_wrapper")
-        if type(body) in (list, tuple) or (isinstance(files, type) and isinstance(body, files)):
+        if type(body) in (list, tuple) or is_file(body):
             exchange.finished = True
             exchange.begin()
             return body
         return _Body(exchange, body)
+
+
+@contextmanager
+def _noting_files(environ: WSGIEnvironment) -> Iterator[Callable[[object], bool]]:
+    """Yields a test of whether a body came from the server's `wsgi.file_wrapper`.
+
+    That need not be a class. uWSGI's is a function that returns the file, and later knows it by identity.
+    """
+    wrap = environ.get("wsgi.file_wrapper")
+    if wrap is None or isinstance(wrap, type):
+        yield lambda body: wrap is not None and isinstance(body, wrap)
+        return
+    files = []
+
+    def noting(*arguments: Any, **named: Any) -> Any:
+        files.append(file := wrap(*arguments, **named))
+        return file
+
+    environ["wsgi.file_wrapper"] = noting
+    try:
+        yield lambda body: any(body is file for file in files)
+    finally:
+        environ["wsgi.file_wrapper"] = wrap
 
 
 class _Exchange:
