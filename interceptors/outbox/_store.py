@@ -28,6 +28,7 @@ from .._log import sparingly
 from ._record import Event
 from ._schema import Schema, waiting
 from ._sql import MICROS, Now
+from ._watchdog import Watchdog
 
 _BATCH_BYTES = 16_000_000
 _FIRST_RETRY = 0.25
@@ -53,7 +54,7 @@ class Batch:
 
 class Store:
     def __init__(self, engine: sa.Engine, schema: Schema) -> None:
-        self._engine = engine.execution_options(isolation_level="AUTOCOMMIT")
+        self.watchdog = Watchdog(engine.execution_options(isolation_level="AUTOCOMMIT"))
         self._schema = schema
         self._table = table = schema.table
         c, other = table.c, table.alias("other").c
@@ -128,8 +129,8 @@ class Store:
         return {"positions": sorted(positions), "ids": list(ids.values()) if self._sqlite else ids}
 
     @contextmanager
-    def _connect(self) -> Iterator[sa.Connection]:
-        with self._engine.begin() as connection:
+    def connect(self, job: str) -> Iterator[sa.Connection]:
+        with self.watchdog.connect(job) as connection:
             try:
                 yield connection
             except sa.exc.DBAPIError:
@@ -138,13 +139,13 @@ class Store:
                 raise
 
     def check(self) -> None:
-        with self._connect() as connection:
+        with self.connect("check") as connection:
             self._schema.check(connection)
 
     def claim(self, most: int, hold: float, *, retries: bool = True) -> Batch:
         """Holds the oldest streams that are free. Without `retries`, only those that have not failed."""
         batch = Batch()
-        with self._connect() as connection:
+        with self.connect("claim") as connection:
             limits = {"most": most, "most_failures": 2**31 - 1 if retries else 0}
             streams: dict[int, list[int]] = {}
             room = _BATCH_BYTES
@@ -182,7 +183,7 @@ class Store:
         for position, reason in batch.dead.items():
             dead[reason].append(position)
 
-        with self._connect() as connection:
+        with self.connect("settle") as connection:
 
             def change(statement: sa.Update, positions: Collection[int], **values: object) -> int:
                 if not positions:
@@ -201,5 +202,5 @@ class Store:
 
     def clean(self, keep: float, most: int) -> int:
         """Deletes up to `most` rows that were delivered over `keep` seconds ago."""
-        with self._connect() as connection:
+        with self.connect("clean") as connection:
             return connection.execute(self._clean, {"micros": round(keep * MICROS), "most": most}).rowcount
