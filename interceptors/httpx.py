@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from . import _checks as checks
 from . import deadline
-from ._http import calling
+from ._http import calling, connecting
 
 try:
     import httpx
 
-    from ._http import http2
-    from ._private.httpx import wrap_transports
+    from ._http import http2, httpx_connect
+    from ._private.httpx import wrap_backend, wrap_transports
 except ImportError as error:
     raise ImportError("interceptors.httpx needs the http extra: pip install httpx") from error
 
@@ -93,6 +93,15 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
         await self._stream.aclose()
 
 
+def _adapt(transport: object) -> None:
+    """Applies to httpx's own transport, also inside the transports that wrap it."""
+    http2.keep_apart(transport)
+    wrap_backend(transport, httpx_connect.bounded)
+    for inner in getattr(transport, "__dict__", {}).values():
+        if isinstance(inner, httpx.BaseTransport | httpx.AsyncBaseTransport):
+            _adapt(inner)
+
+
 def _prepare(
     rules: calling.Rules, request: httpx.Request
 ) -> tuple[httpx.Request, float | None, calling.Peer | None]:
@@ -135,14 +144,18 @@ class DeadlineTransport(httpx.BaseTransport):
         self._rules = calling.Rules(type(self).__name__, hosts, margin)
         given = checks.optional("DeadlineTransport.transport", transport, httpx.BaseTransport)
         self._transport = given or httpx.HTTPTransport()
-        http2.keep_apart(given)
+        _adapt(self._transport)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         request, at, peer = _prepare(self._rules, request)
-        if at is None:
-            return self._transport.handle_request(request)
-        with _marking_exceeded(at):
-            return _received(self._transport.handle_request(request), at, peer)
+        token = connecting.ENDS_AT.set(at)
+        try:
+            if at is None:
+                return self._transport.handle_request(request)
+            with _marking_exceeded(at):
+                return _received(self._transport.handle_request(request), at, peer)
+        finally:
+            connecting.ENDS_AT.reset(token)
 
     def close(self) -> None:
         self._transport.close()
@@ -161,14 +174,18 @@ class AsyncDeadlineTransport(httpx.AsyncBaseTransport):
         self._rules = calling.Rules(type(self).__name__, hosts, margin)
         given = checks.optional("AsyncDeadlineTransport.transport", transport, httpx.AsyncBaseTransport)
         self._transport = given or httpx.AsyncHTTPTransport()
-        http2.keep_apart(given)
+        _adapt(self._transport)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         request, at, peer = _prepare(self._rules, request)
-        if at is None:
-            return await self._transport.handle_async_request(request)
-        with _marking_exceeded(at):
-            return _received(await self._transport.handle_async_request(request), at, peer)
+        token = connecting.ENDS_AT.set(at)
+        try:
+            if at is None:
+                return await self._transport.handle_async_request(request)
+            with _marking_exceeded(at):
+                return _received(await self._transport.handle_async_request(request), at, peer)
+        finally:
+            connecting.ENDS_AT.reset(token)
 
     async def aclose(self) -> None:
         await self._transport.aclose()

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from . import _checks as checks
 from . import deadline
-from ._http import calling
+from ._http import calling, connecting
 
 try:
     import requests
     import urllib3
     from requests.adapters import BaseAdapter, HTTPAdapter
-    from urllib3.exceptions import MaxRetryError, ResponseError
+    from urllib3.exceptions import EmptyPoolError, MaxRetryError, ResponseError
 
-    from ._http import requests_body
+    from ._http import requests_body, requests_connect
 except ImportError as error:
     message = "interceptors.requests needs the requests extra: pip install requests"
     raise ImportError(message) from error
@@ -42,6 +42,7 @@ _EXCEEDED: dict[type, type[requests.Timeout]] = {
     requests.ReadTimeout: _ReadExceeded,
     requests.ConnectionError: _ConnectionExceeded,  # a write's timeout, or a read's after retries
     requests.exceptions.ProxyError: _ProxyExceeded,
+    EmptyPoolError: _ConnectExceeded,
 }
 
 
@@ -150,17 +151,19 @@ class DeadlineAdapter(BaseAdapter):
         if peer is not None:  # on a copy: a redirect is built from the original, and may lead to any host
             peer.write((sent := request.copy()).headers, at)
         token = _SENDING.set(None if at is None else _Sending(at, peer, sent.headers))
+        ends_at = connecting.ENDS_AT.set(at)
         try:
             timeout = timeout if at is None else self._capped(timeout, at)
             response = self._adapter.send(
                 sent, stream=stream, timeout=timeout, verify=verify, cert=cert, proxies=proxies
             )
-        except (requests.ConnectionError, requests.Timeout) as error:
+        except (requests.ConnectionError, requests.Timeout, EmptyPoolError) as error:
             if at is None or not calling.is_due(at) or (kind := _EXCEEDED.get(type(error))) is None:
                 raise
             raise kind("the deadline passed", request=request) from error
         finally:
             _SENDING.reset(token)
+            connecting.ENDS_AT.reset(ends_at)
         # Digest authentication sends its second request through `connection`.
         vars(response).update(request=request, connection=self)
         if peer is not None:
@@ -176,6 +179,7 @@ class DeadlineAdapter(BaseAdapter):
         capped, adapter = _Timeout(timeout, at), self._adapter
         if not isinstance(adapter, HTTPAdapter):
             return capped.connect_timeout, capped.read_timeout
+        requests_connect.bound(adapter)
         if not isinstance(adapter.max_retries, _InTime):
             own: Any = urllib3.Retry.from_int(adapter.max_retries)
             policy = object.__new__(requests_body.mixed(_InTime, own.__class__))

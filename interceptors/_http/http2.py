@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import httpcore
-import httpx
 
 from .._private.httpx import http2_pool
 
@@ -20,13 +19,10 @@ ALONE = "interceptors.alone"  # the extension that marks such a request
 
 
 def keep_apart(transport: object) -> None:
-    """Applies to httpx's own transport, also inside the transports that wrap it."""
+    """Applies to httpx's own transport."""
     if (pool := http2_pool(transport)) is not None and "create_connection" not in vars(pool):
         create = pool.create_connection
         pool.create_connection = lambda origin: _Connection(create(origin))
-    for inner in getattr(transport, "__dict__", {}).values():
-        if isinstance(inner, httpx.BaseTransport | httpx.AsyncBaseTransport):
-            keep_apart(inner)
 
 
 class _Connection:

@@ -17,6 +17,15 @@ def wrap_transports(client: Any, wrap: Callable[[Any], Any]) -> None:
     client._mounts = {pattern: each and wrap(each) for pattern, each in client._mounts.items()}
 
 
+def wrap_backend(transport: object, wrap: Callable[[Any], Any]) -> None:
+    """Replaces what opens the sockets, if this is httpx's own transport."""
+    pool: Any = getattr(transport, "_pool", None)
+    if hasattr(pool, "_network_backend"):
+        pool._network_backend = wrap(pool._network_backend)
+    elif type(transport) in (httpx.HTTPTransport, httpx.AsyncHTTPTransport):
+        lost("httpx.HTTPTransport._pool._network_backend", "connecting can outlast the deadline")
+
+
 def http2_pool(transport: object) -> Any:
     """httpcore's pool, if this is httpx's own transport and it may speak HTTP/2."""
     pool = getattr(transport, "_pool", None)
