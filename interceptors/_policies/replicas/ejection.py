@@ -162,7 +162,8 @@ class Ejector:
     def probe(self, among: list[Replica], now: float, safe: bool) -> Replica | None:
         """One of these, which are out of service, if its probe is due and this call suits it."""
         for replica in among:
-            if now >= replica.probe_at + (0.0 if safe else min(_WRITES_WAIT, replica.probe_every)):
+            harmless = safe or not replica.shunned  # one that drains still answers
+            if now >= replica.probe_at + (0.0 if harmless else min(_WRITES_WAIT, replica.probe_every)):
                 replica.last_probe_due = replica.probe_at
                 self._put_off_probe(replica, now)
                 return replica

@@ -15,7 +15,8 @@ from .replica import CONNECTING, FAILED, READY, Link, Replica
 _ASK_CONNECTING, _ASK_FAILED = 0.002, 0.05
 # A server that passes on its backend's trailers may send a drain mark that is not its own. So a mark is
 # checked by a probe after the first of these many seconds, and lapses after the second if none repeats it.
-_MARK_CHECKED, _MARK_LAPSES = 2.5, 30.0
+# No usual notice ends at that time, for a call that meets a server just as it stops may be lost.
+_MARK_CHECKED, _MARK_LAPSES = 2.6, 30.0
 _SHARE_FADES = 10.0  # seconds for which an attempt counts toward the share that is reported
 
 
