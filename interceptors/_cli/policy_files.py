@@ -184,6 +184,10 @@ def _explained(loaded: Document, side: str, method: str, target: str | None) -> 
         text = spelling.setting(field, value)
         if name == "timeout" and value is not None and not resolved.own(name):
             text += "  (not for streams)"
+        elif name == "first_message_timeout" and (why := advice.first_message_untimed(resolved)):
+            text += f"  (no effect: {why})"
+        elif name == "affinity" and value is not None:
+            text += "  (only with guard.channel or --replicas)"
         if key is None or len(loaded.files) == 1:
             rows.append((name, origin, text))
         elif (settings := list(_settings(loaded, (side, key, name), field, value)))[0][0] == name:

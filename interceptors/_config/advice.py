@@ -32,6 +32,8 @@ def conflicts(side: str, table: Table) -> Iterator[tuple[Place, str]]:
         hedges = resolved.keys.get("hedge") == key and resolved.values["hedge"]
         if hedges and (why := _never_hedged(name, resolved)):
             yield (side, key, "hedge"), f"no hedge will be sent: {why}"
+        if resolved.keys.get("first_message_timeout") == key and (why := first_message_untimed(resolved)):
+            yield (side, key, "first_message_timeout"), f"has no effect: {why}"
 
 
 def unknown_keys(side: str, table: Table) -> Iterator[tuple[Place, str]]:
@@ -41,6 +43,20 @@ def unknown_keys(side: str, table: Table) -> Iterator[tuple[Place, str]]:
             close = checks.nearest(name, known)
             fix = f'. Did you mean "{close}"?' if close else ""
             yield (side, key), f"matches no service or method of the imported protos{fix}"
+
+
+def first_message_untimed(resolved: Resolved) -> str | None:
+    """Why a `first_message_timeout` that is set would never end a stream."""
+    seconds, timeout = resolved.values["first_message_timeout"], resolved.values["timeout"]
+    if seconds is None:
+        return None
+    if "/" not in resolved.method or not resolved.own("first_message_timeout"):
+        return 'it counts only under a method\'s own key, "pkg.Service/Method"'
+    if (method := protos.find_method(resolved.method)) and not method.server_streaming:
+        return "the method has no response stream, so give it a timeout"
+    if resolved.own("timeout") and timeout is not None and seconds >= timeout:
+        return f"{spell(seconds)} is not under the timeout ({spell(timeout)})"
+    return None
 
 
 def _retry(values: dict[str, Any]) -> _Doubts:

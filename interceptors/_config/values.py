@@ -25,6 +25,9 @@ _OTHER_NAMES = {
     "rate": "per_second",
     "rps": "per_second",
     "qps": "per_second",
+    "first_token_timeout": "first_message_timeout",
+    "sticky": "affinity",
+    "hash_key": "affinity",
 }
 
 
@@ -93,6 +96,11 @@ def convert(place: Place, field: Field, value: object, notes: list[tuple[Place, 
         return seconds
     if field.table is None or isinstance(value, field.table):
         return value
+    functions = value.values() if isinstance(value, Mapping) else ()
+    if "function" in fields_of(field.table) and not any(map(callable, functions)):
+        policy = f"ClientPolicy({place[-1]}={field.table.__name__}(...))"
+        fix = _meant(field._replace(table=None), value) or f"Make {policy} in code, and pass it in base="
+        raise Mistake(place, "needs a Python function, so a file can only set it to false", fix)
     if value is not True and not isinstance(value, Mapping):
         example = f"{{ {next(iter(fields_of(field.table)))} = ... }}"
         raise must_be(place, f"a table such as {example}, or false", value, _meant(field, value))
@@ -101,8 +109,6 @@ def convert(place: Place, field: Field, value: object, notes: list[tuple[Place, 
 
 def _table(place: Place, kind: type, written: Mapping[Any, Any], notes: list[tuple[Place, str]]) -> object:
     fields = fields_of(kind)
-    if "function" in fields and not any(map(callable, written.values())):
-        raise Mistake(place, "needs a Python function", "Set it in code, and pass that policy as base=")
     for name in written:
         if name not in fields:
             raise unknown_field((*place, name), kind)
