@@ -21,6 +21,7 @@ REFUSED_RETRY = "x-refused-retry"
 REFUSED_DOWNSTREAM = "x-refused-downstream"
 SERVER_TIME = "x-server-time"
 SERVER_ID = "x-server-id"
+HELLO = SERVER_ID, "?"  # in a health check, it asks for that trailer
 PUSHBACK = "grpc-retry-pushback-ms"
 DEGRADED = "x-degraded"
 DRAINING = "x-draining"
@@ -141,6 +142,10 @@ def parse_pushback(value: object) -> float:
     """Seconds to wait, or NEVER: as in gRPC, a negative or malformed value stops retries."""
     milliseconds = _digits(value, 18)
     return NEVER if milliseconds is None else milliseconds / 1000
+
+
+def parse_id(value: object) -> str | None:
+    return value if type(value) is str and len(value) <= 32 and value.isascii() and value.isalnum() else None
 
 
 def parse_reason(value: object) -> str | None:
