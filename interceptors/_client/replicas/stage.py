@@ -17,8 +17,6 @@ _FAULTS = (
     "UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN", "DATA_LOSS", "RESOURCE_EXHAUSTED",
     "UNIMPLEMENTED",
 )  # fmt: skip
-# Seconds between looks for the drain mark in one replica's good unary answers. Fetching trailers costs CPU.
-LISTEN_EVERY = 0.05
 _FIRST_CHECK = 0.5  # seconds until a call that waits for a connection checks on its own caller; it doubles
 # A channel's connections open one by one, and a key must not go to whichever is first. So for this many
 # seconds a call waits for its key's own, looking this often, for up to this share of the time that it has.
@@ -45,16 +43,17 @@ class ReplicaStage(Stage):
         call, pool = attempt.call, self._pool
         if not pool.started:
             pool.start()
-        stream = call.shape > 0
-        safe = call.plan.retries_outages and call.shape != REQUEST_STREAM
+        plan, shape = call.plan, call.shape
+        stream = shape > 0
         key = firsts = None
-        if (name := call.plan.affinity) is not None:
-            key = key_of(call.metadata, name)
+        if plan.affinity is not None:
+            key = key_of(call.metadata, plan.affinity)
             if key is not None and now < self._affinity.connected_by and self._waits(attempt, key, now):
                 return _CHECK_CONNECTING
-        if call.shape == RESPONSE_STREAM:
+        if shape == RESPONSE_STREAM:
             with self._members.lock:
-                firsts = self._members.evidence[call.plan.name].first_messages
+                firsts = self._members.evidence[plan.name].first_messages
+        safe = plan.retries_outages and shape != REQUEST_STREAM
         replica = self._picker.pick(now, call.tried, stream, safe, call.same_replica, key, firsts)
         if replica is None and not call.wait_for_ready:
             if pool.problem and not self._members.replicas:
@@ -69,7 +68,7 @@ class ReplicaStage(Stage):
             return max(_FIRST_CHECK, now - attempt.began)
         attempt.permits[self], attempt.replica = key, replica
         if stream or now >= replica.listen_at or replica.draining_since is not None:
-            replica.listen_at, attempt.wants_trailers = now + LISTEN_EVERY, True
+            replica.listen_at, attempt.wants_trailers = now + self._members.listen_every, True
         attempt.via = self._made.get(replica) or self._first_use(replica)
         return None
 

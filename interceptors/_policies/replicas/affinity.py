@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 
 from .members import Members
-from .ranking import Ranking
+from .ranking import BUCKETS, Ranking
 from .replica import CONNECTING, Replica
 
 _BOUND = 1.25
@@ -41,18 +41,18 @@ class Affinity:
 
     def choose(self, key: int, tried: Sequence[Replica], stream: bool) -> Replica | None:
         """None if the call is to be balanced as if it had no key."""
-        members = self._members
+        members, ranking = self._members, self._ranking
         # A key that fails everywhere would otherwise get each of its replicas shunned in turn.
-        if members.failing_keys and members.failing_keys.get(key, 0) >= _FAILING:
+        if not members.serving or (members.failing_keys and members.failing_keys.get(key, 0) >= _FAILING):
             return None
-        if (first := self.first(key)) is None:
+        first = ranking.known[key % BUCKETS] if ranking.replicas is members.replicas else None
+        if first is None and (first := self.first(key)) is None:
             return None
-        busy = members.keys_in_flight[stream].get(key, 0) >= _BUSY
         usable = first.serving and first not in tried
-        if usable and not busy and first.load.calls + first.load.streams * stream <= _SPARE:
+        if usable and first.load.calls + first.load.streams * stream <= _SPARE:
             return first
-        if not (serving := members.serving):
-            return None
+        busy = members.keys_in_flight[stream].get(key, 0) >= _BUSY
+        serving = members.serving
         total = sum([each.load.calls + each.load.streams * stream for each in serving])
         mean = (total + 1) / len(serving)
         full = _BOUND * mean if busy else max(_BOUND * mean, mean + _DEVIATIONS * math.sqrt(mean) + _SPARE)

@@ -20,7 +20,7 @@ from .replica import Replica
 
 # Keys are hashed into this many buckets, whose first choices are remembered. So memory does not follow the
 # keys, nor a call's cost the replicas. Each of 100 replicas gets within about 8% of an even share of them.
-_BUCKETS = 2**14
+BUCKETS = 2**14
 _MOST_ORDERS = 64  # keys whose whole order is remembered. Only a hot key needs it often
 _WORD = 2**32
 
@@ -47,7 +47,7 @@ def _seed(name: str) -> int:
 
 def _factor(key: int) -> int:
     """A score is the product of this and a name's seed, modulo `_WORD`."""
-    return _odd_hash(b"%d" % (key % _BUCKETS))
+    return _odd_hash(b"%d" % (key % BUCKETS))
 
 
 class Ranking:
@@ -63,15 +63,23 @@ class Ranking:
         # The seeds lie side by side in one integer, so that one multiplication scores every address.
         self._lanes = struct.Struct("<" + "I4x" * len(addresses))
         self._seeds = int.from_bytes(self._lanes.pack(*map(_seed, addresses)), "little")
-        self._firsts: list[list[Replica] | None] = [None] * _BUCKETS if replicas else []
+        self.known: list[Replica | None] = [None] * BUCKETS if replicas else []  # first choices, by bucket
+        self._shared: dict[int, list[Replica]] = {}  # likewise, where the address has several connections
         self._orders: dict[int, list[list[Replica]]] = {}
 
     def first(self, key: int) -> Replica:
         """There must be a replica."""
-        if (group := self._firsts[key % _BUCKETS]) is None:
+        bucket = key % BUCKETS
+        if (first := self.known[bucket]) is not None:
+            return first
+        if (group := self._shared.get(bucket)) is None:
             scores = self._scores(key)
-            group = self._firsts[key % _BUCKETS] = self._groups[scores.index(max(scores))]
-        return group[0] if len(group) == 1 else _by_process(group, key)[0]
+            group = self._groups[scores.index(max(scores))]
+            if len(group) == 1:
+                self.known[bucket] = group[0]
+                return group[0]
+            self._shared[bucket] = group
+        return _by_process(group, key)[0]  # not remembered, as a connection may lead to a new process
 
     def order(self, key: int) -> Iterator[Replica]:
         if (groups := self._orders.get(key)) is None:
