@@ -10,6 +10,7 @@ be older than the patch, so nothing that can wait, such as starting a thread, is
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import heapq
@@ -24,12 +25,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from ._exit import EXIT
 
 Job: TypeAlias = Callable[[], object]
+_T = TypeVar("_T")
 
+_FORK_POLL, _FORK_PATIENCE = 0.001, 5.0
+_HANDLER_PATIENCE = 0.5
 _IDLE_LIFE = 60.0
 _STUCK = 0.1  # seconds in which no waiting job got a thread
 _RELIEF = 32  # threads added at a time
@@ -220,6 +224,56 @@ later = _TIMERS.later
 BACKGROUND = Workers("guard-background", most=1000, daemon=True)
 
 
+class _Forks:
+    """Keeps our threads out of gRPC while the program forks. A child would get its state half changed."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._inside: set[int] = set()
+        self._forking: set[int] = set()
+
+    def between(self, job: Callable[[], _T]) -> _T:
+        """Runs a short job, which no fork interrupts."""
+        inside, thread = self._inside, threading.get_ident()
+        try:
+            inside.add(thread)  # before `_forking` is read, so that `begin` cannot miss it
+            while self._forking:
+                inside.discard(thread)
+                time.sleep(_FORK_POLL)
+                inside.add(thread)
+            return job()
+        finally:
+            inside.discard(thread)
+
+    def begin(self) -> None:
+        self._forking.add(threading.get_ident())
+        until = time.monotonic() + _FORK_PATIENCE
+        while self._inside - self._forking and time.monotonic() < until:
+            time.sleep(_FORK_POLL)
+
+    def end(self) -> None:
+        self._forking.discard(threading.get_ident())
+
+
+_FORKS = _Forks()
+between_forks = _FORKS.between
+
+
+def safe_in_a_signal_handler(job: Job) -> None:
+    """Runs a job that takes locks, and waits for it a short while at most.
+
+    A handler runs on the main thread, in the middle of code that may hold one of those locks. The job then
+    finishes once the handler has returned.
+    """
+    if threading.current_thread() is threading.main_thread() and not sys.is_finalizing():
+        with contextlib.suppress(RuntimeError):  # out of threads, or the interpreter is ending
+            return start("guard-closing", functools.partial(_run, job)).join(_HANDLER_PATIENCE)
+    job()
+    return None
+
+
 @functools.cache
 def _only(kind: type[threading.local]) -> threading.local:
     return kind()
@@ -232,10 +286,11 @@ def local() -> Any:
 
 def _after_fork() -> None:
     EXIT.reset()
+    _FORKS.reset()
     _TIMERS.reset()
     for workers in _ALL_WORKERS:
         workers.reset()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_FORKS.begin, after_in_parent=_FORKS.end, after_in_child=_after_fork)

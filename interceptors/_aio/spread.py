@@ -5,21 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
+from typing import Any, TypeAlias
 
 import grpc
 from grpc import aio
 
 from .. import _threads
 from .._client.plan import ClientPlan
-from .._client.replicas import targets
-from .._client.replicas.pool import Pool, Pools
+from .._client.replicas import hello, targets
+from .._client.replicas.pool import Pool
+from .._client.replicas.pools import Pools
 from .._plans.plans import Plans
 from .._private import grpcio
 from .channel import Channel
 
+_State: TypeAlias = grpc.ChannelConnectivity
+
 _POLL_CONNECTING, _POLL = 0.005, 0.05
+_GREETING = "guard-hello"
 
 
 def open_channel(
@@ -45,36 +50,67 @@ def open_channel(
     options = targets.checked_options(options)
     if (target := targets.parse(given)) is None:
         return Channel(plans, dial(str(given), options))
-    dial_replica = partial(dial, options=target.options(options))
-    unconnected = dial_replica(targets.NOWHERE)
-    transport = _Transport(dial_replica, grpcio.loop_of(unconnected))
-    return SpreadChannel(plans, unconnected, Pool(target, transport, pools))
+    options = target.options(options)
+    unconnected = dial(targets.NOWHERE, options)
+    transport = _Transport(dial, options, grpcio.loop_of(unconnected))
+    channel = SpreadChannel(plans, unconnected, Pool(target, transport, pools, connections))
+    channel._guard_transport = transport
+    return channel
 
 
 class _Transport:
-    def __init__(self, dial: Callable[[str], aio.Channel], loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self,
+        dial: Callable[[str, targets.Options], aio.Channel],
+        options: targets.Options,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
         self._dial = dial
+        self._options = options
         self._loop = loop
-        self._closing: set[asyncio.Task[None]] = set()
+        self.tasks: set[asyncio.Task[None]] = set()
 
-    def open(self, target: str) -> tuple[aio.Channel, Callable[[], grpc.ChannelConnectivity]]:
-        channel = self._dial(target)
+    def open(self, target: str, more: targets.Options) -> tuple[aio.Channel, Callable[[], _State]]:
+        channel = self._dial(target, [*more, *self._options])
         return channel, partial(channel.get_state, True)
 
+    def greet(self, channel: aio.Channel, replies: hello.Replies, then: _threads.Job) -> None:
+        async def greet() -> None:
+            while replies.wanted:
+                await _send_hello(channel, replies)
+            then()
+
+        self._spawn(greet(), _GREETING)
+
     def close(self, channel: aio.Channel) -> None:
-        task = self._loop.create_task(channel.close(None))
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
+        self._spawn(channel.close(None), "guard-closing")
+
+    def _spawn(self, job: Coroutine[Any, Any, None], name: str) -> None:
+        task = self._loop.create_task(job, name=name, context=contextvars.Context())
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
 
     def soon(self, job: _threads.Job) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, and the channel is of no more use
             self._loop.call_soon_threadsafe(job, context=contextvars.Context())
 
 
+async def _send_hello(channel: aio.Channel, replies: hello.Replies) -> None:
+    try:
+        send: Any = channel.unary_unary(hello.METHOD)
+        await (call := send(hello.REQUEST, timeout=hello.PATIENCE, metadata=aio.Metadata(*hello.METADATA)))
+        replies.add("OK", await call.trailing_metadata())
+    except aio.AioRpcError as error:
+        replies.add(error.code().name, error.trailing_metadata())
+    except Exception:  # one of the program's interceptors cannot handle it
+        replies.add("UNKNOWN", None)
+
+
 class SpreadChannel(Channel):
     """The channel that it wraps never connects. It checks the settings, and answers calls after `close`."""
 
     _guard_pool: Pool
+    _guard_transport: _Transport
 
     def get_state(self, try_to_connect: bool = False) -> grpc.ChannelConnectivity:
         return self._guard_pool.state(connect=try_to_connect)
@@ -95,4 +131,10 @@ class SpreadChannel(Channel):
 
     async def _close_beneath(self, grace: float | None) -> None:
         await self._guarded.close(grace)
-        await asyncio.gather(*(channel.close(grace) for channel in self._guard_pool.close()))
+        channels, tasks = self._guard_pool.close(), self._guard_transport.tasks
+        for task in tasks:
+            if task.get_name() == _GREETING:
+                task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)
+        await asyncio.gather(*(channel.close(grace) for channel in channels))

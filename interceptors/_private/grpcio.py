@@ -391,10 +391,12 @@ def connectivity_of(channel: Any) -> Callable[[], grpc.ChannelConnectivity]:
     return lambda: _CONNECTIVITY[check(True)]
 
 
-def await_change(channel: Any, state: grpc.ChannelConnectivity, seconds: float) -> None:
-    """Blocks until a sync channel leaves this state or is closed, or the time is up."""
+def await_change(channel: Any, state: grpc.ChannelConnectivity, seconds: float) -> bool:
+    """Blocks until a sync channel leaves this state or is closed. False if the time is up first."""
     with contextlib.suppress(ValueError):
-        _core_channel(channel).watch_connectivity_state(state.value[0], time.time() + seconds)
+        watch = _core_channel(channel).watch_connectivity_state
+        return bool(watch(state.value[0], time.time() + seconds).success)
+    return True
 
 
 def target_of(channel: Any) -> str | None:

@@ -13,8 +13,9 @@ import grpc
 
 from .. import _threads
 from .._client.plan import ClientPlan
-from .._client.replicas import targets
-from .._client.replicas.pool import Pool, Pools
+from .._client.replicas import hello, targets
+from .._client.replicas.pool import Pool
+from .._client.replicas.pools import Pools
 from .._log import LOGGER
 from .._plans.plans import Plans
 from .._private import grpcio
@@ -24,6 +25,8 @@ _State: TypeAlias = grpc.ChannelConnectivity
 _Subscriber: TypeAlias = Callable[[_State], object]
 
 _POLL_CONNECTING, _POLL = 0.005, 0.05
+_WATCH = 0.01  # seconds for which a thread waits in gRPC at a time, and so may hold up a fork
+_GREETERS = _threads.Workers("guard-dial", most=16, if_stuck=256, daemon=True)
 
 
 def open_channel(
@@ -45,17 +48,21 @@ def open_channel(
     options = targets.checked_options(options)
     if (target := targets.parse(given)) is None:
         return Channel(plans, dial(str(given), options))
-    transport = _Transport(partial(dial, options=target.options(options)))
-    return SpreadChannel(plans, transport.open(targets.NOWHERE)[0], Pool(target, transport, pools))
+    transport = _Transport(dial, target.options(options))
+    unconnected, _ = transport.open(targets.NOWHERE, ())
+    return SpreadChannel(plans, unconnected, Pool(target, transport, pools, connections))
 
 
 class _Transport:
-    def __init__(self, dial: Callable[[str], grpc.Channel]) -> None:
+    def __init__(
+        self, dial: Callable[[str, targets.Options], grpc.Channel], options: targets.Options
+    ) -> None:
         self._dial = dial
+        self._options = options
         self._watched_until = 0.0
 
-    def open(self, target: str) -> tuple[grpc.Channel, Callable[[], _State]]:
-        channel = self._dial(target)
+    def open(self, target: str, more: targets.Options) -> tuple[grpc.Channel, Callable[[], _State]]:
+        channel = self._dial(target, [*more, *self._options])
         return channel, partial(self._state, channel, grpcio.connectivity_of(channel))
 
     def _state(self, channel: grpc.Channel, ask: Callable[[], _State]) -> _State:
@@ -63,18 +70,41 @@ class _Transport:
         state = ask()
         if state is not _State.READY and monotonic() >= self._watched_until:
             self._watched_until = monotonic() + _POLL
-            _threads.BACKGROUND.run(partial(self._watch, channel, state))
+            _threads.BACKGROUND.run(partial(self._watch, channel, state, self._watched_until))
         return state
 
-    def _watch(self, channel: grpc.Channel, state: _State) -> None:
-        grpcio.await_change(channel, state, _POLL)
+    def _watch(self, channel: grpc.Channel, state: _State, until: float) -> None:
+        wait = partial(grpcio.await_change, channel, state, _WATCH)
+        while not _threads.between_forks(wait) and monotonic() < until:
+            pass
         self._watched_until = 0.0
+
+    def greet(self, channel: grpc.Channel, replies: hello.Replies, then: _threads.Job) -> None:
+        def greet() -> None:
+            while replies.wanted:
+                _threads.between_forks(partial(_send_hello, channel, replies))
+            _threads.between_forks(then)
+
+        _GREETERS.run(greet)
 
     def close(self, channel: grpc.Channel) -> None:
         channel.close()
 
     def soon(self, job: _threads.Job) -> None:
-        _threads.BACKGROUND.run(job)
+        _threads.BACKGROUND.run(partial(_threads.between_forks, job))
+
+
+def _send_hello(channel: grpc.Channel, replies: hello.Replies) -> None:
+    ended: Any
+    try:
+        send: Any = channel.unary_unary(hello.METHOD)
+        _, ended = send.with_call(hello.REQUEST, hello.PATIENCE, hello.METADATA)
+    except Exception as error:
+        ended = error
+    if isinstance(ended, grpc.Call):
+        replies.add(ended.code().name, ended.trailing_metadata())
+    else:  # the channel has closed
+        replies.add("CANCELLED", None)
 
 
 class SpreadChannel(Channel):
@@ -92,7 +122,12 @@ class SpreadChannel(Channel):
 
     def close(self) -> None:
         assert self._pool is not None
-        self._channel.close()
+        self._pool.closed = True
+        super().close()
+        _threads.safe_in_a_signal_handler(self._close_replicas)
+
+    def _close_replicas(self) -> None:
+        assert self._pool is not None
         for channel in self._pool.close():
             channel.close()
 
@@ -121,7 +156,7 @@ class _Subscribers:
                 del self._told[found[0]]
 
     def _poll(self) -> None:
-        state = self._pool.state(connect=False)
+        state = _threads.between_forks(partial(self._pool.state, connect=False))
         with self._lock:
             self._polling = bool(self._told) and not self._pool.closed
             if not self._polling:

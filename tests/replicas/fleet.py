@@ -29,7 +29,7 @@ class Spread(Client):
     def connected(self, count):
         def enough():
             self.connectivity()
-            return sum(state != "down" for state in self.replicas().values()) == count
+            return sum(each["state"] != "down" for each in self.guard.snapshot()["replicas"]) == count
 
         eventually(enough)
         return self

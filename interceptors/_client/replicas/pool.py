@@ -1,4 +1,4 @@
-"""Keeps an ordinary grpcio channel open to each of a target's addresses, as those come and go.
+"""Keeps ordinary grpcio channels open to each of a target's addresses, as those come and go.
 
 Nothing is looked up or connected until the first use. From then on a timer does the upkeep ("chores") each
 second. The timer holds the pool weakly, so a channel that is dropped is garbage-collected.
@@ -6,12 +6,9 @@ second. The timer holds the pool weakly, so a channel that is dropped is garbage
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
-import os
 import random
-import threading
 import weakref
 import zlib
 from collections.abc import Callable
@@ -28,18 +25,21 @@ from ..._policies.replicas.members import Members
 from ..._policies.replicas.picker import Picker
 from ..._policies.replicas.replica import CONNECTING, FAILED, READY, Link, Replica
 from ..attempt import Attempt
-from .targets import Target, dialled
+from .address import Address
+from .hello import Replies
+from .pools import Pools
+from .targets import OWN_CONNECTION, Options, Target, dialled
 from .waiters import Waiters
 
 MOST_REPLICAS = 100
 MOST_WITH_KEYS = 1000  # callers agree on a key's replica only if they choose from the same addresses
 LOOK_UP_EVERY, LOOK_UP_GAP = 5.0, 1.0  # seconds between address look-ups: usual, and shortest
 CHORES_EVERY = 1.0
+_SEARCHING_CHORES = 0.25  # of that time, where there are several processes to look for
 _FIRST_POLL, _RAREST_POLL = 0.001, 0.05  # seconds between looks at the connections while calls wait
 
 _State = grpc.ChannelConnectivity
 _READY = _State.READY
-_ALL_POOLS: weakref.WeakSet[Pools] = weakref.WeakSet()
 _NEWS = {
     "failing": (logging.WARNING, "is shunned, as it fails more than its peers"),
     "slow": (logging.WARNING, "is shunned, as it is slower than its peers"),
@@ -51,8 +51,11 @@ _NEWS = {
 class Transport(Protocol):
     """What differs between sync and aio."""
 
-    def open(self, target: str) -> tuple[Any, Callable[[], grpc.ChannelConnectivity]]:
+    def open(self, target: str, more: Options) -> tuple[Any, Callable[[], grpc.ChannelConnectivity]]:
         """A channel, and a function that gives its state and has it connect."""
+
+    def greet(self, channel: Any, replies: Replies, then: _threads.Job) -> None:
+        """Sends hellos while replies are wanted, and has `then` run as by `soon`. It does not block."""
 
     def close(self, channel: Any) -> None: ...
 
@@ -60,39 +63,10 @@ class Transport(Protocol):
         """Has `job` run where channels may be opened and closed. Any thread may ask, and is not blocked."""
 
 
-class Pools:
-    """A guard's pools. Replicas are numbered for the metrics, whose series must not follow addresses."""
-
-    def __init__(self) -> None:
-        self._pools: list[weakref.ref[Pool]] = []
-        self.lock = threading.RLock()  # protects each pool's list of replicas
-        _ALL_POOLS.add(self)
-
-    def add(self, pool: Pool) -> None:
-        with self.lock:
-            self._pools = [*map(weakref.ref, self._open()), weakref.ref(pool)]
-
-    def _open(self) -> list[Pool]:
-        return [pool for ref in self._pools if (pool := ref()) is not None and not pool.closed]
-
-    def number(self, new: list[Replica], gone: list[Replica]) -> None:
-        members = {replica for pool in self._open() for replica in pool.members.replicas}
-        taken = {replica.slot for replica in members.difference(gone)}
-        for replica, slot in zip(new, (n for n in itertools.count() if n not in taken), strict=False):
-            replica.slot = slot
-
-    def snapshot(self) -> list[dict[str, Any]]:
-        return [entry for pool in self._open() for entry in pool.members.snapshot(monotonic())]
-
-    def after_fork(self) -> None:
-        self.lock = threading.RLock()
-        for pool in self._open():
-            pool.after_fork()
-
-
 class Pool:
-    def __init__(self, target: Target, transport: Transport, pools: Pools) -> None:
+    def __init__(self, target: Target, transport: Transport, pools: Pools, connections: int) -> None:
         self.target = target
+        self._connections = connections
         self._transport = transport
         self._pools = pools
         self.members = Members(partial(_on_change, weakref.ref(self)))
@@ -100,7 +74,10 @@ class Pool:
         self.picker = Picker(self.members, self.ejector, random.random)
         self.started = self.closed = False
         self.problem: str | None = None  # why the last look-up gave nothing
+        self._in_use: dict[str, Address] = {}
         self._removed: list[Replica] = []  # whose calls have yet to finish
+        self._slots: set[int] = set()
+        weakref.finalize(self, pools.returned.extend, self._slots).atexit = False
         self._salt = random.random()
         self._addresses: list[str] = []  # all that were last found
         self.has_keys = False  # a call with an affinity key has come
@@ -126,16 +103,20 @@ class Pool:
 
     def close(self) -> list[Any]:
         """Returns the channels, for the caller to close."""
+        self.closed = True
         with self._pools.lock:
-            replicas = [*self.members.replicas, *self._removed]
-            self.closed, self._removed = True, []
-            self.members.replace([])
+            self._use([])
+            replicas, self._removed = self._removed, []
         return [replica.channel for replica in replicas]
 
     def after_fork(self) -> None:
         """The parent's timer, connections and calls are not the child's, whose first use starts afresh."""
-        self._removed += self.members.replicas
+        replicas = self.members.replicas
         self.members.after_fork()
+        self._removed += [*replicas, *(new for each in self._in_use.values() for new in each.dialling)]
+        self._pools.returned += self._slots
+        self._slots.clear()
+        self._in_use = {}
         self.started, self.problem, self._salt, self._waiters = False, None, random.random(), Waiters()
 
     def state(self, *, connect: bool) -> grpc.ChannelConnectivity:
@@ -218,30 +199,79 @@ class Pool:
         return ranked[:MOST_REPLICAS]
 
     def _use(self, addresses: list[str]) -> None:
-        known = {replica.address: replica for replica in self.members.replicas}
-        if known.keys() == set(addresses):
+        before = self._in_use
+        if before.keys() == set(addresses):
             return
-        new = {address: self._open(address) for address in addresses if address not in known}
-        members = [new.get(address) or known.pop(address) for address in addresses]
-        self._pools.number(list(new.values()), list(known.values()))
-        self._removed += known.values()
-        self.members.replace(members)
+        self._in_use = {
+            name: before.get(name) or Address(name, self._connections, self) for name in addresses
+        }
+        gone: list[Replica] = []
+        for name in before.keys() - self._in_use.keys():
+            gone += [*before[name].replicas, *before[name].dialling]
+            before[name].dialling.clear()
+        self.change([each.replicas[0] for name, each in self._in_use.items() if name not in before], gone)
         self.members.links(monotonic())
+        self._tend_soon()
 
-    def _open(self, address: str) -> Replica:
-        channel, state = self._transport.open(dialled(address))
+    # For each address
+
+    def dial(self, address: str, *, shared: bool) -> Replica:
+        channel, state = self._transport.open(dialled(address), () if shared else OWN_CONNECTION)
 
         def ask_link() -> Link:
             if (now := state()) is _READY:
                 return READY
             return CONNECTING if now in (_State.IDLE, _State.CONNECTING) else FAILED
 
-        return Replica(address, ask_link, channel, random.random)
+        replica = Replica(address, ask_link, channel, random.random)
+        replica.slot = -1
+        return replica
+
+    def greet(self, replica: Replica, times: int, then: Callable[[Replies], object]) -> None:
+        replies = Replies(times)
+
+        def report() -> None:
+            with self._pools.lock:
+                if not self.closed:
+                    then(replies)
+
+        self._transport.greet(replica.channel, replies, report)
+
+    def change(self, new: list[Replica], gone: list[Replica]) -> None:
+        members = [replica for replica in gone if replica.slot >= 0]
+        self._slots.difference_update(replica.slot for replica in members)
+        self._pools.returned += (replica.slot for replica in members)
+        for replica in new:
+            replica.slot = self._pools.take_slot()
+            self._slots.add(replica.slot)
+        if new or members:
+            self.members.replace([replica for each in self._in_use.values() for replica in each.replicas])
+        self._removed += gone if self.closed else members
+        for replica in () if self.closed else gone:
+            if replica.slot < 0:  # a duplicate, which never had a call
+                self._transport.close(replica.channel)
+
+    def unanswered(self, replica: Replica) -> None:
+        """An attempt has timed out or was given up, so its connection may have gone silent."""
+        if (address := self._in_use.get(replica.address)) is not None:
+            address.doubted.setdefault(replica, replica.latency)
+
+    def _tend_soon(self) -> None:
+        if self._connections > 1 and not self.closed:
+            _threads.later(0, partial(self._transport.soon, self._tend))
+
+    def _tend(self) -> None:
+        with self._pools.lock:
+            for address in self._in_use.values():
+                address.tend(self, monotonic())
 
     # Chores
 
     def _plan_chores(self) -> None:
-        _threads.later(CHORES_EVERY, partial(_on_timer, weakref.ref(self)))
+        _threads.later(
+            CHORES_EVERY * (_SEARCHING_CHORES if self._connections > 1 else 1),
+            partial(_on_timer, weakref.ref(self)),
+        )
 
     def _chores(self) -> None:
         self._plan_chores()  # only now, or they would pile up in an event loop that is not running
@@ -249,9 +279,10 @@ class Pool:
         if READY not in self.members.links(now):
             self.look_soon()
         self.members.fade(now)
+        self._tend()
         with self._pools.lock:
             done = [each for each in self._removed if not (each.load.calls or each.load.streams)]
-            self._removed = [replica for replica in self._removed if replica not in done]
+            self._removed = list(set(self._removed).difference(done))
             if due := now >= self._look_at - CHORES_EVERY / 2 and not self._looking:
                 self._looking = True
         for replica in done:
@@ -271,18 +302,10 @@ def _on_change(ref: weakref.ref[Pool], replica: Replica, change: str) -> None:
         return
     if change != "restored":
         pool.look_soon()
+        pool._tend_soon()
     if change in _NEWS:
         level, news = _NEWS[change]
         facts = replica.address, replica.slot, pool.target.name, news
         topic = pool._topic, replica.slot, change
         tell = partial(log.sparingly, topic, level, "Replica %s (slot %d) of %s %s", *facts)
         _threads.later(0, partial(_threads.BACKGROUND.run, tell))
-
-
-def _after_fork() -> None:
-    for pools in _ALL_POOLS:
-        pools.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

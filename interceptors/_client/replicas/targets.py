@@ -20,6 +20,8 @@ Options: TypeAlias = Sequence[tuple[str, Any]]
 
 NOWHERE = "dns:///unconnected.invalid"
 """The target of a channel that is never asked to connect."""
+OWN_CONNECTION = (("grpc.use_local_subchannel_pool", 1),)
+"""Or channels to one address would share a connection."""
 
 _HOST_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w-]+(?:\.[\w-]+)*\.?))(?::(?P<port>[0-9]{1,5}))?")
 _SOCKETS = ("unix:", "unix-abstract:", "vsock:")

@@ -1,0 +1,219 @@
+"""The connections to one address, each of which is a replica.
+
+The first is a replica from the start, and gRPC reconnects it. With `connections` over 1, more are dialled
+and sent a hello. Each is kept only if it leads to a process that has no connection yet, so a duplicate never
+gets a call. Where processes cannot be told apart, that many connections are simply kept.
+
+A connection whose calls go unanswered is sent a hello too. If that gets no answer and a new connection's
+does, the old one has gone silent, as when a NAT forgets it, and is replaced.
+
+All of this runs under the lock of `Pools`, where channels may be opened.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Protocol
+
+from ..._policies.replicas.load import WARM_UP
+from ..._policies.replicas.members import Members
+from ..._policies.replicas.replica import FAILED, READY, Replica
+from .hello import Replies
+from .search import Search
+
+# Seconds between hellos on a connection that is in use. gRPC may have renewed it unseen, to another process.
+HELLO_EVERY = 5.0
+_TO_SEE_A_PROXY = 3  # hellos in a row, which a proxy that balances calls gives to different processes
+_MOST_DIALLING = 8  # at once
+
+
+class Owner(Protocol):
+    members: Members
+
+    def dial(self, address: str, *, shared: bool) -> Replica:
+        """Not yet a member. Unless it is `shared`, no other channel of the process has its connection."""
+
+    def greet(self, replica: Replica, times: int, then: Callable[[Replies], object]) -> None: ...
+
+    def change(self, new: list[Replica], gone: list[Replica]) -> None:
+        """`gone` are closed once their calls have finished, and need not have been members."""
+
+
+class _Connection:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.connected_at = replica.connected_at  # as last seen
+        self.process = replica.process  # as last told, perhaps before it was renewed
+        self.greeting = False
+        self.greeted_at = -math.inf
+        self.attempts = -1  # its replica's, at the last hello that was answered
+
+
+class Address:
+    """It is given its owner at each step and does not keep it, so a dropped channel is freed at once."""
+
+    def __init__(self, name: str, most: int, owner: Owner) -> None:
+        self.name = name
+        self._most = most
+        self._connections = [_Connection(owner.dial(name, shared=most == 1))]
+        self.dialling: set[Replica] = set()
+        self.doubted: dict[Replica, float | None] = {}  # each with its latency, which any answer would move
+        self._search = Search(random.random)
+        self._nameless = most == 1  # as it also is with an unguarded server, or behind an HTTP/2 proxy
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [each.replica for each in self._connections]
+
+    def tend(self, owner: Owner, now: float) -> None:
+        if self._most == 1 and not self.doubted:
+            return
+        doubted, self.doubted = self.doubted, {}
+        for each in list(self._connections):
+            replica = each.replica
+            if each.connected_at not in (math.inf, replica.connected_at):  # it was lost, and may be renewed
+                replica.process, each.attempts, each.greeted_at = None, -1, -math.inf
+            each.connected_at = replica.connected_at
+            silent = replica in doubted and doubted[replica] == replica.latency
+            if replica.link == FAILED:
+                if not self._nameless and len(self._connections) > 1:
+                    self._drop(owner, each)
+            elif each.greeting or now < each.greeted_at + HELLO_EVERY:
+                if silent:
+                    self.doubted[replica] = replica.latency
+            elif silent or self._needs_checking(each):
+                each.greeting, each.greeted_at = True, now
+                times = 1 if self._most == 1 else _TO_SEE_A_PROXY
+                owner.greet(replica, times, partial(self._greeted, owner, each, replica.latency))
+        if not self._nameless:
+            self._dial_more(owner, now)
+
+    def _needs_checking(self, each: _Connection) -> bool:
+        if self._nameless:
+            return self._most > 1 and each.attempts < 0  # a new connection may be to a new kind of server
+        return each.attempts != each.replica.attempts
+
+    def _dial_more(self, owner: Owner, now: float) -> None:
+        replicas = self.replicas
+        unknown = any(each.greeting and each.replica.process is None for each in self._connections)
+        if unknown or all(replica.link != READY for replica in replicas):
+            return
+        staying = [each for each in replicas if each.draining_since is None or each.process is None]
+        self._search.update(frozenset(each.process for each in staying if each.process), now)
+        room = min(self._most - len(staying), 2 * self._most - len(replicas), _MOST_DIALLING)
+        for _ in range(min(room - len(self.dialling), self._search.dials)):
+            self._search.dials -= 1
+            self._dial(owner, None, None)
+
+    def _dial(self, owner: Owner, silent: _Connection | None, latency: float | None) -> None:
+        replica = owner.dial(self.name, shared=False)
+        self.dialling.add(replica)
+        owner.greet(replica, 1, partial(self._dialled, owner, replica, silent, latency))
+
+    # Replies
+
+    def _greeted(self, owner: Owner, each: _Connection, latency: float | None, replies: Replies) -> None:
+        replica, members, now = each.replica, owner.members, monotonic()
+        each.greeting = False
+        if replica.removed:
+            return
+        with members.lock:
+            members.ask([replica], now)
+        if replies.processes:
+            each.attempts, each.connected_at = replica.attempts, replica.connected_at
+            if self._most > 1:
+                self._identify(owner, each, replies, now)
+        elif replies.busy and replica.link == READY and replica.latency == latency:
+            self._dial(owner, each, latency)
+        elif replica.link != READY:
+            if self._nameless or len(self._connections) == 1:
+                each.greeted_at = -math.inf
+                return  # until the next chores, as it may fail again at once
+            self._drop(owner, each)
+        self.tend(owner, now)
+
+    def _identify(self, owner: Owner, each: _Connection, replies: Replies, now: float) -> None:
+        replica, (process, *others) = each.replica, replies.processes
+        if process is None or others:
+            self._keep_them_all(owner)
+            return
+        if self._nameless:
+            self._nameless = False
+            for other in self._connections:
+                other.greeted_at, other.attempts = -math.inf, -1
+        if any(other is not replica and other.process == process for other in self.replicas):
+            self._drop(owner, each)
+            return
+        with owner.members.lock:
+            if each.process not in (None, process):
+                replica.skew = None
+                owner.members.start_afresh(replica, now)
+                owner.members.sort()
+            self._warm_like_the_others(replica)
+            replica.process = each.process = process
+        sent_at = now if replies.draining else each.greeted_at
+        owner.members.marked(replica, sent_at, now, draining=replies.draining)
+
+    def _dialled(
+        self,
+        owner: Owner,
+        replica: Replica,
+        silent: _Connection | None,
+        latency: float | None,
+        replies: Replies,
+    ) -> None:
+        if replica not in self.dialling:  # the address has gone
+            return
+        self.dialling.remove(replica)
+        process, now = next(iter(replies.processes), None), monotonic()
+        gone = []
+        if silent in self._connections and silent.replica.latency == latency and replies.processes:
+            gone = [silent.replica]
+        staying = [each for each in self.replicas if each not in gone]
+        if self._nameless or silent is not None:
+            wanted = bool(gone)
+        else:
+            wanted = bool(replies.processes or replies.busy) and not replies.draining
+        wanted &= process is None or all(each.process != process for each in staying)
+        self._connections = [each for each in self._connections if each.replica not in gone]
+        if wanted and (replica.ask_link() == READY or not staying):
+            replica.link, replica.connected_at = READY, now
+            replica.process = None if self._nameless else process
+            self._add(owner, [replica], gone)
+        else:
+            owner.change([], [replica, *gone])
+        self.tend(owner, now)
+
+    # Changes
+
+    def _keep_them_all(self, owner: Owner) -> None:
+        self._nameless = True
+        for each in self._connections:
+            each.process = each.replica.process = None
+        if (room := self._most - len(self._connections)) > 0:
+            self._add(owner, [owner.dial(self.name, shared=False) for _ in range(room)], [])
+        for each in self._connections:
+            each.attempts = each.replica.attempts
+
+    def _add(self, owner: Owner, new: list[Replica], gone: list[Replica]) -> None:
+        for replica in new:
+            self._warm_like_the_others(replica)
+        self._connections += map(_Connection, new)
+        owner.change(new, gone)
+        for replica in new:
+            replica.cold = False
+
+    def _warm_like_the_others(self, replica: Replica) -> None:
+        """An address warms up as a whole. Workers restart in quick turns, and the last would get it all."""
+        if ends := [
+            each.load.warm_at for each in self.replicas if each is not replica and each.link == READY
+        ]:
+            replica.load.warm_up(min(ends) - WARM_UP)
+
+    def _drop(self, owner: Owner, each: _Connection) -> None:
+        self._connections.remove(each)
+        owner.change([], [each.replica])

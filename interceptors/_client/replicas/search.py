@@ -1,0 +1,43 @@
+"""How often to dial an address in search of more processes.
+
+A new connection reaches a random one. If `known` are connected and there is one more, a dial finds it one
+time in `known + 1`. So every allowance is a multiple of `known`.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ..._policies import Random
+
+_SURE = 7  # dials for each, after which one more process is missed one time in a thousand
+_FIRST_GAP, _RAREST = 0.25, 70.0  # seconds between rounds of dials
+_JITTER = 0.1  # either way, so that clients do not dial together
+_STARTING = 30.0  # seconds after a change in which more processes may be starting, and the gap only doubles
+_MISSING_GAP = 0.25  # of the time since a process went, which is about how late its successor is found
+_PER_ROUND = 2  # dials for each, until the rounds are at their rarest
+
+
+class Search:
+    def __init__(self, random: Random) -> None:
+        self._random = random
+        self.dials = 1  # that may be made now
+        self._found: frozenset[str] = frozenset()
+        self._most = 0  # that were ever found together
+        self._changed_at: float | None = None
+        self._round_at = math.inf
+
+    def update(self, found: frozenset[str], now: float) -> None:
+        """Takes the processes that are connected and are not draining."""
+        known = max(1, len(found))
+        if found != self._found or self._changed_at is None:
+            is_back = len(self._found) < len(found) == self._most
+            self.dials = 0 if is_back else math.ceil(_SURE * (known + 0.5))
+            self._found, self._most = found, max(self._most, len(found))
+            self._changed_at, self._round_at = now, now + _FIRST_GAP
+        elif now >= self._round_at:
+            quiet = now - self._changed_at
+            gap = _MISSING_GAP * quiet if len(found) < self._most else quiet if quiet < _STARTING else _RAREST
+            self.dials = max(self.dials, known * (_PER_ROUND if gap < _RAREST else 1))
+            gap = min(_RAREST, max(_FIRST_GAP, gap))
+            self._round_at = now + gap * (1 + _JITTER * (2 * self._random() - 1))

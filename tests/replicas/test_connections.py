@@ -1,0 +1,191 @@
+"""`connections=`: each process behind an address is a replica. And a silent connection is replaced."""
+
+import itertools
+import random
+import signal
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from interceptors import ClientPolicy
+from interceptors._client.replicas import address, hello, pool
+from interceptors._client.replicas.search import Search
+from tests.replicas.test_spread_calls import until
+from tests.replicas.workers import Wire, Workers
+from tests.support.components import eventually
+from tests.support.rig import Code
+
+
+@pytest.fixture
+def workers(rig):
+    return Workers(rig.stack)
+
+
+def members(client):
+    return [replica for each in client.guard._pools._open() for replica in each.members.replicas]
+
+
+def named(client, count):
+    """Waits until its connections lead to this many different processes, and it has no other."""
+
+    def are_found():
+        client.connectivity()
+        names = [replica.process for replica in members(client)]
+        return len(set(names) - {None}) == len(names) == count
+
+    eventually(are_found)
+    return client
+
+
+def reaches(client, workers):
+    seen = set()
+    eventually(lambda: seen.add(int(client.call().unwrap())) or seen >= workers.pids)
+    return seen == workers.pids
+
+
+def dials(monkeypatch):
+    made, dial = [], pool.Pool.dial
+    monkeypatch.setattr(pool.Pool, "dial", lambda *given, **named: made.append(1) or dial(*given, **named))
+    return made
+
+
+def after_chores(monkeypatch, count):
+    done, chores = [], pool.Pool._chores
+    monkeypatch.setattr(pool.Pool, "_chores", lambda self: done.append(chores(self)))
+    eventually(lambda: len(done) >= count)
+
+
+def test_every_worker_on_a_port_gets_a_share_and_callers_agree_on_keys(fleet, workers):
+    workers.start(4, fleet.rig.server_kind)
+    policies = {"*": ClientPolicy(affinity="x-user")}
+    one, other = (named(fleet.open(workers.target, policies, connections=most), 4) for most in (4, 8))
+    assert reaches(one, workers)
+    assert set(one.replicas()) == {workers.target}
+    assert sorted(replica.slot for replica in members(other)) == [0, 1, 2, 3]
+    homes = [
+        [client.call(metadata=[("x-user", f"u{n}")]).unwrap() for n in range(60)] for client in (one, other)
+    ]
+    assert homes[0] == homes[1] and len(set(homes[0])) > 1
+
+
+@pytest.mark.slow
+def test_workers_that_die_restart_or_are_added_are_found(fleet, workers):
+    client = named(fleet.open(workers.start(2).target, connections=4), 2)
+    workers.end(workers.running[0], signal.SIGKILL)
+    named(client, 1)
+    workers.start(2)
+    assert reaches(named(client, 3), workers)
+    for process in list(workers.running):
+        workers.end(process, signal.SIGKILL)
+    eventually(lambda: [replica.link for replica in members(client)] == ["failed"])
+    assert client.call().code is Code.UNAVAILABLE
+    workers.start(2)
+    assert reaches(named(client, 2), workers)
+
+
+@pytest.mark.slow
+def test_restarting_workers_one_by_one_with_a_drain_fails_no_call(fleet, workers):
+    kind, over = fleet.rig.server_kind, threading.Event()
+    client = named(fleet.open(workers.start(3, kind).target, connections=3), 3)
+
+    def load():
+        codes = Counter()
+        while not over.wait(0.002):
+            codes[client.call().code] += 1
+        return codes
+
+    with ThreadPoolExecutor(1) as thread:
+        codes = thread.submit(load)
+        try:
+            for process in list(workers.running):
+                workers.end(process, signal.SIGTERM)
+                workers.start(1, kind)
+        finally:
+            over.set()
+    assert set(codes.result()) == {Code.OK}
+    assert reaches(named(client, 3), workers)
+
+
+@pytest.mark.slow
+def test_workers_behind_a_tcp_proxy_are_all_reached(fleet, workers, tmp_path):
+    client = fleet.open(workers.behind_haproxy(3, "tcp", tmp_path / "config"), connections=3)
+    assert reaches(named(client, 3), workers)
+
+
+def test_behind_an_http2_proxy_the_connections_are_just_kept(fleet, workers, tmp_path, monkeypatch, brisk):
+    made = dials(monkeypatch)
+    client = fleet.open(workers.behind_haproxy(2, "http", tmp_path / "config"), connections=4).connected(4)
+    assert reaches(client, workers)
+    after_chores(monkeypatch, 100)
+    assert len(made) == 4 and {replica.process for replica in members(client)} == {None}
+
+
+def test_with_an_unguarded_server_the_connections_are_just_kept(fleet, workers, monkeypatch, brisk):
+    wire = Wire(fleet.rig.stack, workers.start(1, "unguarded").target)
+    client = fleet.open(wire.target, connections=3).connected(3)
+    until(client, lambda: all(replica.attempts for replica in members(client)))
+    after_chores(monkeypatch, 100)
+    assert wire.accepted == 3
+
+
+def test_one_process_keeps_one_connection_and_no_handler_or_policy_sees_a_hello(fleet, monkeypatch):
+    made, server = dials(monkeypatch), fleet.rig.server()
+    client = named(fleet.open(server.target, connections=8), 1)
+    eventually(lambda: len(made) > 10)
+    assert len(members(client)) == 1 and not server.visits
+    assert not server.guard.snapshot()["methods"] and not client.guard.snapshot()["methods"]
+
+
+@pytest.mark.parametrize("connections", [1, 2])
+def test_a_connection_that_goes_silent_is_replaced(fleet, monkeypatch, brisk, connections):
+    monkeypatch.setattr(hello, "PATIENCE", 0.3)
+    monkeypatch.setattr(address, "HELLO_EVERY", 0.05)
+    wire = Wire(fleet.rig.stack, fleet.rig.server().target)
+    client = fleet.open(wire.target, {"*": ClientPolicy(breaker=None)}, connections=connections)
+    assert client.call().code is Code.OK
+    wire.silence()
+    eventually(lambda: client.call(timeout=0.2).code is Code.OK)
+    assert len(members(client)) == 1
+
+
+def test_a_connection_to_a_server_that_is_only_slow_is_kept(fleet, monkeypatch, brisk):
+    greeted, reply = [], address.Address._greeted
+    monkeypatch.setattr(address.Address, "_greeted", lambda *given: greeted.append(reply(*given)))
+    made, server = dials(monkeypatch), fleet.rig.server(fleet.rig.holding()[0])
+    assert fleet.client([server]).call(timeout=0.05).code is Code.DEADLINE_EXCEEDED
+    eventually(lambda: greeted)
+    assert len(made) == 1
+
+
+def searched(workers, seconds, seed):
+    """The times of the dials, and of each worker's finding. `workers` gives those that run at a time."""
+    draw = random.Random(seed)
+    search, dialled, found, now = Search(draw.random), [], {}, 0.0
+    while now < seconds:
+        found = {name: at for name, at in found.items() if name in workers(now)}
+        search.update(frozenset(found), now)
+        if search.dials:
+            search.dials -= 1
+            dialled.append(now)
+            found.setdefault(draw.choice(workers(now)), now)
+        now += 0.01 if search.dials else 0.25
+    return dialled, found
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_with_one_process_dialling_falls_under_one_a_minute(seed):
+    dialled, _ = searched(lambda now: "a", 1000, seed)
+    late = [at for at in dialled if at > 45]
+    assert len(dialled) - len(late) < 30 and late
+    assert all(after - before > 60 for before, after in itertools.pairwise(late))
+
+
+def test_a_search_finds_workers_at_once_a_successor_soon_and_an_added_one_in_minutes():
+    def found_by(workers, seconds):
+        return sum(len(searched(workers, seconds, seed)[1]) == len(workers(seconds)) for seed in range(100))
+
+    assert found_by(lambda now: "abcd", 2) == 100
+    assert found_by(lambda now: "abcd" if now < 100 else "abc" if now < 105 else "abce", 112) >= 98
+    assert found_by(lambda now: "abcd" if now < 100 else "abcde", 520) >= 95
