@@ -18,6 +18,7 @@ from .attempt import Attempt
 from .plan import ClientPlan
 from .replicas.stage import ReplicaStage
 
+_READ_HERE = frozenset((_wire.TAG, _wire.ATTEMPT, _wire.DEADLINE, _wire.RANK, _wire.TENANT, _wire.PRIORITY))
 _TAG_BYTES = 6
 _TAG_BATCH = 128  # made at once, since making one alone costs a call about 1% more
 _TAGS: list[str] = []
@@ -62,6 +63,12 @@ def earliest_deadline(
 
 def own_metadata(plan: ClientPlan, given: Any, scope: Scope, at: float | None) -> tuple[Any, int]:
     """Returns it and the priority. A handler may pass on all it got, including what described that call."""
+    if scope.priority is None and plan.priority is None and type(given) is tuple:
+        for key, _ in given:
+            if type(key) is not str or key in _READ_HERE:
+                break
+        else:
+            return given, _wire.NORMAL
     stale = [_wire.TAG, _wire.ATTEMPT] if plan.enforce else [_wire.TAG]
     if (at is not None or scope is not EMPTY) and plan.enforce:
         stale.append(_wire.DEADLINE)
