@@ -23,7 +23,7 @@ from ._aio import server as aio_server
 from ._aio import spread as aio_spread
 from ._client.plan import ClientPlan, skew_of
 from ._client.replicas import targets
-from ._client.replicas.pool import Pools
+from ._client.replicas.pools import Pools
 from ._client.stages.breaker import BreakerStage
 from ._config import document, service_config
 from ._config.document import Document

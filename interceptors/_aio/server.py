@@ -10,12 +10,14 @@ from typing import Any
 
 import grpc
 
+from .._config.table import HEALTH_CHECK
 from .._plans.plans import Plans
 from .._private import grpcio
 from .._refusals import Refused
 from .._server.admission import precheck
 from .._server.call import ServerCall
 from .._server.handlers import behavior_of, with_behavior
+from .._server.hello import Hello, is_asked
 from .._server.intake import Intake
 from .._server.plan import ServerPlan
 from .async_handler import AsyncHandler
@@ -43,6 +45,8 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         self._intake = Intake(plans)
 
     async def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
+        if handler_call_details.method == HEALTH_CHECK and is_asked(handler_call_details.invocation_metadata):
+            return Hello(self._intake).handler(aio=True)
         handler = await continuation(handler_call_details)
         if handler is None:
             return None

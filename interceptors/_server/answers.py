@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import secrets
-from functools import cache
 from time import monotonic
 
 import grpc
@@ -17,18 +14,6 @@ from ..deadline import Exceeded
 from .call import ServerCall
 from .deadlines import set_by_policy
 from .intake import MARK
-
-
-@cache
-def _process() -> tuple[str, str]:
-    """The trailer by which a caller tells apart the processes behind one address."""
-    return _wire.SERVER_ID, secrets.token_hex(8)
-
-
-_process()  # before any thread can race for it
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_process.cache_clear)
-    os.register_at_fork(after_in_child=_process)
 
 
 def status_for(call: ServerCall, error: BaseException) -> tuple[grpc.StatusCode, str] | None:
@@ -74,5 +59,5 @@ def trailers(
         if all(key != _wire.PUSHBACK for key, _ in pairs):
             pairs.append((_wire.PUSHBACK, "-1"))
     if call.server_time is not None:
-        pairs += (_wire.SERVER_TIME, _wire.format_time(call.server_time)), _process()
+        pairs.append((_wire.SERVER_TIME, _wire.format_time(call.server_time)))
     return (*pairs, *mark)

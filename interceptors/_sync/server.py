@@ -14,6 +14,7 @@ from .._private import grpcio
 from .._server.admission import precheck
 from .._server.call import ServerCall
 from .._server.handlers import behavior_of, with_behavior
+from .._server.hello import Hello, is_asked
 from .._server.intake import Intake
 from .._server.plan import ServerPlan
 from .admitting import AdmittingExecutor, DispatchingExecutor, Refuser
@@ -30,6 +31,9 @@ class ServerInterceptor(grpc.ServerInterceptor):
         self._intake = Intake(plans)
 
     def intercept_service(self, continuation: Callable[..., Any], handler_call_details: Any) -> Any:
+        if handler_call_details.method == HEALTH_CHECK and is_asked(handler_call_details.invocation_metadata):
+            _threads.local().executor = hello = Hello(self._intake)
+            return hello.handler(aio=False)
         handler = continuation(handler_call_details)
         if DispatchingExecutor.exists:
             _threads.local().executor = None

@@ -110,6 +110,10 @@ class ReplicaStage(Stage):
             return
         stream = call.shape > 0
         self._picker.release(replica, stream, permit, sent=attempt.number > 0)
+        if attempt.code == "DEADLINE_EXCEEDED" or (
+            attempt.number and not attempt.code and not attempt.latency
+        ):
+            self._pool.unanswered(replica)
         if attempt.code is None:
             if not attempt.number:
                 attempt.replica = attempt.via = None
