@@ -2,6 +2,20 @@
 
 Many published configs were written for other languages or for code generators, and grpcio rejects them.
 They are loaded here with a note for each guess. A note also says where the guards differ from grpcio.
+
+the config has                                it is read as
+    MaxAttempts, max_attempts                     maxAttempts, and so for every field
+    no maxAttempts                                5
+    no retryableStatusCodes, or only OK           no codes, so only a guarded server's refusals are retried
+    no backoff settings                           those of Retry()
+    maxAttempts or backoffMultiplier of 0         1
+    a timeout of "0s"                             none, as in grpcio
+    a space, dot or slash at an end of a name     the name without it, unless another entry spells that name
+    a name that no method can have                left out
+    one name twice, with the same settings        one entry
+
+One name with two sets of settings is refused, as are a value of the wrong kind and a misspelt field. Left out
+are retryThrottling, waitForReady, message sizes and perAttemptRecvTimeout, which grpcio ignores too.
 """
 
 from __future__ import annotations

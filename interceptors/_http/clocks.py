@@ -1,4 +1,19 @@
-"""What a client knows of its servers' clocks, so that it can state a deadline on each of them."""
+"""What a client knows of its servers' clocks, so that it can state a deadline on each of them.
+
+Two headers carry this, and a peer that does not know them can ignore them:
+
+    request   x-server-deadline: DEADLINE CLOCK=TIME ...   the deadline on each clock known for this host
+    response  x-server-clock: DEADLINE CLOCK=TIME          the server's clock when that request arrived
+
+DEADLINE repeats the request's x-request-deadline. A header in which it differs was copied or cached, and is
+ignored. TIME is microseconds since the Unix epoch. CLOCK is eight lower-case hex digits, which differ between
+hosts and change when the clock is set, so replicas behind one name may have any clocks. A request may name
+no clock, and only one that has the first header is answered with the second.
+
+A server that gets x-server-deadline with grpc-timeout uses the time on its own clock in place of
+x-request-deadline, and no absolute deadline if its clock is not named. An x-request-deadline that comes alone
+is always obeyed. A client counts the whole way to the server as skew, so it errs on the late side.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,17 @@
 
 Those interceptors act after ours has returned. So the first call's answer is read back from gRPC once it has
 been sent, and a repeat's answer is put in where they can no longer change it.
+
+So the store is written twice: the handler's outcome before the caller is answered, and what gRPC really sent
+just afterwards. A repeat that comes in between waits for that, for up to a second or half of its time left. A
+success needs no second write if only a guard wraps the handler, except for a plain `def` handler on aio.
+
+A repeat gets the handler's own outcome, which those interceptors treat like a first answer, when:
+
+- The handler succeeded, but its caller had left, or got UNAVAILABLE, DEADLINE_EXCEEDED or CANCELLED. Those
+  statuses mean that the answer was lost, which is what a repeat is for.
+- The process died between the two writes, or the repeat could not wait for the second.
+- An interceptor replaced the response serializer, or passed on a context that hides gRPC's own.
 """
 
 from __future__ import annotations

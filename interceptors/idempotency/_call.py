@@ -1,4 +1,9 @@
-"""One call with a key: whether it runs, waits or is answered from the record. Adapters do the waiting."""
+"""One call with a key: whether it runs, waits or is answered from the record. Adapters do the waiting.
+
+An exception that nothing turned into a status is replayed without its text, as UNKNOWN or DEADLINE_EXCEEDED.
+A replayed failure says `grpc-retry-pushback-ms: -1`, unless it is UNKNOWN, INTERNAL or RESOURCE_EXHAUSTED. It
+has no trailer that reports a refusal, here or further down, so is never taken for a call that did not run.
+"""
 
 from __future__ import annotations
 

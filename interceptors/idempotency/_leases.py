@@ -1,4 +1,7 @@
-"""Background work on leases: renews those of running handlers, and frees keys that nobody is using."""
+"""Background work on leases: renews those of running handlers, and frees keys that nobody is using.
+
+A lease is renewed every third of its length, for at most the ttl. It ends by the store's clock.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 The handler runs once. If its outgoing calls failed because the caller had left, it would stop between its
 steps, and no repeat could finish them.
+
+For those calls, the server policy's own timeout counts from the handler's start.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The loop that moves events from the table to Kafka: claim, publish, settle."""
+"""The loop that moves events from the table to Kafka: claim, publish, settle.
+
+It polls, since NOTIFY would make the writers' commits queue for one lock.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""The stored format. docs/outbox.md describes it, and tests/outbox/stored-v1 freezes it."""
+"""The stored format, which tests/outbox/stored-v1 freezes.
+
+The tables guard_outbox_version and guard_inbox_version hold the schema's version, which is 1; an empty table
+also means 1. Tables of a newer version raise SchemaError and are left untouched. Times are microseconds since
+the Unix epoch, by the database's clock. `headers` is a JSON object whose values are bytes read as Latin-1. A
+tombstone has an empty `value`, and `"": null` in its `headers`.
+"""
 
 from __future__ import annotations
 
