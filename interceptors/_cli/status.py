@@ -1,4 +1,4 @@
-"""The command that asks a running process for its status."""
+"""The command that asks running processes for their status."""
 
 from __future__ import annotations
 
@@ -9,19 +9,23 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import grpc
-from google.protobuf.wrappers_pb2 import StringValue
 
 from .. import _checks as checks
 from .._config import durations
 from ..status import _tls
-from ..status._service import METHOD
-from . import status_table, suggest
+from . import asking, status_table, suggest, totals
+from .asking import Answers
+from .chain import findings, page
+from .chain.graph import Graph
 from .text import printable
 
 _LARGEST_ANSWER = 256 * 2**20
+_MOST_CONNECTIONS = 1024
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _ADVICE = {
     "UNIMPLEMENTED": "The server has no status service. Add it with interceptors.status.add_to_server",
@@ -30,20 +34,18 @@ _ADVICE = {
 }
 
 
-class _NoStatus(Exception):
-    pass
-
-
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    command = commands.add_parser("status", help="show what a running process's guards are doing")
+    command = commands.add_parser("status", help="show what the guards of running processes are doing")
     add = command.add_argument
-    add("address", metavar="ADDRESS", help="HOST:PORT, or any other gRPC target")
+    add("addresses", nargs="+", metavar="ADDRESS", help="HOST:PORT; each address of a name is asked")
     form = command.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print one line of JSON, for scripts")
     form.add_argument("--suggest", action="store_true", help="print a policy file from the traffic seen")
+    add("--html", metavar="FILE", help="also write a page with the call graph")
     add("--watch", action="store_true", help="refresh until Ctrl-C")
     add("--interval", type=_seconds, default=2.0, metavar="SECONDS", help="between refreshes (default: 2)")
     add("--timeout", type=_seconds, default=10.0, metavar="SECONDS", help="for an answer (default: 10)")
+    add("--connections", type=int, default=1, metavar="N", help="to each address, if workers share its port")
     add("--tls", action="store_true", help="use TLS, which --ca, --cert and --server-name imply")
     add("--ca", metavar="FILE", help="the authorities to trust, in PEM (default: the public ones)")
     add("--cert", metavar="FILE", help="the client's certificate for mutual TLS, in PEM")
@@ -78,55 +80,114 @@ def _header(text: str) -> tuple[str, str]:
     )
 
 
-def _channel(arguments: argparse.Namespace) -> grpc.Channel:
-    options: list[tuple[str, Any]] = [
-        ("grpc.max_receive_message_length", _LARGEST_ANSWER),
-        ("grpc.max_reconnect_backoff_ms", 1000),
-    ]
-    if arguments.address.lower().startswith(("http://", "https://")) or arguments.address.isdigit():
-        raise checks.wrong("ADDRESS", arguments.address, "HOST:PORT, such as 127.0.0.1:9000")
+def _credentials(arguments: argparse.Namespace) -> grpc.ChannelCredentials | None:
     if not (arguments.tls or arguments.ca or arguments.cert or arguments.key or arguments.server_name):
-        return grpc.insecure_channel(arguments.address, options)
+        return None
     if bool(arguments.cert) != bool(arguments.key):
         raise checks.PolicyError("--cert and --key must be given together")
-    if arguments.server_name:
-        options.append(("grpc.ssl_target_name_override", arguments.server_name))
     roots = _tls.authorities("--ca", arguments.ca) if arguments.ca else None
     key, chain = _tls.identity("--", arguments.cert, arguments.key) if arguments.cert else (None, None)
-    return grpc.secure_channel(arguments.address, grpc.ssl_channel_credentials(roots, key, chain), options)
+    return grpc.ssl_channel_credentials(roots, key, chain)
 
 
-def _ask(channel: grpc.Channel, arguments: argparse.Namespace, show: Callable[[Any], str]) -> str:
-    get: Any = channel.unary_unary(f"/{METHOD}", None, StringValue.FromString)
+def _channel(
+    credentials: grpc.ChannelCredentials | None, server_name: str | None, place: asking.Place
+) -> grpc.Channel:
+    options: list[tuple[str, Any]] = [
+        ("grpc.max_receive_message_length", _LARGEST_ANSWER),
+        ("grpc.use_local_subchannel_pool", 1),  # a connection of its own, which another worker may take
+    ]
+    if server_name:
+        options.append(("grpc.ssl_target_name_override", server_name))
+    elif place.name:
+        options.append(("grpc.default_authority", place.name))
+    if credentials is None:
+        return grpc.insecure_channel(place.address, options)
+    return grpc.secure_channel(place.address, credentials, options)
+
+
+def _json(answers: Answers) -> str:
+    processes = answers.processes
+    report = processes[0] if len(processes) == 1 else {"guards": totals.guards(processes)}
+    found = findings.find(Graph(processes))
+    return json.dumps(
+        {
+            **report,
+            "processes": processes,
+            "unanswered": answers.unanswered,
+            "differences": totals.differences(processes),
+            "findings": [{"kind": each.kind, "text": each.text, "advice": each.advice} for each in found],
+        }
+    )
+
+
+def _show(arguments: argparse.Namespace, answers: Answers) -> tuple[str, str]:
+    """What to print, and the page."""
+    if arguments.json:
+        text = _json(answers)
+    else:
+        text = (suggest.policy_file if arguments.suggest else status_table.render)(answers.processes)
+    return text, page.render(answers.processes, answers.unanswered) if arguments.html else ""
+
+
+def _readable(show: Callable[[Answers], tuple[str, str]], answers: Answers) -> tuple[str, str] | None:
+    """A process whose answer cannot be shown, alone or beside the others, is moved to the unanswered."""
+
+    def attempt(processes: list[totals.Data]) -> tuple[str, str] | None:
+        with contextlib.suppress(*asking.MALFORMED):
+            return show(Answers(processes, answers.unanswered)) if processes else None
+        return None
+
+    if (shown := attempt(answers.processes)) is not None:
+        return shown
+    good = [each for each in answers.processes if attempt([each])]
+    if attempt(good) is None:
+        alone, good = good, []
+        for each in alone:
+            good += [each] if attempt([*good, each]) else []
+    kept = {each["address"] for each in good}
+    for each in answers.processes:
+        if each["address"] not in kept:
+            answers.unanswered[each["address"]] = asking.UNREADABLE
+    return attempt(good)
+
+
+def _complaints(answers: Answers, level: str) -> str:
+    lines = [f"{level}: no status from {printable(at)}: {why}" for at, why in answers.unanswered.items()]
+    codes = {why.partition(":")[0] for why in answers.unanswered.values()}
+    return "\n".join([*lines, *(f"{advice}." for code, advice in _ADVICE.items() if code in codes)])
+
+
+def _write(path: str, html: str) -> None:
     try:
-        answer = get(b"", timeout=arguments.timeout, metadata=arguments.header)
-    except grpc.RpcError as error:
-        code = error.code().name
-        advice = f"\n{_ADVICE[code]}." if code in _ADVICE else ""
-        raise _NoStatus(f"{code}: {printable(error.details())}{advice}") from None
-    try:
-        return show(json.loads(answer.value))
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        raise _NoStatus("the answer is not a status that this version can read") from None
+        Path(path).write_text(html, encoding="utf-8")
+    except OSError as error:
+        raise checks.PolicyError(f"--html: {path} cannot be written: {error.strerror}") from None
 
 
 def _status(arguments: argparse.Namespace) -> int:
     if arguments.watch and arguments.suggest:
         raise checks.PolicyError("--suggest prints one file, so it cannot go with --watch")
-    show: Callable[[Any], str] = status_table.render
-    if arguments.json or arguments.suggest:
-        show = json.dumps if arguments.json else suggest.policy_file
+    for address in arguments.addresses:
+        asking.check(address)
+    checks.whole("--connections", arguments.connections, 1, _MOST_CONNECTIONS)
+    dial = partial(_channel, _credentials(arguments), arguments.server_name)
+    asker = asking.Asker(dial, arguments.timeout, arguments.header, arguments.connections)
     redraw = arguments.watch and not arguments.json
-    with _channel(arguments) as channel, contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
+    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
         while True:
-            try:
-                text, stream = _ask(channel, arguments, show), sys.stdout
-            except _NoStatus as error:
-                text, stream = f"error: no status from {printable(arguments.address)}: {error}", sys.stderr
-            if redraw:
-                text = _CLEAR_SCREEN + text if stream.isatty() else text + "\n"
-            print(text, file=stream, flush=True)
+            answers = asker.ask(arguments.addresses)
+            shown = _readable(partial(_show, arguments), answers)
+            if redraw and sys.stdout.isatty():
+                print(_CLEAR_SCREEN, end="", flush=True)
+            if shown is not None:
+                text, html = shown
+                if html:
+                    _write(arguments.html, html)
+                print(text + "\n" * redraw, flush=True)
+            if answers.unanswered:
+                print(_complaints(answers, "warning" if shown else "error"), file=sys.stderr, flush=True)
             if not arguments.watch:
-                return 0 if stream is sys.stdout else 1
+                return 0 if shown else 1
             time.sleep(arguments.interval)
     return 0

@@ -1,12 +1,16 @@
-"""A process's status as tables: one for each guard, with a row for each method."""
+"""The status of processes as text: a table for each kind of guard, and then what stands out."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from .._policies.compartment.limiter import NO_LIMIT
-from .text import duration, printable, table
+from . import totals
+from .chain import findings
+from .chain.graph import Graph
+from .text import by_count, counted, duration, listed, printable, sentences, table
 
 _TEXT_COLUMNS = (
     "METHOD",
@@ -21,24 +25,26 @@ _TEXT_COLUMNS = (
 )
 
 
-def render(report: dict[str, Any]) -> str:
-    blocks = ["\n".join(_guard(guard)) for guard in report["guards"]]
-    head = (
-        f"Process {printable(report['pid'])}. Rates and times are of the last minute, and counts are totals."
-    )
-    for name, ability in report.get("lost", {}).items():
-        head += printable(f" {name} is missing, so {ability}.")
-    return "\n\n".join([head, *(blocks or ["It has no guards."])])
-
-
-def _title(guard: dict[str, Any]) -> str:
-    return printable(f"{guard['side']} guard" + (f" {guard['name']}" if guard["name"] else ""))
+def render(processes: list[totals.Data]) -> str:
+    alone = len(processes) == 1
+    guards = processes[0]["guards"] if alone else totals.guards(processes)
+    head = f"Process {printable(processes[0]['pid'])}" if alone else f"{len(processes):,} processes"
+    blocks = [f"{head}. Rates and times are of the last minute, and counts are totals."]
+    blocks += ["\n".join(_guard(guard)) for guard in guards] or [
+        f"{'It has' if alone else 'They have'} no guards."
+    ]
+    for address, texts in totals.differences(processes).items():
+        lines = [sentences(text) for text in texts]
+        blocks.append("\n".join(lines) if alone else "\n  ".join([f"{printable(address)} differs", *lines]))
+    blocks += [f"{each.kind}\n  {each.text}\n  {each.advice}" for each in findings.find(Graph(processes))]
+    return "\n\n".join(blocks)
 
 
 def _guard(guard: dict[str, Any]) -> Iterator[str]:
-    methods = guard["methods"]
+    methods, addresses = guard["methods"], guard.get("processes")
     observing = bool(methods) and not any(method["enforce"] for method in methods.values())
-    yield _title(guard) + (" (observing)" if observing else "")
+    where = f", in {counted(len(addresses), 'process')}: {listed(addresses)}" if addresses else ""
+    yield printable(totals.title(guard) + (" (observing)" if observing else "") + where)
     rows = [_row(guard, name, marked=not observing) for name in sorted(methods)]
     for line in table(rows, _TEXT_COLUMNS) if rows else ["No calls yet."]:
         yield f"  {line}"
@@ -50,6 +56,9 @@ def _guard(guard: dict[str, Any]) -> Iterator[str]:
     ]
     for rows in filter(None, (replicas, tenants)):
         yield from (f"    {line}" for line in table(rows, _TEXT_COLUMNS))
+    if (policies := guard.get("policies")) and policies["files"]:
+        loaded = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(policies["loaded_at"]))
+        yield f"  Policies from {printable(', '.join(policies['files']))}, as of {loaded}."
     if guard["unknown_keys"]:
         yield f"  Policy keys that match no method: {printable(', '.join(guard['unknown_keys']))}"
     if abs(guard.get("clock_skew", 0)) >= 0.05:
@@ -61,24 +70,27 @@ def _row(guard: dict[str, Any], name: str, *, marked: bool) -> dict[str, str]:
     traffic = method["traffic"]
     total, recent = traffic["total"], traffic["recent"]
     latency, time_left, budget = recent["latency"], recent["time_left"], method.get("retry_budget")
+    first = recent.get("first_message")
     retries = method.get("retries", 0) or method.get("would_retry", 0)
     return {
         "METHOD": name + (" (observing)" if marked and not method["enforce"] else ""),
         "CALLS": str(total["calls"]),
         "OK": str(total["statuses"].get("OK", 0)),
-        "/S": f"{recent['calls'] / max(1, recent['seconds']):.1f}",
+        "/S": f"{totals.rate(recent):.1f}",
         "P50": duration(latency["p50"]) if latency else "",
         "P99": duration(latency["p99"]) if latency else "",
+        "FIRST P50": duration(first["p50"]) if first else "",
+        "FIRST P99": duration(first["p99"]) if first else "",
         "TIME LEFT": duration(time_left["p50"]) if time_left else "none" if recent["no_deadline"] else "",
         "RUNNING": str(traffic["running"]) if guard["side"] == "server" else "",
         **_capacity(guard["compartments"], name),
         "RETRIES": str(retries or ""),
         "BUDGET": "" if budget is None else f"{budget:.0f}",
         "BREAKER": method.get("breaker") or "",
-        "HEDGES": _by_reason(method.get("hedges") or {}),
+        "HEDGES": by_count(method.get("hedges") or {}),
         "IDLE": str(method.get("idle_timeouts") or ""),
-        "REFUSED": _by_reason(method["refusals"]),
-        "WOULD REFUSE": _by_reason(method["would_refuse"]),
+        "REFUSED": by_count(method["refusals"]),
+        "WOULD REFUSE": by_count(method["would_refuse"]),
     }
 
 
@@ -114,9 +126,3 @@ def _capacity(compartments: dict[str, Any], method: str) -> dict[str, str]:
         "QUEUE": str(found["waiting"]),
         "LIMIT": "none" if limit is None or limit >= NO_LIMIT else str(limit),
     }
-
-
-def _by_reason(counts: dict[str, int]) -> str:
-    return ", ".join(
-        f"{reason} {counts[reason]}" for reason in sorted(counts, key=lambda each: -counts[each])
-    )

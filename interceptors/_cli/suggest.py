@@ -1,4 +1,8 @@
-"""A policy file from the traffic that a process has seen. No value would refuse or cut that same traffic."""
+"""A policy file from the traffic that processes have seen. It must harm nothing.
+
+Traffic shows what a method has needed so far, and not what it can bear. So a number that it cannot settle is
+offered only as a comment.
+"""
 
 from __future__ import annotations
 
@@ -10,30 +14,30 @@ from typing import Any, TypeAlias
 from .._checks import LONGEST, PolicyError
 from .._config import durations, spelling
 from .._config.table import _EXEMPT_SERVICES, checked_key
-from .text import duration, printable
+from .text import counted, duration, printable
 
 _Methods: TypeAlias = dict[str, list[dict[str, Any]]]  # by name, as each guard that has it reports it
 
 ENOUGH = 200  # calls
+LONG_ENOUGH = 600  # seconds with calls. A burst has not met the cold cache or the periodic job
 _MOST_UNANSWERED = 0.01  # the share of calls that may have been refused or late, in traffic to learn from
 _NO_ANSWER = ("DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "CANCELLED")
 # A pause of the interpreter or a new connection takes this long, whatever the method usually does.
 _LEAST_TIMEOUT = {"server": 1.0, "client": 0.25}
 
 
-def policy_file(report: dict[str, Any]) -> str:
+def policy_file(processes: list[dict[str, Any]]) -> str:
     sides: dict[str, _Methods] = {"server": {}, "client": {}}
-    for guard in report["guards"]:
+    for guard in (guard for process in processes for guard in process["guards"]):
         for name, method in guard["methods"].items():
             if _can_be_key(name):
                 sides[guard["side"]].setdefault(name, []).append(method["traffic"])
     totals = [each["total"] for methods in sides.values() for seen in methods.values() for each in seen]
     span = duration(max((total["seconds"] for total in totals), default=0))
-    head = (
-        f"Suggested from {span} of traffic in process {report['pid']}, so only as good as that was typical."
-    )
+    whose = f"process {processes[0]['pid']}" if len(processes) == 1 else counted(len(processes), "process")
+    head = f"Suggested from {span} of traffic in {whose}, so only as good as that was typical."
     if not totals:
-        head = f"Too little seen: process {report['pid']} has had no calls."
+        head = f"Too little seen: {whose} {'has' if len(processes) == 1 else 'have'} had no calls."
     blocks = [_comment(f"{head} Try it with `run --observe` before you enforce it.")]
     blocks += ["\n".join(block) for block in (*_server(sides["server"]), *_client(sides["client"]))]
     return "\n\n".join(blocks)
@@ -97,18 +101,23 @@ def _why_no_value(seen: list[dict[str, Any]], setting: str) -> str | None:
 def _timeout(side: str, seen: list[dict[str, Any]]) -> list[str]:
     if lacking := _why_no_value(seen, "timeout"):
         return [_comment(lacking)]
-    slowest = max((each["total"]["latency"] for each in seen if each["total"]["latency"]), key=_slow_end)
-    least, slow = _LEAST_TIMEOUT[side], _slow_end(slowest)
-    wanted = min(max(2 * slow, least), LONGEST / 2)
+    latencies = [each["total"]["latency"] for each in seen if each["total"]["latency"]]
+    slowest, most = (max(each[name] for each in latencies) for name in ("max", "p99"))
+    least = _LEAST_TIMEOUT[side]
+    wanted = min(max(2 * slowest, least), LONGEST / 2)
     step = 10 ** (math.floor(math.log10(wanted)) - 1)  # rounded up to two digits
-    why = f"Of {_calls(seen)} calls, half took up to {duration(slowest['p50'])}"
-    why += f" and 99.9% up to {duration(slow)}."
-    value = spelling.value(durations.spell(math.ceil(round(wanted / step, 6)) * step))
-    return [_comment(f"{why} This is twice that, and at least {duration(least)}."), f"timeout = {value}"]
-
-
-def _slow_end(latency: dict[str, float]) -> float:
-    return latency["p999"]
+    why = (
+        f"Of {_calls(seen)} calls, 99% took up to {duration(most)} and the slowest {duration(slowest)}. "
+        f"This is twice that, and at least {duration(least)}."
+    )
+    setting = f"timeout = {spelling.value(durations.spell(math.ceil(round(wanted / step, 6)) * step))}"
+    if (active := max(each["active_seconds"] for each in seen)) < LONG_ENOUGH:
+        doubt = f"Calls were seen for up to {active}s of the {LONG_ENOUGH}s that it takes to trust it."
+    elif slowest > max(2 * most, least / 2):
+        doubt = "A few calls take far longer than the rest, so another may take longer still."
+    else:
+        return [_comment(why), setting]
+    return [_comment(why), _comment(doubt), f"# {setting}"]
 
 
 def _bulkhead(seen: list[dict[str, Any]]) -> list[str]:
@@ -117,11 +126,14 @@ def _bulkhead(seen: list[dict[str, Any]]) -> list[str]:
         return [_comment(f"No bulkhead: {why}.")]
     if lacking := _why_no_value(seen, "bulkhead"):
         return [_comment(lacking)]
-    running, burst = (sum(each[name] for each in seen) for name in ("most_running", "most_in_a_second"))
+    running, burst = (max(each[name] for each in seen) for name in ("most_running", "most_in_a_second"))
     slots = max(4, 2 * running)
     why = (
-        f"Of {_calls(seen)} calls, at most {running} ran at once, and the busiest second had {burst}. "
-        "The slots are twice the former, and at least 4: lower them to your scarcest resource, such as "
-        "database connections. The queue holds that second."
+        f"Of {_calls(seen)} calls, at most {running} ran at once in a process, and its busiest second had "
+        f"{burst}. It may bear far more. Only if it holds something scarce, such as a database connection, "
+        "add this with that number of slots:"
     )
-    return [_comment(why), f"bulkhead = {{ max_concurrent = {slots}, max_queue = {max(4 * slots, burst)} }}"]
+    return [
+        _comment(why),
+        f"# bulkhead = {{ max_concurrent = {slots}, max_queue = {max(4 * slots, burst)} }}",
+    ]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import secrets
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,9 +18,11 @@ from .. import _checks as checks
 from .._guards import _GUARDS, ClientGuard, Guard, ServerGuard
 from .._policies.traffic import Traffic
 from .._private import LOST, grpcio
+from . import _settings
 
 SERVICE = "grpc_guards.v1.Status"
 METHOD = f"{SERVICE}/Get"
+_TOKEN = secrets.token_hex(8)  # with the pid, it tells apart the processes of all hosts
 
 
 def add_to_server(
@@ -64,13 +68,28 @@ def _every_guard() -> list[Guard[Any, Any]]:
 def report(guards: Iterable[Guard[Any, Any]] | None) -> dict[str, Any]:
     states = [_state(guard) for guard in (_every_guard() if guards is None else guards)]
     states.sort(key=lambda state: (state["side"] != "server", state["name"] or ""))
-    return {"pid": os.getpid(), "guards": states, "lost": dict(LOST)}
+    return {
+        "pid": os.getpid(),
+        "id": f"{_TOKEN}-{os.getpid()}",
+        "program": _program(),
+        "guards": states,
+        "lost": dict(LOST),
+    }
+
+
+def _program() -> str:
+    """The module or the script that was run. Its folder and its arguments are left out."""
+    module = getattr(sys.modules.get("__main__"), "__spec__", None)
+    name: str = module.name if module else os.path.basename(sys.argv[0] if sys.argv else "")
+    return "python" if name in ("", "-", "-c") else name.removesuffix(".__main__")
 
 
 def _state(guard: Guard[Any, Any]) -> dict[str, Any]:
-    state, parts = guard.snapshot(), guard._plans.states
+    state, parts, table = guard.snapshot(), guard._plans.states, guard._plans.table
     state["methods"].pop(METHOD, None)
     traffic = parts.each("traffic")
     for name, method in state["methods"].items():
         method["traffic"] = (traffic.get(name) or Traffic(parts.clock)).snapshot()
-    return {"side": guard._side, "name": parts.telemetry.labels.get("guard.name"), **state}
+        method["settings"] = _settings.of_method(table, name)
+    name = parts.telemetry.labels.get("guard.name")
+    return {"side": guard._side, "name": name, "id": id(guard), **state}

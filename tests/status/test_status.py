@@ -1,5 +1,4 @@
 import json
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,16 +17,9 @@ from interceptors import (
 )
 from interceptors.__main__ import _main
 from interceptors._server.handlers import behavior_of, with_behavior
+from tests.status.fleet import row
 from tests.support.components import eventually, free_port
 from tests.support.rig import SHAPES, Code, Rig, failing
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        return _main(["status", *map(str, arguments)]), *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -57,14 +49,6 @@ def methods(cli, server, guard=0):
     return json.loads(out)["guards"][guard]["methods"]
 
 
-def row(table, start):
-    """The cells of the row that starts so, by the heading above it."""
-    lines = [re.split(r" {2,}", line.strip()) for line in table.splitlines()]
-    at = next(number for number, cells in enumerate(lines) if cells[0].startswith(start))
-    heading = next(cells for cells in reversed(lines[:at]) if cells[0] in ("METHOD", "REPLICA"))
-    return dict(zip(heading, lines[at], strict=True))
-
-
 def test_nothing_is_counted_until_status_is_asked_for(rig):
     client = rig.client(server := rig.server())
     client.call()
@@ -91,6 +75,8 @@ def test_each_shape_is_counted_on_both_sides(rig, serve, cli):
         seen = {name[-2:]: method["traffic"] for name, method in methods(cli, server, side).items()}
         assert {shape: each["streams"] for shape, each in seen.items()} == {s: s != "UU" for s in SHAPES}
         assert {each["on_executor"] for each in seen.values()} == {side == 0 and rig.server_kind != "aio"}
+        firsts = {shape for shape, each in seen.items() if each["total"]["first_message"]}
+        assert firsts == {"US", "SS"}
         total = seen["UU"]["total"]
         assert (total["statuses"], total["no_deadline"]) == ({"NOT_FOUND": 1, "OK": 1}, 1)
         assert 10 < total["time_left"]["p50"] < 32 and 0 < total["latency"]["p50"] < 20
@@ -99,6 +85,18 @@ def test_each_shape_is_counted_on_both_sides(rig, serve, cli):
     assert (shown["CALLS"], shown["OK"], shown["BREAKER"]) == ("2", "1", "closed") and int(
         shown["BUDGET"]
     ) > 0
+
+
+def test_a_streams_first_message_has_columns_on_both_sides(rig, serve, cli):
+    outbound = ClientGuard(name="rig")
+    client = rig.client(server := serve(others=[outbound]), guard=outbound)
+    client.call()
+    assert "FIRST" not in cli(server.target)[1]
+    client.call("US")
+    eventually(lambda: cli(server.target)[1].count("FIRST P99") == 2)
+    for table in cli(server.target)[1].split("client guard"):
+        assert row(table, "rig.Service/US")["FIRST P50"].endswith("s")
+        assert row(table, "rig.Service/UU")["FIRST P50"] == "-"
 
 
 def test_it_answers_while_every_slot_and_token_is_taken(rig, serve, cli):
@@ -222,6 +220,7 @@ def test_mistakes_are_named(cli, certificates, capsys):
             [address, "--cert", certificates / "own.pem", "--key", certificates / "stranger.key"],
             "its own key",
         ),
+        ([address, "--connections", "0"], "--connections must be"),
         ([address, "--watch", "--suggest"], "cannot go with --watch"),
     ]:
         code, _, error = cli(*arguments)

@@ -3,11 +3,13 @@
 import math
 import tomllib
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from interceptors import ClientGuard, ServerGuard
 from interceptors._cli.suggest import policy_file
+from interceptors._cli.totals import add_summaries
 from interceptors._policies.traffic import Traffic
 from interceptors.testing import ManualClock
 
@@ -18,13 +20,14 @@ async def handler(request, context):
     return request
 
 
-def traffic(latencies, status="OK", time_left=None, streams=False, at_once=1, late=0):
-    made = Traffic(ManualClock())
+def traffic(latencies, status="OK", time_left=None, streams=False, at_once=1, late=0, every=0):
+    made = Traffic(clock := ManualClock())
     for start in range(0, len(latencies), at_once):
         for _ in latencies[start : start + at_once]:
             made.started(handler)
         for latency in latencies[start : start + at_once]:
             made.ended(status, latency, time_left, streams=streams, ran=True)
+        clock.advance(every)
     for _ in range(late):
         made.turned_away("UNAVAILABLE")
     return made.snapshot()
@@ -34,7 +37,7 @@ def suggested(side, *guards):
     states = [
         {"side": side, "methods": {name: {"traffic": each} for name, each in g.items()}} for g in guards
     ]
-    text = policy_file({"pid": 1, "guards": states})
+    text = policy_file([{"pid": 1, "guards": [state]} for state in states])
     parsed = tomllib.loads(text)
     ServerGuard.from_dict(parsed), ClientGuard.from_dict(parsed)
     return parsed[side], " ".join(text.replace("# ", "").split())
@@ -59,24 +62,51 @@ def test_recent_calls_are_the_last_minutes_and_memory_stays_bounded():
     assert made.snapshot()["recent"]["latency"] is None
 
 
+@given(st.lists(TIMES, min_size=2, max_size=4))
+def test_a_total_has_the_quantiles_of_all_calls_together(processes):
+    total = add_summaries([traffic(each)["total"] for each in processes])
+    together = traffic([latency for each in processes for latency in each])["total"]
+    assert (total["calls"], total["latency"]) == (together["calls"], together["latency"])
+
+
 @given(TIMES)
-def test_a_suggested_timeout_spares_the_slowest_backend(latencies):
-    quick, slow = traffic([0.001] * 200), traffic(latencies)
+def test_a_suggested_timeout_spares_the_slowest_call_of_any_process(latencies):
+    quick, slow = traffic([0.001] * 200, every=5), traffic(latencies)
     policies, _ = suggested("client", {"a.B/C": quick}, {"a.B/C": slow})
     timeout = ClientGuard.from_dict({"client": policies})._plans["/a.B/C"].timeout
-    assert max(0.25, 1.98 * max(latencies)) <= timeout <= max(0.25, 2.4 * max(latencies))
+    if timeout is None:
+        assert max(latencies) > 2 * slow["total"]["latency"]["p99"] * 0.97
+    else:
+        assert max(0.25, 1.98 * max(latencies)) <= timeout <= max(0.25, 2.4 * max(latencies))
 
 
 def test_each_value_has_its_evidence():
-    policies, text = suggested("server", {"a.B/C": traffic([1.0] * 300, at_once=5)})
-    assert policies == {
-        "*": {"shed": True},
-        "a.B/C": {"bulkhead": {"max_concurrent": 10, "max_queue": 300}, "timeout": "2s"},
-    }
-    assert (
-        "at most 5 ran at once" in text and "99.9% up to 1s" in text and "300 of its 300 calls came" in text
-    )
-    assert "timeout" not in suggested("server", {"a.B/C": traffic([1.0] * 300, time_left=5)})[0]["a.B/C"]
+    policies, text = suggested("server", {"a.B/C": traffic([1.0] * 500, at_once=5, every=10)})
+    assert policies == {"*": {"shed": True}, "a.B/C": {"timeout": "2s"}}
+    assert "99% took up to 1s" in text and "500 of its 500 calls came" in text
+    with_deadlines = traffic([1.0] * 300, time_left=5, every=10)
+    assert suggested("server", {"a.B/C": with_deadlines})[0]["a.B/C"] == {}
+
+
+def test_traffic_shows_no_capacity_so_a_bulkhead_is_only_offered():
+    methods = {"a.B/Infer": traffic([1.0] * 300, at_once=5), "a.B/Ready": traffic([0.001] * 300, every=10)}
+    policies, text = suggested("server", methods, methods)
+    assert not any("bulkhead" in policy for policy in policies.values())
+    assert "at most 5 ran at once" in text and "bulkhead = { max_concurrent = 10, max_queue = 300 }" in text
+
+
+@pytest.mark.parametrize("side", ["server", "client"])
+@pytest.mark.parametrize(
+    ("seen", "doubt"),
+    [
+        (traffic([0.01] * 450, every=0.01), "for up to 10s of the 600s"),
+        (traffic([0.01] * 450, at_once=225, every=86400), "for up to 20s of the 600s"),
+        (traffic([0.01] * 2000 + [3.0], every=1), "another may take longer still"),
+    ],
+)
+def test_a_timeout_that_could_cut_a_later_call_is_only_offered(side, seen, doubt):
+    policies, text = suggested(side, *[{"a.B/C": seen}] * 100)
+    assert policies["a.B/C"] == {} and doubt in text and "timeout = " in text
 
 
 def test_it_says_where_it_has_seen_too_little():
@@ -91,4 +121,4 @@ def test_it_says_where_it_has_seen_too_little():
     assert policies == {"a.B/Few": {}, "a.B/Ill": {}, "a.B/Watch": {}}
     for reason in ("10 of the 200 calls", "30 of 330 calls were late", "a stream may", "safe to run twice"):
         assert reason in text
-    assert "has had no calls" in suggested("client")[1]
+    assert "has had no calls" in suggested("client", {})[1]
