@@ -13,6 +13,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from .. import _checks as checks
 from .._client.replicas import targets
+from ..launcher._workers import MOST_WORKERS
 from ..status._service import METHOD
 from .text import printable
 from .totals import Data
@@ -46,16 +47,31 @@ def _places(address: str) -> list[Place]:
     return [Place(address)]
 
 
+def _other_workers(place: Place, reply: Data | str) -> list[Place]:
+    """An answer names only their ports, so it cannot send us, or our credentials, to another host."""
+    host, _, port = place.address.rpartition(":")
+    if isinstance(reply, dict) and port.isdigit() and not host.startswith(("unix", "vsock")):
+        with contextlib.suppress(*MALFORMED):
+            others = [each for each in reply.get("workers", [])[:MOST_WORKERS] if each["pid"] != reply["pid"]]
+            return [Place(f"{host}:{int(each['port'])}", place.name) for each in others]
+    return []
+
+
 @dataclass(frozen=True)
 class Asker:
     dial: Callable[[Place], grpc.Channel]
     timeout: float
     metadata: Sequence[tuple[str, str]]
     connections: int
+    workers: bool
 
     def ask(self, addresses: Sequence[str]) -> Answers:
         places = list(dict.fromkeys(place for address in addresses for place in _places(address)))
         replies = list(self._replies([place for place in places for _ in range(self.connections)]))
+        if self.workers:
+            others = (other for place, reply in replies for other in _other_workers(place, reply))
+            asked = set(places)
+            replies += self._replies([place for place in dict.fromkeys(others) if place not in asked])
         # A name often has addresses of both IP versions, of which its servers listen on only one.
         heard = {(place.name, "[" in place.address) for place, reply in replies if isinstance(reply, dict)}
         answered = {place for place, reply in replies if isinstance(reply, dict)}

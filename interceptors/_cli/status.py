@@ -45,6 +45,7 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     add("--watch", action="store_true", help="refresh until Ctrl-C")
     add("--interval", type=_seconds, default=2.0, metavar="SECONDS", help="between refreshes (default: 2)")
     add("--timeout", type=_seconds, default=10.0, metavar="SECONDS", help="for an answer (default: 10)")
+    add("--workers", action="store_true", help="also ask the other processes of each one's launch")
     add("--connections", type=int, default=1, metavar="N", help="to each address, if workers share its port")
     add("--tls", action="store_true", help="use TLS, which --ca, --cert and --server-name imply")
     add("--ca", metavar="FILE", help="the authorities to trust, in PEM (default: the public ones)")
@@ -172,7 +173,7 @@ def _status(arguments: argparse.Namespace) -> int:
         asking.check(address)
     checks.whole("--connections", arguments.connections, 1, _MOST_CONNECTIONS)
     dial = partial(_channel, _credentials(arguments), arguments.server_name)
-    asker = asking.Asker(dial, arguments.timeout, arguments.header, arguments.connections)
+    asker = asking.Asker(dial, arguments.timeout, arguments.header, arguments.connections, arguments.workers)
     redraw = arguments.watch and not arguments.json
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
         while True:

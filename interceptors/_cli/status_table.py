@@ -30,6 +30,8 @@ def render(processes: list[totals.Data]) -> str:
     guards = processes[0]["guards"] if alone else totals.guards(processes)
     head = f"Process {printable(processes[0]['pid'])}" if alone else f"{len(processes):,} processes"
     blocks = [f"{head}. Rates and times are of the last minute, and counts are totals."]
+    if alone and (workers := len(processes[0].get("workers", ()))) > 1:
+        blocks[0] += f"\nIts launch has {workers} processes, and --workers asks them all."
     blocks += ["\n".join(_guard(guard)) for guard in guards] or [
         f"{'It has' if alone else 'They have'} no guards."
     ]

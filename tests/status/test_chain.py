@@ -20,7 +20,7 @@ from interceptors import ClientPolicy, Retry, ServerPolicy, deadline
 from interceptors._cli.chain import layout
 from interceptors._policies.traffic import MOST_CALLERS, Traffic
 from interceptors.testing import ManualClock
-from tests.support.components import program
+from tests.support.components import eventually, program
 
 RETRYING = {"*": ClientPolicy(retry=Retry(codes=["UNAVAILABLE"]), breaker=None)}
 HOSTILE = "x</b></style><script>document.title=1</script><img src=x onerror=alert(1)>\"'&amp;\u202e"
@@ -132,6 +132,16 @@ def test_a_servers_timeout_behind_a_shorter_one_is_never_reached(fleet, found):
     fleet.send(fleet.add("a.Orders", stock, inbound={"*": ServerPolicy(timeout=60)}))
     [(kind, text)] = found(fleet.addresses)
     assert kind == "A timeout is never reached" and text.startswith("a.Stock has timeout = 60s")
+
+
+def test_a_stream_that_stays_open_until_its_deadline_is_no_mistake(rig, fleet, found):
+    hold, _ = rig.holding()
+    client = rig.client(rig.server(hold, guard=None), {"*": ClientPolicy(breaker=None)})
+    (member := fleet.add("a.Watcher")).outbound = client.guard
+    for method, kinds in (("US", []), ("UU", ["A timeout is never met"])):
+        for call in [client.start(method, timeout=0.3) for _ in range(6)]:
+            assert call.result().code == grpc.StatusCode.DEADLINE_EXCEEDED
+        eventually(lambda kinds=kinds: [kind for kind, _ in found([member.address])] == kinds)
 
 
 def test_callers_are_counted_in_bounded_memory():

@@ -75,8 +75,6 @@ def test_each_shape_is_counted_on_both_sides(rig, serve, cli):
         seen = {name[-2:]: method["traffic"] for name, method in methods(cli, server, side).items()}
         assert {shape: each["streams"] for shape, each in seen.items()} == {s: s != "UU" for s in SHAPES}
         assert {each["on_executor"] for each in seen.values()} == {side == 0 and rig.server_kind != "aio"}
-        firsts = {shape for shape, each in seen.items() if each["total"]["first_message"]}
-        assert firsts == {"US", "SS"}
         total = seen["UU"]["total"]
         assert (total["statuses"], total["no_deadline"]) == ({"NOT_FOUND": 1, "OK": 1}, 1)
         assert 10 < total["time_left"]["p50"] < 32 and 0 < total["latency"]["p50"] < 20
@@ -89,11 +87,11 @@ def test_each_shape_is_counted_on_both_sides(rig, serve, cli):
 
 def test_a_streams_first_message_has_columns_on_both_sides(rig, serve, cli):
     outbound = ClientGuard(name="rig")
-    client = rig.client(server := serve(others=[outbound]), guard=outbound)
-    client.call()
+    server = serve(lambda visit: time.sleep(0.1) or b"ok", others=[outbound])
+    (client := rig.client(server, guard=outbound)).call()
     assert "FIRST" not in cli(server.target)[1]
-    client.call("US")
-    eventually(lambda: cli(server.target)[1].count("FIRST P99") == 2)
+    # A client cannot time a message that came before it began to read.
+    eventually(lambda: client.call("US") and cli(server.target)[1].count("FIRST P99") == 2)
     for table in cli(server.target)[1].split("client guard"):
         assert row(table, "rig.Service/US")["FIRST P50"].endswith("s")
         assert row(table, "rig.Service/UU")["FIRST P50"] == "-"

@@ -102,8 +102,14 @@ def _cutting(hop: Hop) -> tuple[str, float] | None:
     return None
 
 
+def _may_be_a_watch(hop: Hop) -> bool:
+    """A stream may be meant to stay open until its deadline."""
+    cut = _cutting(hop)
+    return cut is None or cut[0] != "first_message_timeout" or bool(hop.seen["first_message"])
+
+
 def _never_met(graph: Graph) -> Iterator[Finding]:
-    late = [hop for hop in graph.hops if _late(hop)]
+    late = [hop for hop in graph.hops if _late(hop) and not (hop.streams and _may_be_a_watch(hop))]
     below = {hop: graph.below(hop) for hop in late}
     cutting = {hop: cut for hop in late if (cut := _cutting(hop))}
     for hop in late:
