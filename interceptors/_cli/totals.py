@@ -120,6 +120,15 @@ def _add_guards(guards: list[Data]) -> Data:
     }
 
 
+def _work(process: Data, guard: Data) -> Iterator[tuple[Any, ...]]:
+    """Two services that call the same method do different work."""
+    for name, method in guard["methods"].items():
+        if is_own(name) and "_OTHER" not in name:
+            for caller in method["traffic"]["total"].get("made_for") or [None]:
+                service, slash, _ = (caller or "").partition("/")
+                yield title(guard), name, None if caller is None else service if slash else process["program"]
+
+
 def _alike(processes: list[Data]) -> list[list[tuple[Data, Data]]]:
     """Groups the guards, each with its process, that do the same work: same side and name, and a method.
 
@@ -130,9 +139,7 @@ def _alike(processes: list[Data]) -> list[list[tuple[Data, Data]]]:
     idle = []
     for process in processes:
         for guard in process["guards"]:
-            work = {
-                (title(guard), name) for name in guard["methods"] if is_own(name) and "_OTHER" not in name
-            }
+            work = set(_work(process, guard))
             if not work:
                 idle.append((process, guard))
                 continue

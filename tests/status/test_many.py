@@ -7,7 +7,7 @@ import tomllib
 import grpc
 import pytest
 
-from interceptors import Bulkhead, PolicyError, ServerPolicy
+from interceptors import Bulkhead, ClientPolicy, PolicyError, ServerPolicy
 from tests.status.fleet import row
 from tests.support.components import free_port
 
@@ -41,6 +41,14 @@ def test_replicas_are_added_up_and_other_services_are_kept_apart(fleet, cli):
     assert (code, error) == (0, "") and out.startswith("4 processes.") and "differs" not in out
     assert [row(out, "a.Stock/Get")[name] for name in ("CALLS", "OK", "LIMIT")] == ["15", "15", "9"]
     assert "server guard, in 3 processes" in out and row(out, "a.Orders/Get")["CALLS"] == "2"
+
+
+def test_two_services_that_call_one_method_are_not_compared(fleet, cli):
+    stock = fleet.add("a.Stock")
+    for name, timeout in (("a.Orders", 5), ("a.Orders", 5), ("a.Search", 10)):
+        fleet.send(fleet.add(name, stock, outbound={"*": ClientPolicy(timeout=timeout)}))
+    out = cli(*fleet.addresses)[1]
+    assert "client guard, in 2 processes" in out and "differs" not in out
 
 
 def test_a_process_counts_once_however_it_is_named(fleet, cli):

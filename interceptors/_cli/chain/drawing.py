@@ -15,6 +15,7 @@ from .markup import tag
 
 MOST_EDGES = MOST_NODES = 300  # that are drawn. The tables have them all
 _NODE_HEIGHT, _LABEL_HEIGHT = 68, 68
+_SCREEN = 1300, 640  # pixels. A larger drawing opens as an overview of this size
 _TIGHT = 0.8  # of the time left
 
 
@@ -83,7 +84,8 @@ def _label(edge: Edge, hops: list[Hop], main: Hop, numbers: list[int], box: Box,
     events = sum((hop.events for hop in hops), Counter[str]())
     refused = sum(sum(hop.refusals.values()) for hop in hops)
     others = len({hop.method for hop in hops}) - 1
-    method = main.method.partition("/")[2] + f" +{others}" * bool(others)
+    service, _, method = main.method.partition("/")
+    method = f"{service.rpartition('.')[2]}/{method}" + f" +{others}" * bool(others)
     retries = f"{events['retries']:,} {'retry' if events['retries'] == 1 else 'retries'}"
     return tag(
         "a.label",
@@ -93,13 +95,19 @@ def _label(edge: Edge, hops: list[Hop], main: Hop, numbers: list[int], box: Box,
         tag("span" + ".some" * bool(refused or events["retries"]), f"{retries} · {refused:,} refused"),
         _marks(numbers),
         style=_at(box),
+        id=f"edge-{row}",
         href=f"#{row}",
         title=f"{edge[0]} calls {main.method}",
     )
 
 
-def draw(graph: Graph, marks: Mapping[Hop, list[int]], rows: Mapping[Hop, str]) -> Element:
-    """`marks` are the numbers of each hop's findings, and `rows` the ids of their rows in the tables."""
+def draw(
+    graph: Graph, marks: Mapping[Hop, list[int]], rows: Mapping[Hop, str]
+) -> tuple[Element, dict[Hop, str]]:
+    """`marks` are the numbers of each hop's findings, and `rows` the ids of their rows in the tables.
+
+    Also gives the id of the label of each hop that has one.
+    """
 
     def numbers(hops: list[Hop]) -> list[int]:
         return sorted({number for hop in hops for number in marks.get(hop, ())})
@@ -115,18 +123,23 @@ def draw(graph: Graph, marks: Mapping[Hop, list[int]], rows: Mapping[Hop, str]) 
     apart = sorted((n for n in graph.nodes if n not in joined), key=lambda n: weight(served[n]), reverse=True)
     nodes = sorted([*joined, *apart[: max(0, MOST_NODES - len(joined))]])
     placed = layout.place(dict.fromkeys(nodes, _NODE_HEIGHT), dict.fromkeys(edges, _LABEL_HEIGHT))
-    size = {"width": f"{placed.width:.0f}", "height": f"{placed.height:.0f}"}
+    zoom = min(_SCREEN[0] / max(1, placed.width), _SCREEN[1] / placed.height)
+    size = f"width:{placed.width:.0f}px;height:{placed.height:.0f}px;--zoom:{zoom:.2f}"
     tip = {"markerWidth": "9", "markerHeight": "8", "refX": "9", "refY": "4", "markerUnits": "userSpaceOnUse"}
     arrow = tag("marker", tag("path", d="M0 0L9 4L0 8z"), id="arrow", orient="auto", **tip)
-    canvas = tag("div.canvas", tag("svg", arrow), style="width:{width}px;height:{height}px".format(**size))
+    canvas, labels = tag("div.canvas", tag("svg", arrow), style=size), dict[Hop, str]()
     for edge, route in placed.routes.items():
         hops = calls[edge]
         main = max(hops, key=lambda hop: (hop in marks, _used(hop), hop.rate))
         line = tag("path", marker_end="url(#arrow)")
         line.set("d", _line(route))
         label = _label(edge, hops, main, numbers(hops), route[1], rows[main])
+        labels |= dict.fromkeys(hops, label.attrib["id"])
         canvas.append(tag("div.edge" + ".wrong" * bool(numbers(hops)), tag("svg", line), label))
     canvas.extend(_node(graph, n, served[n], numbers(served[n]), box) for n, box in placed.nodes.items())
     left_out = len(calls) - len(edges) + len(graph.nodes) - len(nodes)
     note = f"The {left_out:,} quietest services and edges are only in the tables." if left_out else None
-    return tag("figure", tag("div.scroll", canvas, tabindex="0"), tag("figcaption", note) if note else None)
+    words = " Overview. Untick it to read the figures, and point at an edge to follow it."
+    switch = tag("label.note", tag("input", type="checkbox", checked=""), words) if zoom < 0.9 else None
+    scroll = tag("div.scroll", canvas, tabindex="0")
+    return tag("figure", switch, scroll, tag("figcaption", note) if note else None), labels

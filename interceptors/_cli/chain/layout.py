@@ -15,7 +15,8 @@ from typing import TypeAlias
 Edge: TypeAlias = tuple[str, str]
 
 WIDTH = 196  # of a box, in pixels
-_ACROSS, _DOWN, _MARGIN = 38, 12, 12
+_DOWN, _MARGIN = 12, 12
+_LEAST_ACROSS, _MOST_ACROSS = 38, 160  # between columns: the lines of a tall drawing need more
 _SWEEPS = 12
 
 
@@ -24,11 +25,8 @@ class Box:
     column: int
     height: float
     y: float = 0  # of its middle
+    x: float = 0  # of its left side
     neighbours: list[Box] = field(default_factory=list)
-
-    @property
-    def x(self) -> float:
-        return _MARGIN + self.column * (WIDTH + _ACROSS)
 
 
 @dataclass
@@ -104,7 +102,9 @@ def place(nodes: Mapping[str, float], edges: Mapping[Edge, float]) -> Layout:
             pulls = {box: [n.y for n in box.neighbours if n.column == box.column - step] for box in column}
             _settle(column, {box: statistics.fmean(pulls[box] or [box.y]) for box in column})
     top = min((box.y - box.height / 2 for box in every), default=0)
-    for box in every:
-        box.y += _MARGIN - top
     bottom = max((box.y + box.height / 2 for box in every), default=0)
-    return Layout(boxes, routes, 2 * _MARGIN + len(columns) * (WIDTH + _ACROSS) - _ACROSS, bottom + _MARGIN)
+    across = min(max(_LEAST_ACROSS, (bottom - top) / 16), _MOST_ACROSS)
+    for box in every:
+        box.x, box.y = _MARGIN + box.column * (WIDTH + across), box.y + _MARGIN - top
+    width = len(columns) * (WIDTH + across) - across
+    return Layout(boxes, routes, width + 2 * _MARGIN, bottom - top + 2 * _MARGIN)

@@ -26,9 +26,9 @@ def _section(title: str, *children: Element | None) -> Element:
     return tag("section", tag("h2", title), *children)
 
 
-def _finding(number: int, finding: findings.Finding, row: str) -> Element:
+def _finding(number: int, finding: findings.Finding, place: str) -> Element:
     words = tag("div", tag("h3", finding.kind), tag("p", finding.text), tag("p.note", finding.advice))
-    return tag("li", tag("a.mark", str(number), href=f"#{row}"), words)
+    return tag("li", tag("a.mark", str(number), href=f"#{place}"), words)
 
 
 def _cells(hop: Hop) -> dict[str, str]:
@@ -74,7 +74,9 @@ def render(processes: list[totals.Data], unanswered: Mapping[str, str]) -> str:
     for number, finding in enumerate(found, 1):
         for hop in dict.fromkeys(finding.hops):
             marks[hop].append(number)
-    items = (_finding(number, each, rows[each.hops[0]]) for number, each in enumerate(found, 1))
+    figure, labels = drawing.draw(graph, marks, rows)
+    places = rows | labels
+    items = (_finding(number, each, places[each.hops[0]]) for number, each in enumerate(found, 1))
     verdict = f"{len(found)} {'inconsistency' if len(found) == 1 else 'inconsistencies'}"
     summary = (
         f"{counted(len(graph.nodes), 'service')}, from {counted(len(processes), 'process')}"
@@ -88,7 +90,7 @@ def render(processes: list[totals.Data], unanswered: Mapping[str, str]) -> str:
             "h1", "Call graph", tag("span.verdict" + ".wrong" * bool(found), verdict) if graph.hops else None
         ),
         tag("p.note", summary),
-        tag("section", drawing.draw(graph, marks, rows), tag("p.note", _LEGEND))
+        tag("section", figure, tag("p.note", _LEGEND))
         if graph.hops
         else tag("section", "No calls have been counted yet."),
         _section("Inconsistencies", tag("ol.findings", *items)) if found else None,
