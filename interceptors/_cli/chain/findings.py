@@ -39,7 +39,10 @@ def _lost_deadlines(graph: Graph) -> Iterator[Finding]:
         if lost := hop.events["lost"]:
             callers = listed(name for name, events in hop.made_for.items() if events["lost"])
             text = f"{callers} has a deadline, but made {counted(lost, 'call')} to {hop.method} without it."
-            advice = "Use deadline.bind for work on other threads, and give deadline.detached a timeout."
+            advice = (
+                "For work on other threads, use deadline.bind or run --executor-deadlines. "
+                "Give deadline.detached a timeout."
+            )
             if not hop.settings["inherit"]:
                 advice = "Its client policy has inherit = false. Remove that."
             yield Finding("A deadline is lost", text, advice, [hop])
