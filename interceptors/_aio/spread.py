@@ -14,7 +14,7 @@ from grpc import aio
 
 from .. import _threads
 from .._client.plan import ClientPlan
-from .._client.replicas import hello, targets
+from .._client.replicas import hello, service_config, targets
 from .._client.replicas.pool import Pool
 from .._client.replicas.pools import Pools
 from .._plans.plans import Plans
@@ -48,13 +48,13 @@ def open_channel(
     targets.check_credentials(credentials)
     targets.check_connections(connections)
     options = targets.checked_options(options)
-    if (target := targets.parse(given)) is None:
+    if (target := targets.parse(given, connections)) is None:
         return Channel(plans, dial(str(given), options))
-    options = target.options(options)
+    defaults, options = service_config.read(options), target.options(options)
     unconnected = dial(targets.NOWHERE, options)
     transport = _Transport(dial, options, grpcio.loop_of(unconnected))
     channel = SpreadChannel(plans, unconnected, Pool(target, transport, pools, connections))
-    channel._guard_transport = transport
+    channel._guard_transport, channel._guard_defaults = transport, defaults
     return channel
 
 
@@ -98,7 +98,8 @@ class _Transport:
 async def _send_hello(channel: aio.Channel, replies: hello.Replies) -> None:
     try:
         send: Any = channel.unary_unary(hello.METHOD)
-        await (call := send(hello.REQUEST, timeout=hello.PATIENCE, metadata=aio.Metadata(*hello.METADATA)))
+        metadata = aio.Metadata(*hello.METADATA)
+        await (call := send(hello.REQUEST, timeout=hello.PATIENCE, metadata=metadata, wait_for_ready=False))
         replies.add("OK", await call.trailing_metadata())
     except aio.AioRpcError as error:
         replies.add(error.code().name, error.trailing_metadata())
@@ -106,7 +107,7 @@ async def _send_hello(channel: aio.Channel, replies: hello.Replies) -> None:
         replies.add("UNKNOWN", None)
 
 
-class SpreadChannel(Channel):
+class SpreadChannel(service_config.Configured, Channel):
     """The channel that it wraps never connects. It checks the settings, and answers calls after `close`."""
 
     _guard_pool: Pool

@@ -13,7 +13,7 @@ import grpc
 
 from .. import _threads
 from .._client.plan import ClientPlan
-from .._client.replicas import hello, targets
+from .._client.replicas import hello, service_config, targets
 from .._client.replicas.pool import Pool
 from .._client.replicas.pools import Pools
 from .._log import LOGGER
@@ -46,11 +46,14 @@ def open_channel(
     targets.check_credentials(credentials)
     targets.check_connections(connections)
     options = targets.checked_options(options)
-    if (target := targets.parse(given)) is None:
+    if (target := targets.parse(given, connections)) is None:
         return Channel(plans, dial(str(given), options))
+    defaults = service_config.read(options)
     transport = _Transport(dial, target.options(options))
     unconnected, _ = transport.open(targets.NOWHERE, ())
-    return SpreadChannel(plans, unconnected, Pool(target, transport, pools, connections))
+    channel = SpreadChannel(plans, unconnected, Pool(target, transport, pools, connections))
+    channel._guard_defaults = defaults
+    return channel
 
 
 class _Transport:
@@ -98,7 +101,7 @@ def _send_hello(channel: grpc.Channel, replies: hello.Replies) -> None:
     ended: Any
     try:
         send: Any = channel.unary_unary(hello.METHOD)
-        _, ended = send.with_call(hello.REQUEST, hello.PATIENCE, hello.METADATA)
+        _, ended = send.with_call(hello.REQUEST, hello.PATIENCE, hello.METADATA, wait_for_ready=False)
     except Exception as error:
         ended = error
     if isinstance(ended, grpc.Call):
@@ -107,7 +110,7 @@ def _send_hello(channel: grpc.Channel, replies: hello.Replies) -> None:
         replies.add("CANCELLED", None)
 
 
-class SpreadChannel(Channel):
+class SpreadChannel(service_config.Configured, Channel):
     """The channel that it wraps never connects. It checks the settings, and answers calls after `close`."""
 
     def __init__(self, plans: Plans[ClientPlan], unconnected: grpc.Channel, pool: Pool) -> None:

@@ -45,6 +45,15 @@ def native_server(rig, address, credentials=None, handler=lambda request, contex
         ("dns:stock:1", "stock:1"),
         ("dns:53", "dns:53"),
         ("stock", "stock"),
+        ("stock:https", "stock:https"),
+        ("DNS:///stock:1", "stock:1"),
+        ("dns:/stock:1", "stock:1"),
+        ("dns:///stock%2Einternal%3A1", "stock.internal:1"),
+        ("IPv6:%5B::1%5D:1", ["[::1]:1"]),
+        ("[fe80::1%25lo]:1", ["[fe80::1%lo]:1"]),
+        ("[fe80::1%10]:1", ["[fe80::1%10]:1"]),
+        ("::1", ["::1"]),
+        ("UNIX:/run/a", None),
         ("127.0.0.1:1", ["127.0.0.1:1"]),
         ("[::1]:1", ["[::1]:1"]),
         ("ipv4:127.0.0.1:1,127.0.0.2:1", ["127.0.0.1:1", "127.0.0.2:1"]),
@@ -67,7 +76,7 @@ async def asynchronous():
 
 @pytest.mark.parametrize(
     "target",
-    ["", "http://a:1", "a:1,b:1", "a:0", "a:65536", "a:http", "a b:1", "a:1\n", "::1", "[a]:1", "ipv4:",
+    ["", "http://a:1", "a:1,b:1", "a:0", "a:65536", "a:grpc", "a b:1", "a:1\n", ":::1", "[a]:1", "ipv4:",
      [], ["a:1", 5], [("a", 1)], None, 50051, b"a:1", asynchronous],
 )  # fmt: skip
 def test_a_bad_target_gets_a_clear_error(target):

@@ -1,0 +1,95 @@
+"""Targets, options and the environment mean to `guard.channel` what they mean to grpcio."""
+
+import json
+import socket
+
+import pytest
+
+from interceptors import ClientGuard, PolicyError
+from interceptors._client.replicas import targets
+from tests.replicas.test_spread_channel import native_server
+from tests.support.components import eventually, free_port
+from tests.support.rig import SHAPES, Code
+
+
+def config(**fields):
+    return [("grpc.service_config", json.dumps(fields))]
+
+
+@pytest.mark.parametrize("form", ["stock.localhost:{}", "DNS:///localhost:{}", "dns:///localhost%3A{}"])
+def test_each_way_to_write_a_name_connects(fleet, monkeypatch, form):
+    def only_localhost(host, port, **named):
+        if host != "localhost":
+            raise socket.gaierror
+        return [(0, 0, 0, "", ("127.0.0.1", port))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_localhost)
+    _, port = native_server(fleet.rig, "127.0.0.1:0")
+    assert fleet.open(form.format(port)).call().code is Code.OK
+
+
+def test_addresses_are_dialled_as_grpc_would():
+    assert targets.dialled("::1") == "ipv6:[::1]:443"
+    assert targets.dialled("[fe80::1%10]:http") == "ipv6:[fe80::1%2510]:80"
+
+
+def test_a_name_in_a_list_is_looked_up_again_within_seconds():
+    options = targets.parse(["stock-0.stock:1"]).options([])
+    assert dict(options)["grpc.dns_min_time_between_resolutions_ms"] <= 1000
+
+
+@pytest.mark.parametrize("setting", ["no_proxy", "no_grpc_proxy"])
+def test_a_name_that_is_exempt_from_the_http_proxy_is_dialled_directly(fleet, monkeypatch, setting):
+    monkeypatch.delenv("no_grpc_proxy", raising=False)
+    monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{free_port()}")
+    _, port = native_server(fleet.rig, "127.0.0.1:0")
+    for listed, code in (("a.test, LocalHost", Code.OK), ("host", Code.UNAVAILABLE)):
+        monkeypatch.setenv(setting, listed)
+        assert fleet.open(f"localhost:{port}").call().code is code
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_service_configs_timeout_covers_the_wait_for_a_connection(fleet, shape):
+    entries = [
+        {"name": [{}], "timeout": "600s"},
+        {"name": [{"service": "rig.Service"}], "timeout": "0.05s", "waitForReady": True},
+    ]
+    client = fleet.open(f"127.0.0.1:{free_port()}", options=config(methodConfig=entries))
+    assert client.call(shape).code is Code.DEADLINE_EXCEEDED
+
+
+def test_a_service_configs_wait_for_ready_waits_for_any_replica_unless_the_call_says_not_to(fleet):
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+    client = fleet.open(addresses, options=config(methodConfig=[{"name": [{}], "waitForReady": True}]))
+    assert client.call(wait_for_ready=False).code is Code.UNAVAILABLE
+    waiting = [client.start() for _ in range(6)]
+    native_server(fleet.rig, addresses[1])
+    assert {call.result().code for call in waiting} == {Code.OK}
+
+
+def test_a_service_config_that_does_not_parse_gets_grpcs_error(fleet):
+    client = fleet.open(fleet.rig.server().target, options=[("grpc.service_config", '{"methodConfig": 1}')])
+    assert "methodConfig" in client.call().details
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (config(loadBalancingConfig=[{"ring_hash_experimental": {}}]), "loadBalancingConfig"),
+        (config(loadBalancingPolicy="grpclb"), "loadBalancingPolicy"),
+        ([("grpc.lb_policy_name", "weighted_round_robin")], "grpc.lb_policy_name"),
+    ],
+)
+def test_another_balancer_is_refused_by_name(options, named):
+    for make in (ClientGuard().channel, ClientGuard().aio_channel):
+        with pytest.raises(PolicyError, match=f"{named} must be .*affinity"):
+            make("127.0.0.1:1", options=options)
+
+
+def test_connections_apply_to_a_socket_and_are_refused_for_xds(fleet, tmp_path):
+    native_server(fleet.rig, f"unix:{tmp_path}/s")
+    client = fleet.open(f"unix:{tmp_path}/s", connections=2)
+    assert client.call().code is Code.OK
+    eventually(lambda: len(client.guard.snapshot()["replicas"]) == 2)
+    with pytest.raises(PolicyError, match="connections must be 1"):
+        fleet.open("xds:///stock", connections=2)
