@@ -41,20 +41,23 @@ class ReplicaStage(Stage):
     def admit(self, attempt: Attempt, now: float) -> Refused | float | None:
         """Once the channel is closed, an attempt goes on with no replica, to meet grpcio's own error."""
         call, pool = attempt.call, self._pool
-        if not pool.started:
-            pool.start()
         plan, shape = call.plan, call.shape
         stream = shape > 0
-        key = firsts = None
-        if plan.affinity is not None:
-            key = key_of(call.metadata, plan.affinity)
-            if key is not None and now < self._affinity.connected_by and self._waits(attempt, key, now):
+        key = None if plan.affinity is None else key_of(call.metadata, plan.affinity)
+        if key is not None and not pool.has_keys:
+            pool.expect_keys()
+        if not pool.started:
+            pool.start()
+        replica = firsts = None
+        if key is not None and now < self._affinity.connected_by and self._waits(attempt, key, now):
+            if self._members.serving:  # else it waits, or fails, as any call does with no connection
                 return _CHECK_CONNECTING
-        if shape == RESPONSE_STREAM:
-            with self._members.lock:
-                firsts = self._members.evidence[plan.name].first_messages
-        safe = plan.retries_outages and shape != REQUEST_STREAM
-        replica = self._picker.pick(now, call.tried, stream, safe, call.same_replica, key, firsts)
+        else:
+            if shape == RESPONSE_STREAM:
+                with self._members.lock:
+                    firsts = self._members.evidence[plan.name].first_messages
+            safe = plan.retries_outages and shape != REQUEST_STREAM
+            replica = self._picker.pick(now, call.tried, stream, safe, call.same_replica, key, firsts)
         if replica is None and not call.wait_for_ready:
             if pool.problem and not self._members.replicas:
                 return Refused(
@@ -73,17 +76,15 @@ class ReplicaStage(Stage):
         return None
 
     def _waits(self, attempt: Attempt, key: int, now: float) -> bool:
-        """Whether the call waits for its key's replica to connect, though another has."""
+        """Whether the call waits for its key's replica to connect."""
         members, affinity, at = self._members, self._affinity, attempt.call.at
-        if not self._pool.has_keys:
-            self._pool.expect_keys()
         with members.lock:
             connecting = self._pool.has_own_subset or affinity.is_connecting(key, now)
-            if not members.serving:
-                return False
+            if not (members.serving or members.probed):
+                return True
             affinity.connected_by = min(affinity.connected_by, now + _CONNECTING)
         has_time = at is None or now + _CHECK_CONNECTING - attempt.began < _WAITS_SHARE * (at - attempt.began)
-        return connecting and has_time and not attempt.call.tried
+        return connecting and has_time and not attempt.call.tried and bool(members.serving)
 
     def _first_use(self, replica: Replica) -> Any:
         try:
