@@ -20,7 +20,7 @@ from .._client.replicas.stage import ReplicaStage
 from .._plans.plans import Plans
 from .._private import grpcio
 from .._telemetry import official
-from . import handle
+from . import handle, resuming
 from .driver import Calls, Driver
 from .outcomes import refusing
 
@@ -38,7 +38,9 @@ class _MultiCallable:
         spans_below = any(map(official.wraps, grpcio.interceptors_of(channel)))
         route = None if channel._guard_pool is None else ReplicaStage(channel._guard_pool, make)
         target = grpcio.target_of(channel._guarded) if route is None else route.target
-        self._method = Method(path, self._shape, refusing, spans_below, route, self._calls.skew, target)
+        self._method = Method(
+            path, self._shape, refusing, spans_below, route, self._calls.skew, target, channel._guard_pool
+        )
 
     def __call__(
         self,
@@ -60,6 +62,9 @@ class _MultiCallable:
                 "wait_for_ready": wait_for_ready,
                 "compression": compression,
             }
+        kind = self._handle
+        if call.plan.resume is not None and kind in (handle.UnaryStreamCall, handle.StreamStreamCall):
+            kind = resuming.prepare(driver, request, self._loop)
         if (attempt := driver.start()) is not None:
             token = None if call.attempt_context is None else otel.attach(call.attempt_context)
             try:
@@ -71,7 +76,7 @@ class _MultiCallable:
                 if token is not None:
                     otel.detach(token)
             driver.follow(attempt, rpc)
-        return self._handle(driver)
+        return kind(driver)
 
 
 class _StreamRequest(_MultiCallable):

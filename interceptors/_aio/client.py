@@ -15,7 +15,7 @@ from .._client.outgoing import Method
 from .._client.plan import ClientPlan
 from .._plans.plans import Plans
 from .._policies.skew import Skew
-from . import handle
+from . import handle, resuming
 from .driver import Calls, Driver
 from .outcomes import Ended, refusing
 
@@ -31,8 +31,8 @@ class _Interceptor:
         self._calls = calls
 
     async def _begin(
-        self, shape: int, continuation: Callable[..., Any], details: Any, request: Any
-    ) -> Driver:
+        self, shape: int, kind: Any, continuation: Callable[..., Any], details: Any, request: Any
+    ) -> Any:
         name, timeout, given = details.method, details.timeout, details.metadata or None
         method = _method(name, shape, self._calls.skew)
         call = ClientCall(self._plans[name], method, request, timeout, given, details.wait_for_ready)
@@ -45,7 +45,9 @@ class _Interceptor:
             rest = metadata, details.credentials, details.wait_for_ready
             return continuation(aio.ClientCallDetails(name, timeout, *rest), request)
 
-        driver = Driver(call, send, request, given, asyncio.get_running_loop(), self._calls)
+        driver = Driver(call, send, request, given, loop := asyncio.get_running_loop(), self._calls)
+        if call.plan.resume is not None and kind in (handle.UnaryStreamCall, handle.StreamStreamCall):
+            kind = resuming.prepare(driver, request, loop)
         if (attempt := driver.start()) is not None:
             try:
                 rpc = await driver.send(attempt)
@@ -55,34 +57,34 @@ class _Interceptor:
                 call.abort(attempt, fault)
                 raise
             driver.follow(attempt, rpc)
-        return driver
+        return kind(driver)
 
 
 class _UnaryUnary(_Interceptor, aio.UnaryUnaryClientInterceptor):
     async def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
-        return handle.UnaryUnaryCall(await self._begin(UNARY, continuation, client_call_details, request))
+        return await self._begin(UNARY, handle.UnaryUnaryCall, continuation, client_call_details, request)
 
 
 class _UnaryStream(_Interceptor, aio.UnaryStreamClientInterceptor):
     async def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
-        driver = await self._begin(RESPONSE_STREAM, continuation, client_call_details, request)
-        return handle.UnaryStreamCall(driver)
+        kind = handle.UnaryStreamCall
+        return await self._begin(RESPONSE_STREAM, kind, continuation, client_call_details, request)
 
 
 class _StreamUnary(_Interceptor, aio.StreamUnaryClientInterceptor):
     async def intercept_stream_unary(
         self, continuation: Any, client_call_details: Any, request_iterator: Any
     ) -> Any:
-        driver = await self._begin(REQUEST_STREAM, continuation, client_call_details, request_iterator)
-        return handle.StreamUnaryCall(driver)
+        kind = handle.StreamUnaryCall
+        return await self._begin(REQUEST_STREAM, kind, continuation, client_call_details, request_iterator)
 
 
 class _StreamStream(_Interceptor, aio.StreamStreamClientInterceptor):
     async def intercept_stream_stream(
         self, continuation: Any, client_call_details: Any, request_iterator: Any
     ) -> Any:
-        driver = await self._begin(REQUEST_STREAM, continuation, client_call_details, request_iterator)
-        return handle.StreamStreamCall(driver)
+        kind = handle.StreamStreamCall
+        return await self._begin(REQUEST_STREAM, kind, continuation, client_call_details, request_iterator)
 
 
 def interceptors(plans: Plans[ClientPlan]) -> list[aio.ClientInterceptor]:

@@ -21,6 +21,7 @@ from .. import _log as log
 from .. import _threads
 from .._client.attempt import REQUEST_STREAM, Attempt
 from .._client.call import ClientCall
+from .._client.idle import is_needed
 from .._policies.skew import Skew
 from .._private import grpcio
 from .._refusals import Refusal, refusal
@@ -66,6 +67,7 @@ class Driver:
     status: Ended | None = None  # the server's, where a failed write may replace the rpc's own
     refusal: Refusal | None = None
     details: str | None = None  # the final error's, if they name a policy, as the rpc's own do not
+    first_to_answer: Any = None  # the rpc that gave the first message of a stream under `Resume`
     _stopping = False
     _signal: Signal | None = None
     _tasks = _NO_TASKS
@@ -121,11 +123,15 @@ class Driver:
         elif metadata:  # of the caller's kind: an older grpcio sorts only some kinds by key
             metadata = aio.Metadata(*metadata) if not given or isinstance(given, aio.Metadata) else metadata
             metadata = list(metadata) if isinstance(given, list) and given else metadata
-        if self.call.shape and self.call.plan.idle_timeout is not None:
-            send = partial(send_watched, self.call, self._loop, send)
+        call, request = self.call, self._request
+        if call.shape and call.plan.watches_streams:
+            if call.resumer is not None:
+                request, self.status = call.resumer.next_request(request), None
+            if is_needed(call, attempt):
+                send = partial(send_watched, call, attempt, self._loop, send)
         if self.options is None:
-            return send(self._request, timeout=attempt.timeout, metadata=metadata)
-        return send(self._request, timeout=attempt.timeout, metadata=metadata, **self.options)
+            return send(request, timeout=attempt.timeout, metadata=metadata)
+        return send(request, timeout=attempt.timeout, metadata=metadata, **self.options)
 
     def follow(self, attempt: Attempt, rpc: Any) -> None:
         if attempt.settled or self.over:
@@ -162,11 +168,21 @@ class Driver:
         else:
             self._signal.set()
 
+    def want_the_rest(self, *, reads: bool) -> None:
+        """The caller waits for the next attempt, which a stream under `Resume` makes only then."""
+        if (resumer := self.call.resumer) is not None:
+            resumer.wanted |= reads
+            if resumer.due and not self.over:
+                self._resume()
+
     async def _send_later(self) -> None:
         call = self.call
         while not (self.over or self._stopping):
             self._signal = signal = Signal(self._loop)
             call.on_wake = signal.set
+            if call.resumer is not None and call.resumer.claim():
+                call.resume(call.resumer.ask(call.attempts))
+                continue  # the function may have cancelled the call
             step = call.next()
             if isinstance(step, BaseException):
                 self._give_up(step)
@@ -266,6 +282,8 @@ class Driver:
         if self.call.limit and isinstance(error, aio.AioRpcError):
             self.details = error.details()
         error = noted(error, self.refusal)
+        if self.call.awaits_reader:
+            self._failed = self.status = None
         failed = Ended(error) if self._failed is None else self._failed
         if self.call.finished:
             self._end(failed)
@@ -302,6 +320,8 @@ class Driver:
         """The collector cancels a dropped call, and may have interrupted a policy that holds its lock."""
         if self.over:
             return
+        if self.attempt is None:
+            self.status = None  # of an attempt that was to be resumed
         try:
             self._loop.call_soon_threadsafe(self.call.cancel)
         except RuntimeError:  # the loop has closed, and nobody is left to tell

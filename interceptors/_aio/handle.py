@@ -15,6 +15,7 @@ from .._client.attempt import REQUEST_STREAM, Attempt
 from .._private import grpcio
 from .driver import Driver
 from .outcomes import noted
+from .status import error_of
 
 _MISUSE = (aio.UsageError, asyncio.InvalidStateError)  # these say nothing of the attempt
 
@@ -67,6 +68,8 @@ class _Handle:
     async def initial_metadata(self) -> Any:
         """The caller sees one attempt only, so the one whose headers it gets is the last."""
         driver = self._driver
+        if driver.first_to_answer is not None:
+            return await driver.first_to_answer.initial_metadata()
         while True:
             while driver.rpc is None:
                 await driver.changed()
@@ -96,7 +99,7 @@ class _Handle:
             first = reads and attempt is not None and attempt.latency is None
             if first:
                 asked_at = call.clock() if call.shape else None
-                if call.shape != REQUEST_STREAM:
+                if call.shape != REQUEST_STREAM or call.resumer is not None:
                     driver.reading = attempt
             try:
                 result = await operation(rpc)
@@ -110,12 +113,16 @@ class _Handle:
                 if call.shape and result is not aio.EOF and not driver.over:
                     call.answered(attempt, asked_at)
                     driver.notify()
+                    if call.resumer is not None and driver.first_to_answer is None:
+                        driver.first_to_answer = rpc
                 if rpc.done():
                     driver.ended(attempt)
-            return result
+            if call.resumer is None or not reads or result is aio.EOF or call.resumer.take(attempt, result):
+                return result
 
     async def _next_attempt(self) -> None:
         """As with grpcio's own calls, cancelling a task that reads, writes or awaits cancels the call."""
+        self._driver.want_the_rest(reads=True)
         try:
             await self._driver.changed()
         except asyncio.CancelledError:
@@ -142,7 +149,8 @@ class _Handle:
             raise error
         writes = driver.call.shape == REQUEST_STREAM
         if writes and isinstance(error, aio.AioRpcError) and grpcio.is_failed_write(error):
-            await driver.final()
+            while rpc is driver.rpc and not driver.over:
+                await driver.changed()
             error = (driver.status and driver.status.error) or error
         elif attempt is not None:
             driver.failed(attempt, error)
@@ -179,7 +187,9 @@ class _StreamResponse(_Handle):
     _messages: AsyncIterator[Any] | None = None
 
     def __del__(self) -> None:
-        if grpcio.DROPPING_CANCELS and self._driver.call.committed:
+        """A stream under `Resume` with no reader would wait for ever after its next interruption."""
+        call = self._driver.call
+        if call.committed and (grpcio.DROPPING_CANCELS or call.resumer is not None):
             self._driver.cancel()
 
     async def read(self) -> Any:
@@ -202,6 +212,12 @@ class _StreamResponse(_Handle):
 
         while (message := await self._do(read, reads=True)) is not aio.EOF:
             yield message
+        # An iterator raises only once, and its error may since have become the call's: no other attempt went.
+        driver = self._driver
+        failed = driver.over and driver.call.status != "OK" and not driver.rpc.cancelled()
+        if failed and (error := await error_of(driver.status or driver.rpc, writes=False)) is not None:
+            grpcio.set_details(error, await self.details())
+            raise noted(error, driver.refusal)
 
 
 class _StreamRequest(_Handle, grpcio.WritesLikeGrpcio):

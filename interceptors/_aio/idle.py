@@ -1,4 +1,4 @@
-"""The idle timeout of an aio channel's stream."""
+"""An aio channel's stream that a timeout or a move may end."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, Self
 import grpc
 from grpc import aio
 
-from .._client.attempt import REQUEST_STREAM
+from .._client.attempt import REQUEST_STREAM, Attempt
 from .._client.call import ClientCall
 from .._client.idle import Watch
 from .._policies.idle import SERVER
@@ -24,7 +24,12 @@ from .waiting import later_on
 
 
 def send_watched(
-    call: ClientCall, loop: asyncio.AbstractEventLoop, send: Callable[..., Any], request: Any, **options: Any
+    call: ClientCall,
+    attempt: Attempt,
+    loop: asyncio.AbstractEventLoop,
+    send: Callable[..., Any],
+    request: Any,
+    **options: Any,
 ) -> Any:
     """Like `send`, it returns a call, or an interceptor's coroutine."""
     watch = _Watch(call)
@@ -35,7 +40,7 @@ def send_watched(
         elif request is not None:
             request = watch.requests(itertools.chain(request))  # unlike `iter`, it leaves errors to grpcio
     sent = send(request, **options)
-    return watch.follow_later(sent, loop) if inspect.iscoroutine(sent) else watch.follow(sent, loop)
+    return (watch.follow_later if inspect.iscoroutine(sent) else watch.follow)(sent, attempt, loop)
 
 
 class _Watch(Watch):
@@ -43,29 +48,30 @@ class _Watch(Watch):
     reader: asyncio.Task[Any] | None = None  # the task that read last
     writer: asyncio.Task[Any] | None = None  # the task that waits in `write`
 
-    def follow(self, rpc: Any, loop: asyncio.AbstractEventLoop) -> Any:
-        assert self._plan.idle_timeout is not None
+    def follow(self, rpc: Any, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> Any:
         self.rpc, self.responds_once = rpc, isinstance(rpc, aio.StreamUnaryCall)
-        self.start_timer(self._plan.idle_timeout, monotonic, partial(later_on, loop))
+        self.start(attempt, partial(later_on, loop))
         with contextlib.suppress(NotImplementedError):  # an interceptor beneath us has answered by itself
-            rpc.add_done_callback(lambda _: self.stop_timer())
+            rpc.add_done_callback(self.stop)
         return _Watched(self)
 
-    async def follow_later(self, sent: Awaitable[Any], loop: asyncio.AbstractEventLoop) -> Any:
-        return self.follow(await sent, loop)
+    async def follow_later(
+        self, sent: Awaitable[Any], attempt: Attempt, loop: asyncio.AbstractEventLoop
+    ) -> Any:
+        return self.follow(await sent, attempt, loop)
 
     def awaited(self) -> str | None:
         """A write that waits counts too, unless another task reads, whose slowness may be the cause."""
         stuck = self.writer is not None and self.reader in (None, self.writer)
         return super().awaited() or (SERVER if stuck else None)
 
-    def _cut(self, details: str, trailers: tuple[Metadatum, ...]) -> None:
-        code = grpc.StatusCode.DEADLINE_EXCEEDED
-        self.failure = Ended(aio.AioRpcError(code, aio.Metadata(), aio.Metadata(*trailers), details, details))
+    def _cut(self, code: grpc.StatusCode, details: str, mark: Metadatum) -> bool:
+        self.failure = Ended(aio.AioRpcError(code, aio.Metadata(), aio.Metadata(mark), details, details))
         self.rpc.cancel()
+        return True  # its callers have just seen that it was not done
 
     def raise_if_cut(self) -> None:
-        """Replaces the CancelledError of an idle timeout, unless the task itself is being cancelled."""
+        """Replaces the CancelledError of a cut, unless the task itself is being cancelled."""
         if self.failure is not None and not ((task := asyncio.current_task()) and task.cancelling()):
             raise self.failure.error from None
 
@@ -99,7 +105,7 @@ class _Watch(Watch):
 
 
 class _Watched:
-    """Wraps grpcio's call: it notes when the caller waits, and reports idleness as DEADLINE_EXCEEDED."""
+    """Wraps grpcio's call: it notes when the caller waits, and gives the status of a cut."""
 
     _STATUS = ("done", "cancelled", "code", "details", "trailing_metadata", "debug_error_string")
 

@@ -66,6 +66,7 @@ class Attempt:
     is_hedge = False  # it began while another was running
     replica: Replica | None = None
     draining = False  # its trailers had the drain mark
+    moved = False  # we ended it, to resume its stream on a replica that is not draining
     cut_short = False  # its timeout is `Retry.attempt_timeout`, which ends before the deadline
     shift = math.inf  # seconds of clock-skew correction in its absolute deadline, if it carries one
     wants_headers = False  # a stage sets it to have `heard` called, which costs a task or a thread

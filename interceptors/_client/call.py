@@ -7,7 +7,6 @@ is ignored. Once the call is `finished` it holds no permit, and `cancel` finishe
 
 from __future__ import annotations
 
-import copy
 import math
 import random
 from collections.abc import Callable
@@ -30,6 +29,8 @@ from . import counting, outgoing
 from .attempt import REQUEST_STREAM, RESPONSE_STREAM, Attempt
 from .degrade import Degrader
 from .plan import ClientPlan
+from .requests import copy_of
+from .resuming import Resumer
 from .retrying import Retries
 
 _CALLER_LEFT = Refused(_wire.CANCELLED, "not sent, as the inbound call that it serves was cancelled")
@@ -39,11 +40,11 @@ _READ_AT_ONCE = 0.05
 
 class ClientCall:
     __slots__ = (
-        "_due", "_error", "_failure", "_made_in", "_never_ran", "_random", "_retries", "_running", "_scope",
-        "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context", "attempts", "began", "clock",
-        "committed", "degrader", "finished", "first_message_after", "has_waited", "limit", "metadata",
-        "method", "on_wake", "plan", "priority", "report", "same_replica", "shape", "status", "tried",
-        "wait_for_ready", "wants_more",
+        "_due", "_error", "_failure", "_made_in", "_never_ran", "_random", "_resume_at", "_retries",
+        "_running", "_scope", "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context",
+        "attempts", "began", "clock", "committed", "degrader", "finished", "first_message_after",
+        "has_waited", "limit", "metadata", "method", "on_wake", "plan", "priority", "report", "resumer",
+        "same_replica", "shape", "status", "tried", "wait_for_ready", "wants_more",
     )  # fmt: skip
 
     def __init__(
@@ -72,6 +73,7 @@ class ClientCall:
         self.report: ClientReport | None = None
         self.attempt_context: Context | None = None  # to be current while sending, for spans made beneath us
         self.degrader: Degrader | None = None
+        self.resumer: Resumer | None = None  # which an adapter gives a response stream
 
         self.wants_more = True  # another attempt is planned, and has yet to ask the stages
         self._due = now  # when it may ask them
@@ -145,11 +147,7 @@ class ClientCall:
         """A copy for attempts that are sent later, since a caller may reuse a request that it has passed."""
         if type(request) is bytes or self.shape == REQUEST_STREAM or not self.plan.enforce:
             return request
-        try:
-            copier = getattr(request, "__deepcopy__", None)  # as a protobuf has. It is far quicker to call
-            return copy.deepcopy(request) if copier is None else copier({})
-        except Exception:  # with a serializer of the caller's own, it may be any object
-            return request
+        return copy_of(request)
 
     @property
     def replaceable(self) -> bool:
@@ -158,6 +156,11 @@ class ClientCall:
         return (
             self.shape == RESPONSE_STREAM and not self.committed and plan.enforce and plan.retry is not None
         )
+
+    @property
+    def awaits_reader(self) -> bool:
+        """It will be resumed at its caller's next read. If the deadline comes first, that is its error."""
+        return self.resumer is not None and self.resumer.due
 
     def wake(self) -> None:
         if (on_wake := self.on_wake) is not None:
@@ -317,8 +320,12 @@ class ClientCall:
         if attempt.latency is None and not attempt.settled:
             self.committed, now = True, self.clock()
             attempt.latency = took = now - (attempt.sent_at if asked_at is None else asked_at)
-            self.plan.latency.record(took)
-            if asked_at is not None and self.shape == RESPONSE_STREAM:
+            resumed = False
+            if (resumer := self.resumer) is not None:
+                resumed, resumer.started, resumer.wanted = resumer.started, True, False
+            if not resumed:  # the rest of a watch may rightly be long in coming
+                self.plan.latency.record(took)
+            if asked_at is not None and self.shape == RESPONSE_STREAM and not resumed:
                 late = asked_at - attempt.sent_at
                 if took >= min(late, _READ_AT_ONCE):  # the reader was there when it came, or all but
                     attempt.first_message_after = now - attempt.sent_at
@@ -338,6 +345,7 @@ class ClientCall:
             attempt.latency = took = self.clock() - attempt.sent_at
             self.plan.latency.record(took)
         self.status = attempt.code = "OK"
+        self._failure = None
         if trailers:
             self._read_trailers(attempt, _wire.first_values(trailers))
         self._settle(attempt)
@@ -365,7 +373,7 @@ class ClientCall:
         attempt.error = None  # its traceback leads back to the attempt
         self._drop_unsent()
         self._retries = retries = self._retries or Retries(
-            self.plan, self.method.route, self.report, self._random
+            self.plan, self.method.route, self.report, self._random, self.resumer
         )
         if self._running:
             retries.keep_pushback(attempt)
@@ -373,6 +381,15 @@ class ClientCall:
             delay = retries.delay(attempt, self.attempts, skewed=skewed, committed=self.committed)
             if delay is not None:
                 self._due, self.wants_more, self.has_waited = self.clock() + delay, True, True
+                if self.resumer is not None and self.resumer.due:  # only the deadline comes before `resume`
+                    self._resume_at, self._due = self._due, math.inf if self.at is None else self.at
+
+    def resume(self, has_request: bool) -> None:
+        """Takes the answer of `resumer.ask`. With no request, the caller gets the error."""
+        if has_request:
+            self._due = self._resume_at
+        else:
+            self._drop_unsent()
 
     def _limit_reached(self, attempt: Attempt) -> str:
         """The setting whose timeout the attempt ran into. A server may give up a little before it."""
@@ -444,7 +461,7 @@ class ClientCall:
     def _refuse(self, refused: Refused) -> BaseException:
         """The caller gets the last real error, and our own refusal only if there is none."""
         self._drop_unsent()
-        if self._error is not None:
+        if self._error is not None and not self.awaits_reader:
             return self._give_up(local=False)
         self._error = self.method.refusing(refused, self.method.name)
         self._failure = Failure.of(self._error, None)

@@ -16,6 +16,7 @@ from .._refusals import Refused
 from .._scope import EMPTY, Scope
 from .attempt import Attempt
 from .plan import ClientPlan
+from .replicas.pool import Pool
 from .replicas.stage import ReplicaStage
 
 _READ_HERE = frozenset((_wire.TAG, _wire.ATTEMPT, _wire.DEADLINE, _wire.RANK, _wire.TENANT, _wire.PRIORITY))
@@ -42,6 +43,8 @@ class Method:
     """Its channel's, since a guard's channels may lead to different hosts."""
     target: str | None = None
     """Its channel's, for spans. None for an interceptor, and for a function that gives addresses."""
+    pool: Pool | None = None
+    """The replicas that `route` chooses from."""
 
     @property
     def name(self) -> str:

@@ -10,6 +10,7 @@ from .._plans.plans import Plan, States
 from .._policies import retry
 from .._policies.budget import Budget
 from .._policies.fallback import Fallback, LastGood
+from .._policies.resume import Resume
 from .._policies.skew import Skew
 from .attempt import Stage
 from .stages import STAGES
@@ -31,6 +32,10 @@ class ClientPlan(Plan):
         self.inherit: bool = values["inherit"]
         self.affinity: str | None = values["affinity"]
         self.skew = skew_of(states)
+        own = resolved.own("first_message_timeout")
+        self.first_message_timeout: float | None = values["first_message_timeout"] if own else None
+        self.resume: Resume | None = values["resume"] if self.enforce else None
+        self.watches_streams = any((self.idle_timeout, self.first_message_timeout, self.resume))
 
         self.retry: retry.Retry | None = values["retry"]
         self.safe_codes: frozenset[str] = frozenset()
@@ -62,6 +67,7 @@ class ClientPlan(Plan):
             "breaker": None,
             "retry_budget": None if self.budget is None else self.budget.tokens(),
             "retries": self.counts["retries"],
+            "resumes": self.counts["resumes"],
             "would_retry": self.counts["would_retry"],
             **{name: value for stage in self.stages for name, value in stage.snapshot().items()},
         }

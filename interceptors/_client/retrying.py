@@ -8,11 +8,13 @@ from .. import _wire
 from .._policies import Random, retry
 from .._refusals import Failure
 from .._telemetry.reports import ClientReport
+from . import resuming
 from .attempt import REQUEST_STREAM, Attempt
 from .plan import ClientPlan
 from .replicas.stage import ReplicaStage
 
 _SKEW_REPEATS = 2
+_RESUME_JITTER = 0.1  # seconds, so that the streams of a replica that died do not all arrive together
 _SLOW = 0.2  # of an attempt's time
 
 
@@ -20,12 +22,21 @@ class Retries:
     """One call's retries, made at its first failure. One that is not sent after all costs nothing."""
 
     def __init__(
-        self, plan: ClientPlan, route: ReplicaStage | None, report: ClientReport | None, random: Random
+        self,
+        plan: ClientPlan,
+        route: ReplicaStage | None,
+        report: ClientReport | None,
+        random: Random,
+        resumer: resuming.Resumer | None,
     ) -> None:
         self._plan = plan
         self._route = route
         self._report = report
         self._random = random
+        self._resumer = resumer
+        self._resumes = 0
+        self._cause: str | None = None  # of the interruption that the planned attempt resumes from
+        self._before = 0  # attempts up to the last that worked, which count no more
         self._skew_repeats = 0
         self._unsent = False
         self._not_before = -math.inf  # by the pushback of an attempt that failed while another ran
@@ -44,8 +55,33 @@ class Retries:
         failure, attempt.call.same_replica = attempt.failure, False
         if failure is None or not (failure.outage or failure.code in self._plan.safe_codes):
             return None
-        if committed or attempt.call.shape == REQUEST_STREAM:
+        resumer, replaceable = self._resumer, not committed and attempt.call.shape != REQUEST_STREAM
+        if resumer is None or not resumer.possible:
+            return self._retry(attempt, failure, sent, skewed) if replaceable else self._withhold("stream")
+        cause = resuming.cause_of(attempt)
+        if cause is not None and resuming.worked(attempt, cause, attempt.call.clock()):
+            delay = self._start_afresh(attempt, failure, sent)
+        elif attempt.latency is not None:
             return self._withhold("stream")
+        elif replaceable and not resumer.has_asked and self._safe(attempt, failure):
+            return self._retry(attempt, failure, sent, skewed)
+        else:
+            self._cause = cause
+            delay = self._retry(attempt, failure, sent, skewed)
+        resumer.due, self._cause = delay is not None, cause
+        return delay
+
+    def _start_afresh(self, attempt: Attempt, failure: Failure, sent: int) -> float | None:
+        """The rest is no repeat, so a server's "do not retry" does not cover it. A pause does."""
+        call = attempt.call
+        self._before, self._skew_repeats, call.tried = sent, 0, call.tried[-1:]
+        pause = 0.0 if failure.pushback in (None, _wire.NEVER) else failure.pushback or 0.0
+        left = math.inf if call.at is None else call.at - call.clock() - pause
+        if left <= 0:
+            return self._withhold("deadline")
+        return pause + (0.0 if attempt.moved else min(_RESUME_JITTER, left / 2) * self._random())
+
+    def _retry(self, attempt: Attempt, failure: Failure, sent: int, skewed: bool) -> float | None:
         held = self._not_before - attempt.call.clock()
         if held == math.inf:
             return self._withhold("pushback")
@@ -58,12 +94,18 @@ class Retries:
             self._skew_repeats += 1
             attempt.call.same_replica = True
             return 0.0
-        return self._backoff(attempt, failure, sent - self._skew_repeats)
+        return self._backoff(attempt, failure, sent - self._before - self._skew_repeats)
 
     def sent(self) -> None:
         unsent, self._unsent = self._unsent, False
         if unsent and self._report is not None:
             self._report.retried()
+        cause, self._cause = self._cause, None
+        if cause is not None:
+            self._resumes += 1
+            self._plan.counts["resumes"] += 1
+            if self._report is not None:
+                self._report.resumed(cause, self._resumes)
 
     def finish(self) -> None:
         if self._unsent:
@@ -72,6 +114,8 @@ class Retries:
                 self._plan.budget.refund()
 
     def _safe(self, attempt: Attempt, failure: Failure) -> bool:
+        if self._cause is not None:  # `Resume.function` will say what may be sent
+            return True
         codes = self._plan.safe_codes
         like_an_outage = failure.refused is not None or _cut_short(attempt)
         return (
@@ -112,7 +156,7 @@ class Retries:
 
 
 def _cut_short(attempt: Attempt) -> bool:
-    """By `Retry.attempt_timeout`, or by `idle_timeout` while the server was awaited."""
+    """By `Retry.attempt_timeout`, or by a stream's own timeouts while the server was awaited."""
     stalled = attempt.failure is not None and attempt.failure.trailers.get(_wire.IDLE) == "server"
     return (attempt.cut_short or stalled) and attempt.code == "DEADLINE_EXCEEDED"
 

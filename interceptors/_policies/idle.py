@@ -27,6 +27,7 @@ class IdleTimer:
     """A subclass sets `moved` at each message, and before `awaited` stops returning None."""
 
     moved = 0.0
+    looks = 1  # in each timeout, while nothing is awaited
     _timer: _Timer | None = None
     _stopped = False
     _overdue: float | None = None  # `moved`, when the stream was last found idle
@@ -60,7 +61,8 @@ class IdleTimer:
         awaited = self.awaited()
         moved = self.moved
         if awaited is None:
-            self._check_in(self._timeout)
+            self._overdue = None
+            self._check_in(self._timeout / self.looks)
         elif (left := moved + self._timeout - self._clock()) > 0:
             self._check_in(left)
         elif self._overdue != moved:  # if this process was held up, a message may be about to be delivered

@@ -25,6 +25,7 @@ from .._plans.plans import Plans
 from .._policies.skew import Skew
 from .._private import grpcio
 from .._telemetry import official
+from . import resuming
 from .driver import Driver, Send, in_callback, report_failure
 from .handle import Handle
 from .idle import watching
@@ -49,6 +50,14 @@ def _await_either(driver: Driver, first: Attempt, request: Any, with_call: bool)
     return (outcome.result(), outcome) if with_call else outcome.result()
 
 
+def _start(call: ClientCall, send: Send, request: Any, *, responds_once: bool) -> Handle:
+    if not responds_once and call.plan.resume is not None:
+        return resuming.start(call, send, request)
+    driver = Driver(call, watching(call, send, responds_once=responds_once), request)
+    driver.advance(request, first=True)
+    return Handle(driver)
+
+
 class _Method:
     def __init__(self, channel: Channel, path: str, shape: int, make: Callable[[grpc.Channel], Any]) -> None:
         self._plans = channel._plans
@@ -56,7 +65,9 @@ class _Method:
         self._inner = make(channel._channel)
         route = None if channel._pool is None else ReplicaStage(channel._pool, make)
         target = grpcio.target_of(channel._channel) if route is None else route.target
-        self._method = Method(path, shape, Ended.refusing, channel._spans_below, route, channel._skew, target)
+        self._method = Method(
+            path, shape, Ended.refusing, channel._spans_below, route, channel._skew, target, channel._pool
+        )
 
     def _sender(self, future: bool, options: tuple[Any, ...]) -> Send:
         def send(request: Any, attempt: Attempt) -> Any:
@@ -67,9 +78,7 @@ class _Method:
 
     def _begin(self, future: bool, request: Any, timeout: float | None, metadata: Any, *options: Any) -> Any:
         call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, options[1])
-        driver = Driver(call, watching(call, self._sender(future, options), responds_once=future), request)
-        driver.advance(request, first=True)
-        return Handle(driver)
+        return _start(call, self._sender(future, options), request, responds_once=future)
 
     def _block(
         self, with_call: bool, request: Any, timeout: float | None, metadata: Any, *options: Any
@@ -238,7 +247,7 @@ class ClientInterceptor(
 
     def _drive(
         self, shape: int, continuation: Callable[..., Any], details: Any, request: Any, once: bool = False
-    ) -> Driver:
+    ) -> Any:
         method = details.method
         timeout, metadata, *options = [getattr(details, name, None) for name in _Fields._fields[1:]]
         described = Method(method, shape, Ended.refusing, official.wraps_sync_channels(), None, self._skew)
@@ -247,24 +256,21 @@ class ClientInterceptor(
         def send(sent: Any, attempt: Attempt) -> Any:
             return continuation(_Details(method, attempt.timeout, attempt.metadata, *options), sent)
 
-        driver = Driver(call, watching(call, send, responds_once=once), request)
-        driver.advance(request, first=True)
-        return driver
+        handle = _start(call, send, request, responds_once=once)
+        return (once and handle._driver.outcome) or handle
 
     def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
-        driver = self._drive(UNARY, continuation, client_call_details, request)
-        return driver.outcome or Handle(driver)
+        return self._drive(UNARY, continuation, client_call_details, request, once=True)
 
     def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
-        return Handle(self._drive(RESPONSE_STREAM, continuation, client_call_details, request))
+        return self._drive(RESPONSE_STREAM, continuation, client_call_details, request)
 
     def intercept_stream_unary(
         self, continuation: Any, client_call_details: Any, request_iterator: Any
     ) -> Any:
-        driver = self._drive(REQUEST_STREAM, continuation, client_call_details, request_iterator, once=True)
-        return driver.outcome or Handle(driver)
+        return self._drive(REQUEST_STREAM, continuation, client_call_details, request_iterator, once=True)
 
     def intercept_stream_stream(
         self, continuation: Any, client_call_details: Any, request_iterator: Any
     ) -> Any:
-        return Handle(self._drive(REQUEST_STREAM, continuation, client_call_details, request_iterator))
+        return self._drive(REQUEST_STREAM, continuation, client_call_details, request_iterator)

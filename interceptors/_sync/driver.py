@@ -15,6 +15,7 @@ from opentelemetry import context as otel
 from .. import _threads
 from .._client.attempt import Attempt
 from .._client.call import ClientCall
+from .._client.resuming import Resumer
 from .._log import LOGGER
 from .._private import grpcio
 from .outcomes import Cancelled, Ended, as_call
@@ -56,6 +57,8 @@ class Driver:
     def advance(self, request: Any, *, first: bool = False) -> None:
         """A fault in sending on the caller's own thread is raised, as it would be with no guard."""
         call = self.call
+        if call.resumer is not None:
+            self._ask_for_the_rest(call.resumer)
         with self.changed:
             if self.outcome is not None or self._given_up:
                 return
@@ -68,6 +71,14 @@ class Driver:
             self.send(step, request, first=first)
         else:
             self._announce()
+
+    def _ask_for_the_rest(self, resumer: Resumer) -> None:
+        with self.changed:
+            if self.outcome is not None or not resumer.claim():
+                return
+        has_request = self._variables.copy().run(resumer.ask, self.call.attempts)
+        with self.changed:
+            self.call.resume(has_request)
 
     def send(self, step: Attempt, request: Any, *, first: bool) -> None:
         call = self.call
@@ -131,7 +142,7 @@ class Driver:
 
     def _give_up(self, error: BaseException) -> None:
         self._given_up = True
-        failed = Ended.raising(error) if self._failed is None else self._failed
+        failed = Ended.raising(error) if self._failed is None or self.call.awaits_reader else self._failed
         if self.call.finished:
             self._end(failed)
         else:  # the user's fallback must not hold up the channel's one callback thread
@@ -234,6 +245,9 @@ class Driver:
         """Returns the attempt and the rpc that gave it, too. Until then, a failed attempt may be replaced."""
         while True:
             with self.changed:
+                if (resumer := self.call.resumer) is not None and not resumer.wanted:
+                    resumer.wanted = True
+                    self._resume()
                 attempt, rpc = self._current()
                 self._reading = attempt is not None
             if attempt is None:

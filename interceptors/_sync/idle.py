@@ -1,9 +1,8 @@
-"""The idle timeout of a sync channel's stream."""
+"""A sync channel's stream that a timeout or a move may end."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ import grpc
 from .. import _threads
 from .._client.attempt import REQUEST_STREAM, Attempt
 from .._client.call import ClientCall
-from .._client.idle import Watch
+from .._client.idle import Watch, is_needed
 from .._plans.stalls import EXPIRIES
 from .._refusals import Metadatum
 from .driver import Send
@@ -20,12 +19,13 @@ from .outcomes import Ended, as_call
 
 
 def watching(call: ClientCall, send: Send, *, responds_once: bool) -> Send:
-    """`send` itself, unless the call is a stream with an idle timeout."""
-    timeout = call.plan.idle_timeout
-    if timeout is None or not call.shape:
+    """`send` itself, unless the call is a stream that may be ended early."""
+    if not (call.shape and call.plan.watches_streams):
         return send
 
     def send_watched(request: Any, attempt: Attempt) -> Any:
+        if not is_needed(call, attempt):
+            return send(request, attempt)
         watch = _Watch(call)
         watch.responds_once = responds_once
         if call.shape == REQUEST_STREAM:
@@ -33,20 +33,20 @@ def watching(call: ClientCall, send: Send, *, responds_once: bool) -> Send:
         watch.rpc = rpc = as_call(send(request, attempt))
         if rpc.done():
             return rpc
-        watch.start_timer(timeout, monotonic, _threads.later)
-        rpc.add_done_callback(lambda _: watch.stop_timer())
+        watch.start(attempt, _threads.later)
+        rpc.add_done_callback(watch.stop)
         return _Watched(watch)
 
     return send_watched
 
 
 class _Watch(Watch):
-    def expire(self, awaited: str) -> None:
-        EXPIRIES.run(partial(super().expire, awaited))
+    def aside(self, job: Callable[[], object]) -> None:
+        EXPIRIES.run(job)
 
-    def _cut(self, details: str, trailers: tuple[Metadatum, ...]) -> None:
-        self.failure = Ended(grpc.StatusCode.DEADLINE_EXCEEDED, details, trailers)
-        self.rpc.cancel()
+    def _cut(self, code: grpc.StatusCode, details: str, mark: Metadatum) -> bool:
+        self.failure = self.failure or Ended(code, details, (mark,))
+        return bool(self.rpc.cancel())
 
     def outcome(self) -> Any:
         """The rpc may have ended by itself just before it was cancelled."""
@@ -54,7 +54,7 @@ class _Watch(Watch):
 
 
 class _Watched:
-    """Wraps grpcio's call: it notes when the caller waits, and reports idleness as DEADLINE_EXCEEDED."""
+    """Wraps grpcio's call: it notes when the caller waits, and gives the status of a cut."""
 
     def __init__(self, watch: _Watch) -> None:
         self._watch = watch

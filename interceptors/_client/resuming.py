@@ -1,0 +1,135 @@
+"""One response stream's use of its `Resume`: what the caller has been given, and the request for the rest.
+
+Two rules keep the seam free of gaps and repeats.
+
+- A message reaches the caller only through `take`. Once the rest has been asked for, `take` refuses what
+  earlier attempts still deliver, since the next attempt brings it again.
+- A stream that has given a message goes on only when its caller asks for another. gRPC drops the unread
+  messages of a stream that fails, so attempts made for a reader that is away could never show progress.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from .. import _log as log
+from .. import _wire
+from .._plans.plans import Plan
+from .._policies.idle import SERVER
+from .._policies.resume import Resume
+from .attempt import Attempt
+from .requests import Requests, copy_of
+
+UNAVAILABLE, IDLE, DRAIN = "unavailable", "idle", "drain"
+
+# A quiet watch shows no progress, but must outlive any number of restarts. So an attempt that stayed open for
+# this many seconds counts as one that worked. The second outlasts gRPC's 20 s for making a connection.
+_OPEN_BEFORE = {DRAIN: 1.0, UNAVAILABLE: 60.0}
+
+
+def cause_of(attempt: Attempt) -> str | None:
+    """What interrupted the attempt. None if it ended in a way that no `Resume` covers."""
+    failure = attempt.failure
+    if failure is None:
+        return None
+    if failure.code == "UNAVAILABLE":
+        return DRAIN if attempt.draining else UNAVAILABLE
+    return (
+        IDLE if failure.code == "DEADLINE_EXCEEDED" and failure.trailers.get(_wire.IDLE) == SERVER else None
+    )
+
+
+def worked(attempt: Attempt, cause: str, now: float) -> bool:
+    """Whether the next attempt starts afresh, at no cost."""
+    stayed_open = cause in _OPEN_BEFORE and now - attempt.sent_at >= _OPEN_BEFORE[cause]
+    return attempt.latency is not None or attempt.moved or stayed_open
+
+
+class Running(Protocol):
+    """An attempt's stream, which can be ended from outside."""
+
+    attempt: Attempt | None
+
+    def leave(self) -> bool:
+        """Ends it as a drain would. False if it had ended already."""
+
+
+class Resumer:
+    """`due` and `wanted` are under the adapter's lock. The user's function never runs under that one."""
+
+    running: Running | None = None
+
+    def __init__(
+        self, plan: Plan, policy: Resume, request: Any, soon: Callable[[Callable[[], object]], None]
+    ) -> None:
+        """`request` is a `Requests` for a stream of them. `soon` runs a job where the function may run."""
+        self._plan = plan
+        self._function = policy.function
+        self.requests = request if isinstance(request, Requests) else None
+        self._request = copy_of(request) if self.requests is None else None
+        self.soon = soon
+        self.started = False  # an attempt has given a message
+        self.due = False  # the next attempt waits for `ask`
+        self.wanted = True  # the caller waits for the next attempt's first message
+        self.writers = 0  # the caller's writes that wait
+        self.has_asked = False
+        self._lock = threading.Lock()
+        self._last: Any = None
+        self._rest: Any = None
+        self._is_current = False  # `_rest` is the function's answer for `_last`
+        self._spent = 0  # the number of the last attempt whose messages are refused
+
+    @property
+    def possible(self) -> bool:
+        return self.requests is None or self.requests.sent == 1
+
+    def take(self, attempt: Attempt | None, message: Any) -> bool:
+        """Whether the caller is to get this message."""
+        with self._lock:
+            if attempt is not None and attempt.number <= self._spent:
+                return False
+            self._last, self._is_current = message, False
+            return True
+
+    def claim(self) -> bool:
+        """Whether to call `ask` now. It is true once for each interruption."""
+        if ready := self.due and (self.wanted or self.writers > 0):
+            self.due = False
+        return ready
+
+    def ask(self, sent: int, leave: Callable[[], bool] = lambda: True) -> bool:
+        """Whether there is a request for the rest. If so, the `sent` attempts so far give no more."""
+        with self._lock:
+            if not self.possible:
+                return False
+            if not self._is_current:
+                self._rest, self._is_current = self._call_function(), True
+            if self._rest is None or not (self.requests is None or self.requests.hold()) or not leave():
+                return False
+            self._spent, self.has_asked = sent, True
+            return True
+
+    def _call_function(self) -> Any:
+        request = self._request if self.requests is None else self.requests.first
+        try:
+            return self._function(copy_of(request), self._last)
+        except Exception:
+            given = "" if self._last is not None else ", given None as no response had come"
+            message = "The Resume function of %r failed%s; the stream is not resumed"
+            topic = self._plan.telemetry.log_owner, self._plan.name, "resume"
+            log.sparingly(topic, logging.ERROR, message, self._plan.name, given, trace=True)
+            return None
+
+    def move(self, attempt: Attempt) -> None:
+        """Ends a healthy attempt so that another follows, but only once the function has said how."""
+        if (running := self.running) is not None and running.attempt is attempt and not attempt.moved:
+            self.ask(attempt.number, running.leave)
+
+    def next_request(self, original: Any) -> Any:
+        """What an attempt sends."""
+        if self.requests is not None:
+            return self.requests.feed(self._rest if self.has_asked else None)
+        return self._rest if self.has_asked else original
