@@ -124,6 +124,6 @@ def test_observing_reports_it_and_leaves_the_stream_open(rig, sdk):
 
 
 def test_a_retry_that_is_then_refused_leaves_the_reader_its_error(clients):
-    policies = {"*": ClientPolicy(breaker=Breaker(fail_max=1))}
+    policies = {"*": ClientPolicy(breaker=Breaker(consecutive_failures=1))}
     outcome = clients.client(clients.server(failing(Code.UNAVAILABLE)), policies).call("rig.Reads/US")
     assert (outcome.error.code(), outcome.error.details()) == (Code.UNAVAILABLE, "failure 1")
