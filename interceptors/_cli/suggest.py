@@ -15,6 +15,7 @@ from .._checks import LONGEST, PolicyError
 from .._config import durations, spelling
 from .._config.table import _EXEMPT_SERVICES, checked_key
 from .text import counted, duration, printable
+from .totals import methods_of
 
 _Methods: TypeAlias = dict[str, list[dict[str, Any]]]  # by name, as each guard that has it reports it
 
@@ -29,7 +30,7 @@ _LEAST_TIMEOUT = {"server": 1.0, "client": 0.25}
 def policy_file(processes: list[dict[str, Any]]) -> str:
     sides: dict[str, _Methods] = {"server": {}, "client": {}}
     for guard in (guard for process in processes for guard in process["guards"]):
-        for name, method in guard["methods"].items():
+        for name, method in methods_of(guard):
             if _can_be_key(name):
                 sides[guard["side"]].setdefault(name, []).append(method["traffic"])
     totals = [each["total"] for methods in sides.values() for seen in methods.values() for each in seen]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from .._config import spelling
-from .._config.table import _EXEMPT_SERVICES
+from .._config.table import _EXEMPT_SERVICES, name_of
 from .._policies.compartment.limiter import NO_LIMIT
 from .._policies.traffic import HISTOGRAMS, quantiles
 from .text import duration
@@ -27,6 +27,12 @@ _MORE_FAILURES = 0.1  # of its calls, above the others' median
 def is_own(method: str) -> bool:
     """Whether it is the program's own, unlike health checks and reflection, which every process has."""
     return method.partition("/")[0] not in _EXEMPT_SERVICES
+
+
+def methods_of(guard: Data) -> Iterator[tuple[str, Data]]:
+    """A client lists a method again, as `NAME@pattern`, for targets that have policies of their own."""
+    for name, state in guard["methods"].items():
+        yield name_of(name) if guard["side"] == "client" else name, state
 
 
 def title(guard: Data) -> str:

@@ -90,6 +90,7 @@ def _state(guard: Guard[Any, Any]) -> dict[str, Any]:
     traffic = parts.each("traffic")
     for name, method in state["methods"].items():
         method["traffic"] = (traffic.get(name) or Traffic(parts.clock)).snapshot()
-        method["settings"] = _settings.of_method(table, name)
+        called, target = guard._plans._made_for.get(name, (name, None))
+        method["settings"] = _settings.of_method(table, called, target or parts.target)
     name = parts.telemetry.labels.get("guard.name")
     return {"side": guard._side, "name": name, "id": id(guard), **state}

@@ -9,9 +9,9 @@ from .._config.table import Table
 from .._policies.retry import safe_codes
 
 
-def of_method(table: Table, method: str) -> dict[str, Any]:
+def of_method(table: Table, method: str, target: str | None) -> dict[str, Any]:
     """The settings in effect that must agree with those of other hops."""
-    resolved = table.resolve(method)
+    resolved = table.resolve(method, target)
     values, keys = resolved.values, resolved.keys
     timeouts = {
         field: {"seconds": values[field], "key": keys.get(field)}

@@ -134,6 +134,20 @@ def test_a_servers_timeout_behind_a_shorter_one_is_never_reached(fleet, found):
     assert kind == "A timeout is never reached" and text.startswith("a.Stock has timeout = 60s")
 
 
+def test_a_key_for_some_targets_is_judged_and_suggested_under_its_method(fleet, found, cli):
+    outbound = {"a.Stock@127.0.0.1:*": ClientPolicy(timeout=60)}
+    stock = fleet.add("a.Stock")
+    orders = fleet.add("a.Orders", handler=lambda *_: get(b""), outbound=outbound)
+    get = fleet.enter_context(orders.outbound.channel(stock.address)).unary_unary("/a.Stock/Get")
+    fleet.send(orders)
+    assert any("@" in name for name in orders.outbound.snapshot()["methods"])
+    [(kind, text)] = found(fleet.addresses)
+    assert (
+        kind == "A timeout is never reached" and '"a.Stock@127.0.0.1:*", but calls of a.Stock/Get had' in text
+    )
+    assert '[client."a.Stock/Get"]' in cli(*fleet.addresses, "--suggest")[1]
+
+
 def test_a_stream_that_stays_open_until_its_deadline_is_no_mistake(rig, fleet, found):
     hold, _ = rig.holding()
     client = rig.client(rig.server(hold, guard=None), {"*": ClientPolicy(breaker=None)})

@@ -98,6 +98,22 @@ def test_a_rejected_policy_is_shown_until_a_good_one_follows(fleet, cli, tmp_pat
     assert "was rejected" not in cli(*fleet.addresses)[1]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'rate_limit = { per_second = 1, redis = "redis://user:s3cret@127.0.0.1:x/0" }',
+        'rate_limit = { per_second = 1, redis = "redis://user:s3cret@127.0.0.1:1/0"',
+        'timeout = "redis://user:s3cret@127.0.0.1:1/0"',
+    ],
+)
+def test_a_rejected_files_password_is_not_shown(fleet, cli, tmp_path, text):
+    (file := tmp_path / "policies.toml").write_text(f'[server."*"]\n{text}\n')
+    with pytest.raises(PolicyError):
+        fleet.add("a.Stock").inbound.update_from_toml(file)
+    out = cli(*fleet.addresses, "--json")[1]
+    assert "was rejected" in out and "s3cret" not in out
+
+
 def garbling(*path):
     def edit(report):
         inner = report

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ... import _wire
 from ..._client.counting import NO_HANDLER
+from ..._config.table import name_of
 from ..text import counted, duration, listed, sentences
 from .graph import ENOUGH, Graph, Hop, service_of
 
@@ -77,7 +78,7 @@ def _missing_deadlines(graph: Graph) -> Iterator[Finding]:
 def _timeouts(hop: Hop) -> Iterator[tuple[str, float, str]]:
     """The field, the seconds and the key of each one that applies to the hop's calls."""
     for field, setting in hop.settings.get("timeouts", {}).items():
-        for_streams = field != "attempt_timeout" and setting["key"] == hop.method
+        for_streams = field != "attempt_timeout" and name_of(setting["key"]) == hop.method
         if for_streams if hop.streams else field != "first_message_timeout":
             yield field, float(setting["seconds"]), setting["key"]
 

@@ -110,7 +110,7 @@ class Graph:
         methods = [
             (guard["side"], name, state)
             for guard in process["guards"]
-            for name, state in guard["methods"].items()
+            for name, state in totals.methods_of(guard)
             if totals.is_own(name) and state["traffic"]["total"]["calls"]
         ]
         served = {name: state["traffic"]["total"] for side, name, state in methods if side == "server"}
