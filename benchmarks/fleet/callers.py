@@ -11,7 +11,6 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
-from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -141,9 +140,9 @@ def run(began: float, planned: Sequence[float]) -> list[Call]:
     name, send, stack = _opened.pop()
     try:
         return (
-            _run_sync(send, began, planned)
+            run_sync(send, began, planned)
             if name.startswith(SYNC)
-            else on_loop(_run_aio(send, began, planned))
+            else on_loop(run_aio(send, began, planned))
         )
     finally:
         on_loop(stack.aclose())
@@ -157,7 +156,7 @@ def _ended(began: float, at: float, late: float, error: Any) -> Call:
     )
 
 
-def _run_sync(send: _Send, began: float, planned: Sequence[float]) -> list[Call]:
+def run_sync(send: _Send, began: float, planned: Sequence[float]) -> list[Call]:
     def call(at: float) -> Call:
         late = time.monotonic() - began - at
         try:
@@ -174,7 +173,7 @@ def _run_sync(send: _Send, began: float, planned: Sequence[float]) -> list[Call]
     return [future.result() for future in futures]
 
 
-async def _run_aio(send: _Send, began: float, planned: Sequence[float]) -> list[Call]:
+async def run_aio(send: _Send, began: float, planned: Sequence[float]) -> list[Call]:
     async def call(at: float) -> Call:
         late = time.monotonic() - began - at
         try:
@@ -188,34 +187,3 @@ async def _run_aio(send: _Send, began: float, planned: Sequence[float]) -> list[
         await asyncio.sleep(began + at - time.monotonic())
         tasks.append(asyncio.create_task(call(at)))
     return list(await asyncio.gather(*tasks))
-
-
-@cache
-def _echo_stub(kind: str, name: str, ports: tuple[int, ...]) -> tuple[Any, Any]:
-    addresses, api = [*map(address, ports)], grpc if kind == "sync" else grpc.aio
-    channel: Any
-    if name in (SYNC, AIO):
-        channel = ClientGuard().channel(addresses) if kind == "sync" else ClientGuard().aio_channel(addresses)
-    elif name == ROUND_ROBIN:
-        channel = api.insecure_channel(*_balanced(name, addresses))
-    else:
-        channel = api.insecure_channel(addresses[0])
-    return channel, channel.unary_unary(f"/{SERVICE}/Echo")
-
-
-def cpu(kind: str, name: str, ports: tuple[int, ...], count: int) -> float:
-    """This process's CPU seconds for each of `count` empty calls, made one after another."""
-
-    async def aio_turn() -> None:
-        stub = _echo_stub(kind, name, ports)[1]
-        for _ in range(count):
-            await stub(b"")
-
-    began = time.process_time()
-    if kind == "sync":
-        stub = _echo_stub(kind, name, ports)[1]
-        for _ in range(count):
-            stub(b"")
-    else:
-        on_loop(aio_turn())
-    return (time.process_time() - began) / count

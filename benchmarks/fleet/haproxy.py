@@ -1,4 +1,4 @@
-"""HAProxy in front of the replicas, sending each call to the one with the fewest."""
+"""HAProxy in front of the replicas, sending each call or connection to the one with the fewest."""
 
 from __future__ import annotations
 
@@ -18,26 +18,28 @@ global
     nbthread 1
     maxconn 1000
 defaults
-    mode http
+    mode {mode}
     timeout connect 1s
     timeout client 60s
     timeout server 60s
     retries 2
     option redispatch 1
 listen fleet
-    bind fd@{listener} proto h2
+    bind fd@{listener} {protocol}
     balance leastconn
-    http-reuse always
-    default-server proto h2 check inter 500ms fall 1
+    {reuse}
+    default-server {protocol} check inter 500ms fall 1
 """
+_HTTP = {"mode": "http", "protocol": "proto h2", "reuse": "http-reuse always"}
+_TCP = {"mode": "tcp", "protocol": "", "reuse": ""}
 
 
 @asynccontextmanager
-async def running(ports: Sequence[int]) -> AsyncIterator[int]:
+async def running(ports: Sequence[int], *, each_call: bool = True) -> AsyncIterator[int]:
     """Gives its port."""
     assert PROGRAM is not None
     with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.NamedTemporaryFile("w") as config:
-        config.write(_CONFIG.format(listener=listener.fileno()))
+        config.write(_CONFIG.format(listener=listener.fileno(), **_HTTP if each_call else _TCP))
         config.writelines(f"    server r{port} {address(port)}\n" for port in ports)
         config.flush()
         process = await asyncio.create_subprocess_exec(

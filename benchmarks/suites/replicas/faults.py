@@ -1,4 +1,4 @@
-"""Clients that spread calls over replicas in separate processes, of which one or all are sick.
+"""Replicas of which one or all are sick.
 
 The contenders of a setup run three to six at a time against the same replicas, each in a process of its own.
 """
@@ -13,24 +13,23 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
-from functools import partial
 from typing import NamedTuple
 
-from .. import stats
-from ..fleet import callers, haproxy, replica
-from ..fleet.callers import AIO, AIO_HEDGED, HAPROXY, HEDGE_PYTHON, OUTLIERS, ROUND_ROBIN, SYNC, SYNC_HEDGED
-from ..fleet.replica import FAILS, FLAKY, HANGS, KILLED, NARROW, REFUSES, SLOW, TAIL, WELL
-from ..lab import Cell, Key, Lab, Record, Rounds, steady
-from ..tables import KIT, LATENESS, PLAIN, Column, Table, millis, percent
+from ... import stats
+from ...fleet import callers, haproxy, replica
+from ...fleet.callers import AIO, AIO_HEDGED, HAPROXY, HEDGE_PYTHON, OUTLIERS, ROUND_ROBIN, SYNC, SYNC_HEDGED
+from ...fleet.crew import CALLERS
+from ...fleet.replica import FAILS, FLAKY, HANGS, KILLED, NARROW, REFUSES, SLOW, TAIL, WELL
+from ...lab import Key, Lab, Record, Rounds, steady
+from ...tables import KIT, LATENESS, Column, Table, millis, percent
 
 _OURS, _HEDGED = (SYNC, AIO), (SYNC_HEDGED, AIO_HEDGED)
 _OTHERS = (ROUND_ROBIN, OUTLIERS, HAPROXY, KIT)
 _HEDGERS = (*_HEDGED, AIO, ROUND_ROBIN, HEDGE_PYTHON)
 _PAIRED = (SYNC, SYNC_HEDGED, ROUND_ROBIN, AIO, AIO_HEDGED, HEDGE_PYTHON)
 _ONSET = 1.0  # seconds of health before a fault
-_CALLERS = 100  # the number of the first caller's host; those below are replicas
 _CAPACITY = 1 / replica.MEDIAN / math.exp(replica.SIGMA**2 / 2)  # of one worker
-_HERD, _COST = "8 processes, 10 healthy", "cost"
+_HERD = "8 processes, 10 healthy"
 
 
 class Setup(NamedTuple):
@@ -71,9 +70,6 @@ BACK = Column("share back after", "{:.1f} s", -1, 1)
 TO_HEALTHY, CUT = Column("p99 to healthy", "{:.2f}x"), Column("p99 cut", "{:.1f}x")
 TO_ROUND_ROBIN, TO_UNHEDGED = percent("answered, to round robin", 0), percent("answered, to no hedging", 0)
 UNEVEN = percent("farthest from an even share", -1)
-RATIO = {size: Column(f"{size} replicas", "{:.2f}x", -1, 0.04) for size in (3, 100)}
-GROWTH = Column("100 to 3", "{:.2f}x")
-CPU = Column("CPU for a call, at 3", "{:.0f} µs", scale=1e6)
 
 
 async def measure(lab: Lab) -> list[Record]:
@@ -91,14 +87,13 @@ async def measure(lab: Lab) -> list[Record]:
             if lab.wants((_HERD, each)):  # the replicas count by contender, so each record has all arrivals
                 one, *_ = await _run(lab, Setup(10, WELL, 0, 3), [each] * 8, seed, alike=False)
                 records.append({"key": (_HERD, each), "arrivals": one["arrivals"]})
-    lab.close()
-    return records + await _costs(lab)
+    return records
 
 
 async def _run(lab: Lab, setup: Setup, names: list[str], seed: int, *, alike: bool = True) -> list[Record]:
     """Contenders that are `alike` get the same arrivals."""
     replicas = [lab.hosts[n] for n in range(setup.size)]
-    clients = [lab.hosts[_CALLERS + n] for n in range(len(names))]
+    clients = [lab.hosts[CALLERS + n] for n in range(len(names))]
     ports = await asyncio.gather(
         *(host(replica.start, f"{seed} {n}", setup.fault == REFUSES) for n, host in enumerate(replicas))
     )
@@ -148,27 +143,6 @@ async def _make_sick(lab: Lab, setup: Setup, began: float) -> list[dict[str, lis
     return []
 
 
-async def _costs(lab: Lab) -> list[Record]:
-    if not lab.wants((_COST,)):
-        return []
-    ports = tuple(await lab.hosts[0](replica.echo, max(RATIO)))
-
-    async def turn(kind: str, name: str, size: int, seed: int, calls: int = 40) -> Record:
-        return {"cpu": await lab.hosts[_CALLERS](callers.cpu, kind, name, ports[:size], calls)}
-
-    clients = [
-        (kind, name, size)
-        for kind, ours in (("sync", SYNC), ("aio", AIO))
-        for name, size in ((PLAIN, 1), *((name, size) for name in (ours, ROUND_ROBIN) for size in RATIO))
-    ]
-    for kind, name, size in clients:  # until every replica is connected and has had a call
-        await turn(kind, name, size, 0, 100 + 20 * size)
-    cells: dict[Key, Cell] = {
-        (f"{_COST}/{kind}", name, str(size)): partial(turn, kind, name, size) for kind, name, size in clients
-    }
-    return await lab.interleave(cells, 40, select=False)
-
-
 def tables(cells: dict[Key, Rounds]) -> list[Table]:
     faults = Table("Replicas", [SUCCESS, EXTRA, P99, SICK, LATENESS], _OURS, _OTHERS)
     hedging = Table("Hedging", [SUCCESS, EXTRA, P99, LATENESS], _HEDGED, (ROUND_ROBIN, HEDGE_PYTHON))
@@ -201,19 +175,23 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
     hedging.require("Hedges stay within their budget", _HEDGED, [EXTRA], "at most", 0.07)
     hedging.require("Hedging loses nothing when all slow down", _HEDGED, [SUCCESS], "at least", 1, ALL_SLOW)
     hedging.require("Hedging keeps goodput under overload", _HEDGED, [TO_UNHEDGED], "at least", 0.95)
-    return [table for table in (faults, timing, _herd(cells), hedging, _cost(cells)) if table.rows]
+    return [faults, timing, _herd(cells), hedging]
 
 
-def _figures(setup: Setup, rounds: Rounds) -> dict[Column, float]:
-    """Of the calls from the onset. A call that failed counts in the p99 with its whole deadline."""
-    calls = [call for call in rounds.calls() if call.planned >= _ONSET]
-    runs = rounds.each("arrivals")
-    figures = {
+def outcomes(calls: list[stats.Call], rounds: Rounds) -> dict[Column, float]:
+    """A call that failed counts in the p99 with its whole deadline."""
+    return {
         SUCCESS: stats.share(calls, (0, math.inf)),
-        EXTRA: sum(len(each) for run in runs for each in run) / len(rounds.calls()) - 1,
         P99: stats.quantile((call.took if call.code == "OK" else callers.DEADLINE for call in calls), 0.99),
         LATENESS: rounds.lateness(),
     }
+
+
+def _figures(setup: Setup, rounds: Rounds) -> dict[Column, float]:
+    """Of the calls from the onset."""
+    calls = [call for call in rounds.calls() if call.planned >= _ONSET]
+    runs, figures = rounds.each("arrivals"), outcomes(calls, rounds)
+    figures[EXTRA] = sum(len(each) for run in runs for each in run) / len(rounds.calls()) - 1
     if setup.sick == 1 and setup.heals is None:
         figures[SICK] = sum(at >= _ONSET for run in runs for at in run[0]) / len(calls)
     return figures
@@ -248,20 +226,4 @@ def _herd(cells: dict[Key, Rounds]) -> Table:
             counts = [sum(map(len, each)) for each in zip(*rounds.each("arrivals"), strict=True)]
             table.put(name, contender, {UNEVEN: max(abs(n / statistics.fmean(counts) - 1) for n in counts)})
     table.require("Clients do not herd", _OURS, [UNEVEN], "at most", 0.2)
-    return table
-
-
-def _cost(cells: dict[Key, Rounds]) -> Table:
-    table = Table("Cost of replicas", [*RATIO.values(), GROWTH, CPU], _OURS, [ROUND_ROBIN])
-    for (name, contender, *size), rounds in cells.items():
-        if name.startswith(_COST) and contender != PLAIN:
-            costs, column = rounds.each("cpu"), RATIO[int(size[0])]
-            figures = {column: stats.ratio(costs, cells[name, PLAIN, "1"].each("cpu"))[0]}
-            if column is RATIO[3]:
-                figures[CPU] = statistics.median(costs)
-            else:
-                figures[GROWTH] = stats.ratio(costs, cells[name, contender, "3"].each("cpu"))[0]
-            table.put(f"{name.partition('/')[2]} client", contender, figures)
-    table.require("Cost of choosing a replica", _OURS, [*RATIO.values()], "at most", 1.2)
-    table.require("That cost is flat", _OURS, [GROWTH], "at most", 1.1)
     return table
