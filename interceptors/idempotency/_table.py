@@ -15,6 +15,7 @@ from sqlalchemy.schema import CreateIndex, CreateTable
 from .. import _checks as checks
 from .. import deadline
 from .._log import harmless
+from .._watchdog import Watchdog
 from ._store import URL_HINT, VERSION, Claim, Record
 
 # Seconds since the epoch, by the database's clock.
@@ -53,6 +54,7 @@ class Rows:
         self._postgres = self._engine.dialect.name == "postgresql"
         if self._postgres:  # at a stricter level, racing claims would fail and not wait
             self._engine = self._engine.execution_options(isolation_level="READ COMMITTED")
+        self._watchdog = Watchdog(self._engine)
         self._now = sa.literal_column(_NOW[self._engine.dialect.name], sa.Double)
         self._claims = itertools.count()
         self._pid = os.getpid()
@@ -70,11 +72,11 @@ class Rows:
         )
 
     @contextmanager
-    def _transaction(self) -> Iterator[sa.Connection]:
+    def _transaction(self, *, may_wait: bool = False) -> Iterator[sa.Connection]:
         if self._pid != os.getpid():  # after a fork, the pool's connections are the parent's
             self._engine.dispose(close=False)
             self._pid = os.getpid()
-        with self._engine.begin() as connection:
+        with self._engine.begin() if may_wait else self._watchdog.connect("records") as connection:
             try:
                 yield connection
             except sa.exc.DBAPIError as error:
@@ -83,7 +85,7 @@ class Rows:
                 raise
 
     def create(self) -> None:
-        with self._transaction() as connection:
+        with self._transaction(may_wait=True) as connection:
             if self._postgres:  # two CREATE TABLE IF NOT EXISTS at once can fail
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATION_LOCK)))
             # Even with IF NOT EXISTS, DDL needs an owner's rights, and waits for a lock on the table.

@@ -25,10 +25,10 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 
 from .._log import sparingly
+from .._watchdog import Watchdog
 from ._record import Event
 from ._schema import Schema, waiting
 from ._sql import MICROS, Now
-from ._watchdog import Watchdog
 
 _BATCH_BYTES = 16_000_000
 _FIRST_RETRY = 0.25

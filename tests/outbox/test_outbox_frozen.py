@@ -9,8 +9,11 @@ import psutil
 import pytest
 import sqlalchemy as sa
 
-from interceptors.outbox import Outbox, Relay, _watchdog
+from interceptors import _watchdog
+from interceptors.idempotency import SqlStore
+from interceptors.outbox import Outbox, Relay
 from interceptors.outbox._store import Store
+from tests.idempotency.test_every_store import claim
 from tests.outbox.standby import ask, replicated
 from tests.outbox.tools import add, drained, id_of, sql
 from tests.support.components import eventually
@@ -62,6 +65,23 @@ def test_the_relay_leaves_a_frozen_primary_for_the_promoted_standby(kafka, impat
             drained(outbox, writer)
         engine.dispose()
     assert {id_of(record) for record in kafka.read(topic)} == set(ids)
+
+
+def test_an_idempotency_store_leaves_a_frozen_primary_too(impatient):
+    with replicated() as (standby, url):
+        store = SqlStore(url)
+        store.create_tables()
+        assert store._claim(claim("first")) is None
+        standby.fall_behind()
+
+        def owner():
+            with contextlib.suppress(sa.exc.TimeoutError):
+                return store._owner("k")
+
+        with frozen(*processes(standby.primary)):
+            assert ask(standby, "SELECT pg_promote()")
+            assert eventually(owner, 60) == "first"
+        store._rows._engine.dispose()
 
 
 def test_a_ping_is_given_up_too(shop, impatient):

@@ -21,7 +21,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .. import _threads
+from . import _threads
 
 PATIENCE = 10.0
 _WHEN_STOPPING = 2  # seconds, and the shortest connect_timeout that libpq takes
@@ -29,7 +29,7 @@ _CONNECT_TIMEOUT = 10
 _LOOK_EVERY = 0.25
 _DRIVERS = ("psycopg", "psycopg2")  # they tell their socket
 
-_WATCH: ContextVar[_Watch | None] = ContextVar("interceptors.outbox", default=None)
+_WATCH: ContextVar[_Watch | None] = ContextVar("interceptors.watchdog", default=None)
 
 
 class Watchdog:
@@ -47,7 +47,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def connect(self, job: str) -> Iterator[sa.Connection]:
-        """A connection for one job. Raises SQLAlchemy's TimeoutError if the server was given up."""
+        """A transaction for one job. Raises SQLAlchemy's TimeoutError if the server was given up."""
         if not self._can_watch:
             with self._engine.begin() as connection:
                 yield connection
@@ -55,14 +55,15 @@ class Watchdog:
         watch = _Watch(self._patience.get(job, PATIENCE), lambda: self._stopped_at)
         token = _WATCH.set(watch)
         try:
-            with self._engine.begin() as connection:
+            with self._engine.connect() as connection:
                 watch.begin(connection.connection.dbapi_connection)
                 try:
-                    yield connection
+                    with connection.begin():
+                        yield connection
                 finally:
                     watch.end()  # before the pool can lend the connection to the program
-                if watch.gave_up:  # just as the answer came
-                    connection.invalidate()
+                    if watch.gave_up:  # perhaps just as the answer came
+                        connection.invalidate()
         except sa.exc.SQLAlchemyError as error:
             if not watch.gave_up:
                 raise
@@ -118,7 +119,7 @@ class _Watch:
 def _hook(dialect: Any) -> None:
     """A pool sends queries before it lends a connection: a ping, and a new connection's first ones.
 
-    The engine may be the program's own, so outside a job of the relay the hooks do nothing.
+    The engine may be the program's own, so outside a job the hooks do nothing.
     """
     if vars(dialect).setdefault("guard_hooked", mark := object()) is not mark:
         return
