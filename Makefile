@@ -11,7 +11,7 @@ PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses $(WORKE
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --editable ".[demo,redis,sql,http,requests,outbox]" --group test --group lint $(INSTALL)
+	$(BIN)/python -m pip install --quiet --editable ".[demo,metrics,redis,sql,http,requests,outbox]" --group test --group lint $(INSTALL)
 	touch $@
 
 $(VENV)/bench-ready: $(VENV)/ready

@@ -36,14 +36,15 @@ def open_channel(
     compression: grpc.Compression | None,
     interceptors: Sequence[aio.ClientInterceptor] | None,
     connections: int = 1,
+    makers: Any = aio,  # the launcher has the functions from before other tools wrapped them
 ) -> aio.Channel:
     given_now = None if interceptors is None else tuple(interceptors)  # replicas are dialled much later
 
-    def dial(address: str, options: targets.Options) -> aio.Channel:
+    def dial(address: str, options: targets.Options) -> Any:
         beneath = None if given_now is None else list(given_now)  # instrumentation adds to the list
         if credentials is None:
-            return aio.insecure_channel(address, options, compression, interceptors=beneath)
-        return aio.secure_channel(address, credentials, options, compression, interceptors=beneath)
+            return makers.insecure_channel(address, options, compression, interceptors=beneath)
+        return makers.secure_channel(address, credentials, options, compression, interceptors=beneath)
 
     targets.check_credentials(credentials)
     targets.check_connections(connections)

@@ -88,7 +88,7 @@ class ServerCall(Admission):
             made.append(self)
         telemetry = plan.telemetry
         if now >= telemetry.look_at:
-            telemetry.look(now)
+            telemetry.look(now, self)
         for key, value in metadata:
             if key == DEADLINE:
                 self.header = value if self.header is None else "twice"

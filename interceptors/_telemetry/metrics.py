@@ -22,6 +22,7 @@ _GAUGES: dict[str, tuple[str, str, Callable[[list[float]], float]]] = {
     "guard.slots.in_use": ("{call}", "Calls that hold a slot of a compartment", sum),
     "guard.slots.limit": ("{call}", "Slots of a compartment", sum),
     "guard.server.method_limit": ("{call}", "Calls that Shed lets an overloaded method run at once", sum),
+    "guard.server.utilization": ("1", "The fullest of slots, threads, event loop and interpreter", max),
     "guard.queue.length": ("{call}", "Calls that wait for a slot", sum),
     "guard.client.breaker.state": ("{state}", "0 closed, 1 half-open, 2 open", max),
     "guard.client.retry_budget": ("{retry}", "Retries that the budget would allow at once", min),

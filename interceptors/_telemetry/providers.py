@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from opentelemetry import metrics, propagate, trace
 
@@ -12,7 +12,9 @@ from .. import _checks as checks
 from .._log import harmless
 from .._policies.compartment.limiter import NO_LIMIT
 from .._policies.replicas.replica import STATES
+from .both import Both
 from .metrics import SCOPE, Attributes, Instruments, Readings, instruments_of, method_label
+from .utilization import Utilization
 
 _LOOK_EVERY = 1.0
 _BREAKER_STATES = {"closed": 0, "half-open": 1, "open": 2}
@@ -34,6 +36,9 @@ def _chosen(setting: str, provider: _Provider | None, member: str, kind: str) ->
 
 
 class Telemetry:
+    scraped: ClassVar[metrics.MeterProvider | None] = None
+    """The launcher's provider. Guards record in it as well as in the program's."""
+
     def __init__(
         self,
         side: str,
@@ -50,18 +55,22 @@ class Telemetry:
         self._snapshot = snapshot
         self.tracer: trace.Tracer | None = None
         self.instruments: Instruments | None = None
+        self._meters: list[metrics.MeterProvider] = []
+        self._utilization = Utilization() if side == "server" else None
         self.trace_keys: frozenset[str] = frozenset()
         self.on = False
         self.look_at = -math.inf
 
-    def look(self, now: float) -> None:
+    def look(self, now: float, inbound: object = None) -> None:
         """Providers may be set after a guard is made, and asking for them is too slow for every call."""
         self.look_at = now + _LOOK_EVERY
         self._find_trace_keys()
         if self.tracer is None:
             self._find_tracer()
-        if self.instruments is None:
+        if self.instruments is None or self.scraped is not None:
             self._find_meter()
+        if self.instruments is not None and self._utilization is not None and inbound is not None:
+            self._utilization.notice(inbound)
 
     @harmless
     def _find_trace_keys(self) -> None:
@@ -75,13 +84,21 @@ class Telemetry:
 
     @harmless
     def _find_meter(self) -> None:
-        if _is_real(meters := self._meter_provider or metrics.get_meter_provider()):
-            self.instruments = instruments_of(meters)
-            self.instruments.sources[self] = Telemetry._readings
-            self.on = True
+        own = self._meter_provider or metrics.get_meter_provider()
+        meters = [own] if _is_real(own) else []
+        if self.scraped is not None and not isinstance(self._meter_provider, metrics.NoOpMeterProvider):
+            meters.insert(0, self.scraped)
+        if meters and meters != self._meters:
+            found = list(map(instruments_of, meters))
+            for each in found:
+                each.sources[self] = Telemetry._readings
+            self.instruments = found[0] if len(found) == 1 else cast(Instruments, Both(*found))
+            self._meters, self.on = meters, True
 
     def _readings(self) -> Readings:
         snapshot = self._snapshot()
+        if self._utilization is not None:
+            yield "guard.server.utilization", self._utilization.value(), self.labels
         for name, compartment in snapshot["compartments"].items():
             labels = {**self.labels, "guard.side": self.side, "guard.compartment": name}
             yield "guard.slots.in_use", compartment["in_use"], labels
