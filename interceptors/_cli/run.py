@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
 
 from .._checks import PolicyError
-from ..launcher._install import prepare
+from .._config import durations
+from ..launcher._notices import why_skipped
+from ..launcher._prepare import GRACE, NOTICE, prepare
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -18,13 +21,22 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
         usage="%(prog)s --policies FILE [OPTION ...] -- COMMAND [ARGUMENT ...]",
     )
     add = command.add_argument
-    add("--policies", required=True, metavar="FILE", help="a policy file; edits apply while running")
+    files = "a policy file, whose edits apply while running; may be repeated, and later ones win"
+    add("--policies", action="append", required=True, metavar="FILE", help=files)
     add("--observe", action="store_true", help="enforce nothing and only report, whatever the file says")
     for name, text in (
         ("--include", "guard only channels to these targets"),
         ("--exclude", "leave these alone"),
+        ("--replicas", "spread calls to these targets over their replicas"),
     ):
         add(name, action="append", default=[], metavar="PATTERN", help=f"{text}; may be repeated")
+    add("--connections", type=int, default=1, metavar="N", help="for --replicas, the most to each address")
+    add("--metrics", metavar="HOST:PORT", help="serve the metrics of all workers to Prometheus")
+    add("--drain", action="store_true", help="drain servers on SIGTERM, before the program gets it")
+    add("--drain-notice", type=_seconds, metavar="TIME", help=f"to go on serving; {NOTICE:g}s by default")
+    add("--drain-grace", type=_seconds, metavar="TIME", help=f"for calls to end; {GRACE:g}s by default")
+    inherits = "work that a handler gives to a ThreadPoolExecutor inherits its deadline and cancellation"
+    add("--executor-deadlines", action="store_true", help=inherits)
     add(
         "--status", metavar="HOST:PORT", help="serve status; each process takes the first free port from this"
     )
@@ -35,14 +47,22 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     command.set_defaults(run=_run)
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        return float(text)
+    if (seconds := durations.parse(text)) is None:
+        raise argparse.ArgumentTypeError(f"must be a duration such as 5s or 500ms, not {text!r}")
+    return seconds
+
+
 def _run(given: argparse.Namespace) -> int:
     command = given.command[1:] if given.command[:1] == ["--"] else given.command
     if not command or not command[0]:
         raise PolicyError("give the command to run, as in: run --policies policies.toml -- python app.py")
-    tls = given.status_cert, given.status_key, given.status_ca
-    settings, warnings = prepare(
-        given.policies, given.observe, given.include, given.exclude, given.status, *tls
-    )
+    options = {name: value for name, value in vars(given).items() if name not in ("run", "command")}
+    settings, warnings = prepare(**options)
+    if reason := why_skipped(command):
+        warnings.append(f"the program will NOT be guarded: {reason}")
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr, flush=True)
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the program would inherit that

@@ -12,9 +12,11 @@ _DEEPEST = 16  # wrappers around a channel
 
 
 class _Launched:
-    def __init__(self, plain: Any, guarded: Any) -> None:
+    def __init__(self, plain: Any, guarded: Any, *, spread: bool = False) -> None:
+        """With `spread`, `guarded` has connections of its own, and `plain` connects only if it is called."""
         self._launch_plain = plain
         self._launch_guarded = guarded
+        self._launch_opened = [guarded, plain] if spread else [guarded]  # to close
 
     def __getattr__(self, name: str) -> Any:
         """SDKs reach into the private parts of the channel that they have made."""
@@ -38,13 +40,14 @@ class _Launched:
 
 class Channel(_Launched, grpc.Channel):
     def subscribe(self, callback: Any, try_to_connect: Any = None) -> None:
-        self._launch_plain.subscribe(callback, try_to_connect)
+        self._launch_guarded.subscribe(callback, try_to_connect)
 
     def unsubscribe(self, callback: Any) -> None:
-        self._launch_plain.unsubscribe(callback)
+        self._launch_guarded.unsubscribe(callback)
 
     def close(self) -> None:
-        self._launch_guarded.close()
+        for channel in self._launch_opened:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -55,16 +58,17 @@ class Channel(_Launched, grpc.Channel):
 
 class AioChannel(_Launched, aio.Channel):
     def get_state(self, try_to_connect: bool = False) -> Any:
-        return self._launch_plain.get_state(try_to_connect)
+        return self._launch_guarded.get_state(try_to_connect)
 
     async def wait_for_state_change(self, last_observed_state: grpc.ChannelConnectivity) -> None:
-        await self._launch_plain.wait_for_state_change(last_observed_state)
+        await self._launch_guarded.wait_for_state_change(last_observed_state)
 
     async def channel_ready(self) -> None:
-        await self._launch_plain.channel_ready()
+        await self._launch_guarded.channel_ready()
 
     async def close(self, grace: float | None = None) -> None:
-        await self._launch_guarded.close(grace)
+        for channel in self._launch_opened:
+            await channel.close(grace)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,22 +1,30 @@
-"""Starts the launcher in a process, where it polls the policy file and keeps the status listener open."""
+"""Starts the launcher in a process, where it polls the policy files and keeps its listeners open."""
 
 from __future__ import annotations
 
 import atexit
-import dataclasses
+import contextlib
 import logging
+import math
 import os
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 from .. import _checks as checks
 from .. import _threads
-from .._config import document
+from .._config import source
+from .._guards import _GUARDS
 from .._log import LOGGER, harmless, sparingly
+from .._private import classes
+from .._telemetry.providers import Telemetry
 from ..status import _service
-from . import _patches, _registry
+from . import _executors, _notices, _patches, _registry
+from ._drain import Drainer
 from ._listener import Listener
-from ._settings import Settings, absolute, patterns
+from ._metrics import Endpoint
+from ._prepare import prepare
+from ._settings import Settings
 
 _POLL_EVERY = 0.5
 
@@ -33,12 +41,43 @@ class _Process:
         self._reset()
         if self._listener is not None:
             _service.count_calls()
-        _patches.apply(settings, self._registry, self._in_use)
+        self._metrics = None if settings.metrics is None else self._endpoint()
+        self._drainer = None if settings.drain is None else Drainer(*settings.drain)
+        self._record_metrics()
+        _patches.guard_servers(self._registry, self._on_server, self._drainer)
+        _patches.guard_channels(settings, self._registry)
+        _executors.apply(deadlines=settings.executor_deadlines)
+        _notices.watch_subprocesses()
         atexit.register(self._end)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
                 before=self._before_fork, after_in_parent=self._in_parent, after_in_child=self._in_child
             )
+
+    def _endpoint(self) -> Endpoint | None:
+        """The command's Python may lack the extra, and is guarded all the same."""
+        try:
+            return Endpoint(self.settings, self._no_fork)
+        except (checks.PolicyError, ImportError) as error:
+            _notices.once(f"there are NO metrics: {error}")
+            return None
+
+    def _no_fork(self) -> contextlib.AbstractContextManager[Any]:
+        return self._busy or contextlib.nullcontext()
+
+    def _record_metrics(self) -> None:
+        if self._metrics is not None:
+            Telemetry.scraped = self._metrics.provider
+            for guard in list(_GUARDS):
+                guard._plans.states.telemetry.look_at = -math.inf
+
+    def _on_server(self) -> None:
+        """A server that has had no call must count as empty, or an autoscaler would leave it out."""
+        self._in_use()
+        if self._metrics is not None:
+            for guard in list(_GUARDS):
+                if (telemetry := guard._plans.states.telemetry).side == "server":
+                    telemetry.look(-math.inf)
 
     def _reset(self) -> None:
         self._started = threading.Lock()  # never waited for
@@ -68,6 +107,11 @@ class _Process:
                 self._listener.open()
             except OSError as error:
                 sparingly("status", logging.ERROR, "Process %d has no status: %s", os.getpid(), error)
+        if self._metrics is not None:
+            try:
+                self._metrics.open()
+            except OSError as error:
+                _notices.once(f"there are NO metrics at {self.settings.metrics} until this passes: {error}")
 
     def _before_fork(self) -> None:
         if (busy := self._busy) is None:
@@ -85,8 +129,10 @@ class _Process:
     def _in_child(self) -> None:
         self._reset()
         self._registry.after_fork()
-        if self._listener is not None:
-            self._listener.after_fork()
+        for part in (self._listener, self._metrics, self._drainer):
+            if part is not None:
+                part.after_fork()
+        self._record_metrics()
 
     def _end(self) -> None:
         listener, self._listener = self._listener, None
@@ -95,7 +141,7 @@ class _Process:
 
 
 def install(
-    policies: str | os.PathLike[str],
+    policies: source.Paths,
     *,
     observe: bool = False,
     include: Iterable[str] = (),
@@ -104,57 +150,31 @@ def install(
     status_cert: str | os.PathLike[str] | None = None,
     status_key: str | os.PathLike[str] | None = None,
     status_ca: str | os.PathLike[str] | None = None,
+    metrics: str | None = None,
+    drain: bool = False,
+    drain_notice: checks.Duration | None = None,
+    drain_grace: checks.Duration | None = None,
+    replicas: Iterable[str] = (),
+    connections: int = 1,
+    executor_deadlines: bool = False,
 ) -> None:
     """Guards every grpcio server and channel that is made from now on, here and in child processes.
 
-    The arguments are the options of `grpc-guards run`. Call it before importing any SDK, which may
-    take its own copy of grpc's functions. In a process that has been launched already, that launch stays.
+    The arguments are the options of `grpc-guards run`. Call it before importing any SDK, which may take its
+    own copy of grpc's functions. In a process that has been launched already, that launch stays.
     """
-    settings, warnings = prepare(
-        policies, observe, include, exclude, status, status_cert, status_key, status_ca
-    )
+    settings, warnings = prepare(**locals())
     if _Process.current is None:
         for warning in warnings:
             LOGGER.warning("%s", warning)
+        _notices.report_earlier([*filter(None, classes.servers()), *classes.channels()])
         _Process.current = _Process(settings)
         os.environ.update(settings.environment(os.environ))
     elif _Process.current.settings != settings:
-        LOGGER.warning("install() does nothing, as this process has %s", _Process.current.settings.policies)
+        files = ", ".join(_Process.current.settings.policies)
+        LOGGER.warning("install() does nothing, as this process has %s", files)
 
 
 def install_from_environment() -> None:
     if _Process.current is None:
         _Process.current = _Process(Settings.inherited())
-
-
-def prepare(
-    policies: str | os.PathLike[str],
-    observe: bool,
-    include: Iterable[str],
-    exclude: Iterable[str],
-    status: str | None,
-    *tls: str | os.PathLike[str] | None,
-) -> tuple[Settings, list[str]]:
-    """Checks all that a launch is given. Returns it, and the warnings about its file."""
-    loaded = document.from_toml(policies)
-    if not os.path.isfile(policies) and os.fspath(policies) != os.devnull:
-        allowed = "a regular file and not a pipe, since each process reads it again"
-        raise checks.wrong("policies", os.fspath(policies), allowed)
-    _registry.check_requirements(loaded)
-    certificate, key, roots = (None if path is None else absolute("a status TLS file", path) for path in tls)
-    settings = Settings(
-        absolute("policies", policies),
-        checks.flag("observe", observe),
-        patterns("include", include),
-        patterns("exclude", exclude),
-        status,
-        certificate,
-        key,
-        roots,
-    )
-    if status is not None:
-        Listener(settings)
-    elif any(tls):
-        raise checks.PolicyError("--status-cert, --status-key and --status-ca need a --status address")
-    settings = dataclasses.replace(settings, started_with=_registry.for_environment(settings.policies))
-    return settings, _registry.warnings_about(loaded)

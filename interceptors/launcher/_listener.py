@@ -7,7 +7,6 @@ import ipaddress
 import json
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -19,6 +18,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 from .. import _checks as checks
 from .. import _threads
 from ..status import _service, _tls
+from . import _notices
 from ._settings import Settings, host_and_port
 from ._workers import MOST_WORKERS, Workers
 
@@ -103,8 +103,7 @@ class Listener:
             self._withdraw()
             with contextlib.suppress(OSError):
                 self._announced = self._workers.announce_status(port)
-            sys.stderr.write(f"grpc-guards: the status of process {os.getpid()} is at {host}:{port}\n")
-            sys.stderr.flush()
+            _notices.say(f"the status of process {os.getpid()} is at {host}:{port}")
 
     def close(self) -> None:
         server, self._server = self._server, None

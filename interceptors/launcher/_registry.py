@@ -1,12 +1,12 @@
-"""The guards that a launched process makes from its policy file, and keeps in step with it."""
+"""The guards that a launched process makes from its policy files, and keeps in step with them."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import json
 import os
 import threading
-import tomllib
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,7 +15,8 @@ from .. import _checks as checks
 from .._checks import PolicyError
 from .._config import document, source
 from .._config.document import Document
-from .._config.policy import ServerPolicy, given
+from .._config.origin import Origin
+from .._config.policy import ClientPolicy, ServerPolicy, given
 from .._config.schema import SIDES
 from .._config.table import EVERYTHING, Table
 from .._guards import _GUARDS, ClientGuard, Guard, ServerGuard
@@ -33,7 +34,7 @@ def warnings_about(loaded: Document) -> list[str]:
     found = list(loaded.notes)
     if not loaded.tables:
         found.append(((), "there is no [server] or [client] section, so only the defaults apply"))
-    everywhere = loaded.table("client").policies.get(EVERYTHING)
+    everywhere = loaded.table("client").policies.get(EVERYTHING)  # not a key that names its targets
     if everywhere is not None and getattr(given(everywhere).get("retry"), "codes", None):
         text = (
             "these codes apply to every method of every SDK, so writes can be repeated. "
@@ -48,11 +49,11 @@ def check_requirements(loaded: Document) -> None:
     _GUARDS.discard(ServerGuard(_in_effect(loaded, "server", observe=False)))
 
 
-def for_environment(path: str) -> dict[str, Any] | None:
-    """The parsed file, or None if it has a password or is too long for an environment variable."""
-    text = source.read(path)
+def for_environment(loaded: Document) -> dict[str, Any] | None:
+    """The parsed files, or None if they have a password or are too long for an environment variable."""
+    text = json.dumps(loaded.data)
     fits = len(text) <= _LONGEST_IN_ENVIRONMENT and checks.without_passwords(text) == text
-    return tomllib.loads(text) if fits else None
+    return loaded.data if fits else None
 
 
 class _PlansThatReportUse(Plans[Any]):
@@ -78,7 +79,9 @@ class Registry:
         self._kept: collections.OrderedDict[str, ClientGuard] = collections.OrderedDict()
         self._names: set[str] = set()
         self._at_launch = self._loaded = document.from_dict(settings.started_with or {}, "client")
+        self._at_launch.sections = settings.sections
         self._observe = settings.observe
+        self._origin = Origin(settings.policies)
         self._last_read = self._last_handled = self._content()
         try:
             loaded = document.from_toml(settings.policies)
@@ -89,6 +92,7 @@ class Registry:
 
     def _fall_back(self, error: PolicyError) -> None:
         """For a worker that starts while the file has a mistake, and so has no old policies to keep."""
+        self._origin.rejected(error)
         unknown = self._settings.started_with is None
         self._loaded, self._observe = self._at_launch, self._settings.observe or unknown
         instead = "only observes" if unknown else "has the policies of the launch"
@@ -100,7 +104,7 @@ class Registry:
     def server(self) -> ServerGuard:
         with self._lock:
             if self._server is None:
-                self._server = self._reporting_use(self._new_server_guard())
+                self._server = self._adopt(self._new_server_guard())
             return self._server
 
     def _new_server_guard(self) -> ServerGuard:
@@ -117,33 +121,36 @@ class Registry:
     def client(self, target: str) -> ClientGuard:
         with self._lock:
             if (guard := self._clients.get(target)) is None:
-                guard = self._reporting_use(ClientGuard(self._policies("client"), name=self._name(target)))
+                guard = ClientGuard(self._policies("client"), name=self._name(target), target=target or None)
+                self._adopt(guard)
             self._clients[target] = self._kept[target] = guard
             self._kept.move_to_end(target)
             if len(self._kept) > MOST_TARGETS:
                 self._kept.popitem(last=False)
             return guard
 
+    @staticmethod
+    def shown(target: str) -> str:
+        """A target's query may hold a secret."""
+        return checks.shown(target.partition("?")[0], str)
+
     def _name(self, target: str) -> str:
-        """A name labels metrics, so their number is bounded. A target's query may hold a secret."""
-        name = checks.shown(target.partition("?")[0], str)
+        """A name labels metrics, so their number is bounded."""
+        name = self.shown(target)
         if len(self._names) < MOST_TARGETS:
             self._names.add(name)
         return name if name in self._names else "_OTHER"
 
-    def _reporting_use(self, guard: _Guard) -> _Guard:
+    def _adopt(self, guard: _Guard) -> _Guard:
         guard._plans = plans = _PlansThatReportUse(guard._plan_kind, guard._plans.table, guard._plans.states)
-        plans.on_use = self._on_use
+        plans.on_use, guard._origin = self._on_use, self._origin
         return guard
 
     def _policies(self, side: str) -> dict[str, Any]:
         return _in_effect(self._loaded, side, observe=self._observe)
 
-    def _content(self) -> str | None:
-        try:
-            return source.read(self._settings.policies)
-        except PolicyError:
-            return None
+    def _content(self) -> list[str | None]:
+        return list(map(_text_of, self._settings.policies))
 
     def follow_file(self) -> None:
         """Applies an edit once two readings in a row agree, since half of a file can be valid too."""
@@ -156,6 +163,7 @@ class Registry:
                 return
             self._apply(loaded)
         except PolicyError as error:
+            self._origin.rejected(error)
             LOGGER.error("The old policies stay in force: %s", error)
         else:
             for warning in warnings_about(loaded):
@@ -170,21 +178,30 @@ class Registry:
     def _check_sections(self, loaded: Document) -> None:
         """A file that is being written is empty for a moment, which must not lift every limit."""
         for side in SIDES:
+            loaded.check_replaces(self._loaded, side)
             if side not in loaded.tables and self._loaded.table(side).policies:
-                problem = f"there is no {side} section. To remove every policy, give an empty one: [{side}]"
-                raise PolicyError(loaded.source.message((), problem))
+                raise PolicyError(loaded.source.message((), document.no_section(side)))
 
     def _apply(self, loaded: Document) -> None:
         self._check_sections(loaded)
         check_requirements(loaded)
         with self._lock:
+            changed = loaded.data != self._loaded.data
             self._loaded, self._observe = loaded, self._settings.observe
             server, clients = self._server, list(self._clients.values())
         if server is not None:
-            server.update(self._policies("server"))
-        policies = self._policies("client")
+            server._apply(Table(ServerPolicy, self._policies("server")))
+        table = Table(ClientPolicy, self._policies("client"))
         for guard in clients:
-            guard.update(policies)
+            guard._apply(table)
+        self._origin.loaded(loaded.files, changed=changed)
+
+
+def _text_of(path: str) -> str | None:
+    try:
+        return source.read(path)
+    except PolicyError:
+        return None
 
 
 def _in_effect(loaded: Document, side: str, *, observe: bool) -> dict[str, Any]:

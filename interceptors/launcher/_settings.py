@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
 import json
 import os
 import re
@@ -12,17 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from .. import _checks as checks
+from .._config import targets
 
 VARIABLE = "GRPC_GUARDS_LAUNCH"  # _boot/sitecustomize.py names it too
-_BOOT = str(Path(__file__).absolute().with_name("_boot"))
+BOOT = str(Path(__file__).absolute().with_name("_boot"))
 _ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", re.ASCII)
-_SCHEME = re.compile(r"^([a-z][a-z0-9+.-]*://[^/]*/|(dns|ipv4|ipv6):)")
-_NOT_A_TARGET = re.compile(r"""^(?!unix|ipv[46]:).*[\s,;'"]|^https?://""", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    policies: str
+    policies: list[str]
     observe: bool
     include: list[str]
     exclude: list[str]
@@ -30,31 +28,37 @@ class Settings:
     status_cert: str | None
     status_key: str | None
     status_ca: str | None
+    metrics: str | None
+    drain: list[float] | None  # the notice and the grace
+    replicas: list[str]
+    connections: int
+    executor_deadlines: bool
     launch: str = dataclasses.field(default_factory=lambda: os.urandom(8).hex(), compare=False)
     """The same in all the processes of one launch."""
     started_with: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
-    """The parsed file, for a worker that starts while the file has a mistake."""
+    """The parsed files, for a worker that starts while one has a mistake."""
+    sections: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict, compare=False)
+    """What each file had at the launch, so that a new worker too can tell one that is being written."""
 
     def covers(self, target: str) -> bool:
-        """A pattern may leave out the target's scheme, and its port."""
-        address = _SCHEME.sub("", target := target.lower())
-        forms = target, address, re.sub(r":[0-9]+$", "", address)
+        return (not self.include or _matches(self.include, target)) and not _matches(self.exclude, target)
 
-        def matches(patterns: list[str]) -> bool:
-            lowered = [pattern.lower().replace("[", "[[]") for pattern in patterns]  # brackets are IPv6's
-            return any(fnmatch.fnmatchcase(form, pattern) for pattern in lowered for form in forms)
-
-        return (not self.include or matches(self.include)) and not matches(self.exclude)
+    def spreads(self, target: str) -> bool:
+        return _matches(self.replicas, target)
 
     def environment(self, before: Mapping[str, str]) -> dict[str, str]:
         """The variables to set."""
         folders = before["PYTHONPATH"].split(os.pathsep) if before.get("PYTHONPATH") else []
-        path = os.pathsep.join([_BOOT, *(folder for folder in folders if folder != _BOOT)])
+        path = os.pathsep.join([BOOT, *(folder for folder in folders if folder != BOOT)])
         return {VARIABLE: json.dumps(dataclasses.asdict(self)), "PYTHONPATH": path}
 
     @classmethod
     def inherited(cls) -> Settings:
         return cls(**json.loads(os.environ[VARIABLE]))
+
+
+def _matches(patterns: list[str], target: str) -> bool:
+    return any(targets.matches(pattern, target) for pattern in patterns)
 
 
 def patterns(setting: str, given: Iterable[str]) -> list[str]:
@@ -63,8 +67,8 @@ def patterns(setting: str, given: Iterable[str]) -> list[str]:
         raise checks.wrong(setting, given, 'a list of patterns such as ["*.internal"]')
     listed = [pattern.strip() for pattern in listed]
     for pattern in listed:  # these would match nothing, and leave a vendor's channel guarded unnoticed
-        if _NOT_A_TARGET.search(pattern):
-            allowed = "one gRPC target with no quotes or https://, such as *.internal. Give others separately"
+        if not targets.is_pattern(pattern):
+            allowed = f"{targets.ALLOWED}. Give others separately"
             raise checks.wrong(f"each pattern of {setting}", pattern, allowed)
     return listed
 

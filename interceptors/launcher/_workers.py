@@ -34,7 +34,7 @@ class Workers:
         return f"\0{self._prefix}{name}"
 
     def names(self, pattern: str) -> list[str]:
-        """Those claimed now that match a regular expression. It needs no answer, so a frozen process counts."""
+        """Those now claimed that match a regular expression. A frozen process counts too."""
         with open("/proc/net/unix", "rb") as listing:
             found = re.findall(f"@{self._prefix}({pattern})$".encode(), listing.read(), re.MULTILINE)
         return sorted({name.decode() for name in found})

@@ -19,7 +19,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 from interceptors import PolicyError, launcher
 from interceptors.__main__ import _main
 from interceptors.launcher import _registry
-from interceptors.launcher._install import prepare
+from interceptors.launcher._prepare import prepare
 from tests.launcher.conftest import RUN
 from tests.support.components import eventually, free_port, listening
 
@@ -218,7 +218,7 @@ for line in sys.stdin:
 
 def test_half_a_file_and_a_missing_one_change_nothing(tmp_path, caplog):
     (file := tmp_path / "p.toml").write_text(TIMEOUT.format(100))
-    registry = _registry.Registry(prepare(file, False, (), (), None, None, None, None)[0], lambda: None)
+    registry = _registry.Registry(prepare(file)[0], lambda: None)
     guard = registry.client("a:1")
     for text, looks, timeout in [
         (TIMEOUT.format(5), 1, 100),
@@ -242,7 +242,7 @@ def test_a_new_worker_survives_an_edit_that_running_ones_would_refuse(tmp_path, 
         return plan.timeout, plan.enforce
 
     (file := tmp_path / "p.toml").write_text('[server."*"]\ntimeout = 100')
-    settings = prepare(file, False, (), (), None, None, None, None)[0]
+    settings = prepare(file)[0]
     monkeypatch.setitem(sys.modules, "redis", None)
     needs_redis = '[server."*"]\nrate_limit = { per_second = 5, redis = "redis://127.0.0.1:1" }'
     assert worker("") == worker(needs_redis) == (100, True)
@@ -280,8 +280,8 @@ def test_policies_from_a_pipe_are_refused():
     with open(reading), pytest.raises(PolicyError, match="not a pipe"):
         with open(writing, "w") as pipe:
             pipe.write(TIMEOUT.format(100))
-        prepare(f"/dev/fd/{reading}", False, (), (), None, None, None, None)
-    assert prepare(os.devnull, False, (), (), None, None, None, None)[0].started_with == {}
+        prepare(f"/dev/fd/{reading}")
+    assert prepare(os.devnull)[0].started_with == {}
 
 
 @pytest.mark.parametrize("how", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
@@ -507,16 +507,18 @@ def test_what_stops_a_launch(tmp_path, monkeypatch, capsys, policies, options, c
 )
 def test_patterns(tmp_path, pattern, target, covered):
     (file := tmp_path / "p.toml").write_text("[client]")
-    assert prepare(file, False, [pattern], (), None, None, None, None)[0].covers(target) == covered
-    assert prepare(file, False, (), [pattern], None, None, None, None)[0].covers(target) != covered
+    assert prepare(file, include=[pattern])[0].covers(target) == covered
+    assert prepare(file, exclude=[pattern])[0].covers(target) != covered
     with pytest.raises(PolicyError, match="exclude must be a list"):
         launcher.install(file, exclude=pattern)
 
 
 def test_guards_names_and_secrets_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(_registry, "MOST_TARGETS", 4)
-    (file := tmp_path / "p.toml").write_text("[client]  # redis://user:s3cret@cache")
-    settings = prepare(file, False, (), (), None, None, None, None)[0]
+    (file := tmp_path / "p.toml").write_text(
+        '[server."*"]\nrate_limit = { per_second = 5, redis = "redis://user:s3cret@127.0.0.1:1" }'
+    )
+    settings = prepare(file)[0]
     assert settings.started_with is None
     registry = _registry.Registry(settings, lambda: None)
     in_use = registry.client("dns://user:s3cret@resolver/stock?token=s3cret")
