@@ -108,7 +108,8 @@ class Utilization:
 
 
 def _has_a_pools_thread(call: Any) -> bool:
-    return call.started is not None and not call.finished and bool(call.pooled or call.threads)
+    on_pool = getattr(call, "pooled", None) or getattr(call, "threads", None)  # a pushed stream has neither
+    return bool(on_pool) and call.started is not None and not call.finished
 
 
 def _waits() -> int:

@@ -16,6 +16,7 @@ from tests.support.components import ROOT, eventually
 from tests.support.rig import WAIT, Rig
 
 RUN = [sys.executable, "-m", "interceptors", "run", "--policies", "policies.toml"]
+_TRACERS = ("OTEL_", "DD_", "SENTRY_")
 PRELUDE = """
 import json, sys
 
@@ -82,7 +83,7 @@ def launch(tmp_path):
             if policies is not None:
                 (tmp_path / "policies.toml").write_text(textwrap.dedent(policies))
             command = command or [*RUN, *options, "--", sys.executable, "app.py"]
-            environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
+            environment = {name: value for name, value in os.environ.items() if not name.startswith(_TRACERS)}
             environment |= {"PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT])), **variables}
             program = Program([*map(str, command), *map(str, arguments)], tmp_path, environment)
             stack.callback(program.stop)

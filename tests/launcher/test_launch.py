@@ -20,14 +20,10 @@ from interceptors import PolicyError, launcher
 from interceptors.__main__ import _main
 from interceptors.launcher import _registry
 from interceptors.launcher._prepare import prepare
+from tests.launcher.apps import ASK, TIMEOUT
 from tests.launcher.conftest import RUN
 from tests.support.components import eventually, free_port, listening
 
-TIMEOUT = '[client."*"]\ntimeout = "{}s"\n'
-ASK = """
-def ask(channel, method="/rig.Service/UU"):
-    return json.loads(channel.unary_unary(method)(b""))[0]
-"""
 SERVE = """
 import asyncio, threading
 from concurrent.futures import ThreadPoolExecutor
@@ -475,6 +471,13 @@ def test_a_python_without_the_package_says_so_and_runs(launch):
             "mutual",
         ),
         ("[client]", ["--status", "9000", "true"], 1, "must be HOST:PORT"),
+        ("[client]", ["--policies", "none.toml", "true"], 1, "none.toml: cannot be read"),
+        ("[client]", ["--metrics", "9464", "true"], 1, "the metrics address must be HOST:PORT"),
+        ("[client]", ["--connections", "4", "true"], 1, "needs a --replicas pattern"),
+        ("[client]", ["--replicas", "*", "--connections", "0", "true"], 1, "connections must be a whole"),
+        ("[client]", ["--replicas", "a,b", "true"], 1, "each pattern of replicas must be"),
+        ("[client]", ["--drain-grace", "1s", "true"], 1, "need --drain"),
+        ("[client]", ["--drain", "--drain-notice", "nan", "true"], 1, "the drain's notice must be"),
         ("[client]", ["--status-ca", "a", "true"], 1, "need a --status address"),
         ("[client]", ["--include", " ", "true"], 1, "include must be a list of patterns"),
         ('[client."*"]\nretry = { codes = ["ABORTED"] }', ["./p.toml"], 126, "warning: p.toml:2: client"),

@@ -1,0 +1,154 @@
+"""`--drain`, on programs that stop in each of the usual ways."""
+
+import signal
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.launcher.apps import HANDLERS
+from tests.support.components import eventually
+from tests.support.rig import WAIT
+
+SYNC = """
+from grpc_health.v1 import health, health_pb2_grpc
+how = sys.argv[1]
+
+def hold(request, context):
+    say("held")
+    input()
+    say("answered")
+    return b"done"
+
+def stop(number, frame):
+    say("own handler")
+    if how == "exits":
+        sys.exit(7)
+    server.stop(0).wait()
+
+def serve():
+    global server
+    server = grpc.server(ThreadPoolExecutor(4))
+    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    target = listen(server, C=hold)
+    server.start()
+    if how in ("stops", "exits"):
+        assert signal.signal(signal.SIGTERM, stop) is signal.SIG_DFL
+    assert signal.getsignal(signal.SIGTERM) is (signal.SIG_DFL if how in ("default", "thread") else stop)
+    say(target)
+    server.wait_for_termination()
+    say("ended")
+
+if how == "thread":
+    (thread := threading.Thread(target=serve)).start(), thread.join()
+else:
+    serve()
+"""
+EARLY = """
+import signal
+signal.signal(signal.SIGTERM, lambda *_: (say("own handler"), sys.exit(7)))
+"""
+AIO = """
+from grpc_health.v1 import health, health_pb2_grpc
+how = sys.argv[1]
+
+async def hold(request, context):
+    say("held")
+    await asyncio.to_thread(input)
+    say("answered")
+    return b"done"
+
+async def main():
+    async def stop():
+        await asyncio.sleep(0.1)  # as to leave a registry, which the program must live to finish
+        say("own handler")
+        await server.stop(0)
+
+    server = grpc.aio.server()
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    target = listen(server, C=hold)
+    await server.start()
+    if how != "aio default":
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: asyncio.create_task(stop()))
+    say(target)
+    await server.wait_for_termination()
+    say("ended")
+
+(__import__("uvloop") if how == "uvloop" else asyncio).run(main())
+"""
+DRAIN = ["--drain", "--drain-notice", "1s", "--drain-grace", "60"]
+KILLED = -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("how", "said", "code"),
+    [
+        ("default", [], KILLED),
+        ("thread", [], KILLED),
+        ("stops", ["own handler", "ended"], 0),
+        ("exits", ["own handler"], 7),
+        ("aio default", [], KILLED),
+        ("aio loop", ["own handler", "ended"], 0),
+        ("uvloop", ["own handler", "ended"], 0),
+    ],
+)
+def test_calls_finish_and_then_the_program_gets_its_signal(launch, how, said, code):
+    source = AIO if how.startswith(("aio", "uvloop")) else SYNC
+    program = launch(HANDLERS + source, "[server]", how, options=DRAIN)
+    with grpc.insecure_channel(program.next()) as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=WAIT)
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        held = channel.unary_unary("/a.B/C").future(b"", timeout=WAIT)
+        assert program.next() == "held"
+        program.process.terminate()
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+        program.process.terminate()  # a second one changes nothing
+        other = channel.unary_unary("/a.B/Other")
+        eventually(lambda: other.future(b"", timeout=WAIT).code() != grpc.StatusCode.UNIMPLEMENTED)
+        assert program.ask() == "answered" and held.result() == b"done"
+    assert [program.next() for _ in said] == said
+    assert (program.wait(), program.errors, program._lines.get()) == (code, "", None)
+
+
+def test_a_handler_from_before_grpc_was_imported_runs_at_once_with_no_server(launch):
+    source = """
+server = grpc.server(ThreadPoolExecutor(1))
+server.start(), server.stop(0).wait()
+say("idle")
+time.sleep(100)
+"""
+    program = launch(EARLY + HANDLERS + source, "[server]", options=["--drain", "--drain-notice", "100"])
+    assert program.next() == "idle"
+    program.process.terminate()
+    assert (program.next(), program.wait()) == ("own handler", 7)
+
+
+def test_a_forked_worker_with_a_guard_of_its_own_drains(launch):
+    source = """
+from interceptors import ServerGuard
+if (child := os.fork()) == 0:
+    server = grpc.server(ThreadPoolExecutor(2), interceptors=[ServerGuard().interceptor()])
+    target = listen(server, C=lambda *_: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(0.3) or b"done")
+    server.start()
+    say(target)
+    server.wait_for_termination()
+say(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    program = launch(HANDLERS + source, "[server]", options=DRAIN)
+    with grpc.insecure_channel(program.next()) as channel:
+        answer, call = channel.unary_unary("/a.B/C").with_call(b"", timeout=WAIT)
+    assert answer == b"done" and "x-draining" in dict(call.trailing_metadata())
+    assert program.next() == KILLED
+
+
+def test_a_process_that_cannot_hold_the_signal_says_so(launch):
+    source = """
+import threading
+def serve():
+    import grpc, concurrent.futures
+    server = grpc.server(concurrent.futures.ThreadPoolExecutor(1))
+    server.start(), server.stop(0).wait()
+(thread := threading.Thread(target=serve)).start(), thread.join()
+"""
+    program = launch(source, "[server]", options=DRAIN)
+    assert program.wait() == 0 and "will NOT drain" in program.errors
