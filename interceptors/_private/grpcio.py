@@ -25,6 +25,8 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   sequence, which saves making an `aio.Metadata`. If either name goes, it is given one.
 - A sync channel's `_channel` tells its connectivity at once (`connectivity_of`), where `subscribe` takes a
   thread for each channel and lags. If it goes, `guard.channel` raises RuntimeError when it is made.
+- A sync channel with no interceptor is of a class in `grpc._channel` (`is_plain_channel`). If that moves,
+  futures that wake together take a thread each.
 - An older grpcio does a sync channel's I/O only while a thread waits in it, or else every 5 s. So one thread
   waits (`await_change`) while a replica is not connected.
 - A closed channel raises with a fixed text (`is_closed_channel`). If it changes, a call that was waiting
@@ -377,6 +379,10 @@ def is_closed_channel(error: BaseException) -> bool:
     return isinstance(error, ValueError | aio.UsageError) and str(error).startswith(_CLOSED_CHANNEL)
 
 
+def is_plain_channel(channel: object) -> bool:
+    return type(channel).__module__ == "grpc._channel"
+
+
 def _core_channel(channel: Any) -> Any:
     while not hasattr(channel, "check_connectivity_state"):  # instrumentation may have wrapped it
         if (channel := getattr(channel, "_channel", None)) is None:
@@ -386,9 +392,16 @@ def _core_channel(channel: Any) -> Any:
 
 
 def connectivity_of(channel: Any) -> Callable[[], grpc.ChannelConnectivity]:
-    """A function that gives an open sync channel's state, and has it connect if it is idle."""
+    """A function that gives a sync channel's state, and has it connect if it is idle."""
     check = _core_channel(channel).check_connectivity_state
-    return lambda: _CONNECTIVITY[check(True)]
+
+    def state() -> grpc.ChannelConnectivity:
+        try:
+            return _CONNECTIVITY[check(True)]
+        except ValueError:
+            return grpc.ChannelConnectivity.SHUTDOWN
+
+    return state
 
 
 def await_change(channel: Any, state: grpc.ChannelConnectivity, seconds: float) -> bool:

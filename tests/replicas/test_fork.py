@@ -4,10 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from interceptors import ClientGuard
+from interceptors import ClientGuard, _threads
 from interceptors._client.replicas import pool
 from tests.support.components import ROOT, eventually
 
@@ -18,6 +20,19 @@ def test_a_forked_child_goes_on_following_the_addresses(rig):
     forking = {**os.environ, "GRPC_ENABLE_FORK_SUPPORT": "1"}
     run = subprocess.run(command, cwd=ROOT, env=forking, capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_fork_waits_for_our_threads_to_leave_grpc_and_keeps_them_out():
+    forks, steps, inside, leave = _threads._Forks(), [], threading.Event(), threading.Event()
+    with ThreadPoolExecutor(2) as others, ThreadPoolExecutor(1) as forking:
+        others.submit(forks.between, lambda: (inside.set(), leave.wait(), steps.append("left")))
+        inside.wait()
+        fork = forking.submit(lambda: (forks.begin(), steps.append("forked"), forks.end()))
+        eventually(lambda: forks._forking)
+        others.submit(forks.between, lambda: steps.append("entered"))
+        leave.set()
+        fork.result()
+    assert steps == ["left", "forked", "entered"]
 
 
 def main(first, second):

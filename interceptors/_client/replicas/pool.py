@@ -109,6 +109,10 @@ class Pool:
             replicas, self._removed = self._removed, []
         return [replica.channel for replica in replicas]
 
+    def channels(self) -> list[Any]:
+        """Those that may have calls. It takes no lock."""
+        return [replica.channel for replica in (*self.members.replicas, *self._removed)]
+
     def after_fork(self) -> None:
         """The parent's timer, connections and calls are not the child's, whose first use starts afresh."""
         replicas = self.members.replicas
@@ -262,7 +266,7 @@ class Pool:
 
     def _tend(self) -> None:
         with self._pools.lock:
-            for address in self._in_use.values():
+            for address in () if self.closed else self._in_use.values():
                 address.tend(self, monotonic())
 
     # Chores
