@@ -178,6 +178,8 @@ class ClientCall:
         A wait ends early by `on_wake`. An adapter that sets it only once told to wait must then ask again.
         After an error the call is finished, unless it has a `degrader`, whose answer goes to `degraded`.
         """
+        if self.has_waited and (closed := self._end_if_closed()) is not None:
+            return closed
         now, plan, at = self.clock(), self.plan, self.at
         if (attempt := self._unsent) is None:
             if not self.wants_more or now < self._due:
@@ -228,6 +230,20 @@ class ClientCall:
             self.tried += (attempt.replica,)
         return attempt
 
+    def _will_wait(self) -> None:
+        self.has_waited = True
+        if self.method.waiting is not None:
+            self.method.waiting.add(self)
+
+    def _end_if_closed(self) -> BaseException | None:
+        if (waiting := self.method.waiting) is None or not waiting.closed or self._running:
+            return None
+        self._drop_unsent()
+        if self._error is None or self.awaits_reader:
+            self._error, self.limit = waiting.error(), ""
+            self._failure = Failure.of(self._error, None)
+        return self._give_up(local=False)
+
     def _no_replica(self, verdict: Refused | float) -> float | BaseException:
         """No replica can take the attempt now. Even with `enforce=False`, a call must wait for one."""
         if self._running:
@@ -239,7 +255,7 @@ class ClientCall:
         elif enforce and self._scope.inbound is not None and self._scope.caller_left():
             verdict = _CALLER_LEFT
         if not isinstance(verdict, Refused):
-            self.has_waited = True
+            self._will_wait()
             return verdict if remaining is None else min(verdict, remaining)
         if enforce:
             self.plan.count(verdict, self.report)
@@ -269,7 +285,7 @@ class ClientCall:
         if not isinstance(verdict, Refused):
             if self.method.route is not None:  # it chooses afresh after the wait
                 attempt.give_back((self.method.route,))
-            self.has_waited = True
+            self._will_wait()
             return verdict if self.at is None else min(verdict, self.at - now)
         self.plan.count(verdict, self.report)
         if self.plan.enforce:
@@ -380,7 +396,8 @@ class ClientCall:
         elif may_retry:
             delay = retries.delay(attempt, self.attempts, skewed=skewed, committed=self.committed)
             if delay is not None:
-                self._due, self.wants_more, self.has_waited = self.clock() + delay, True, True
+                self._due, self.wants_more = self.clock() + delay, True
+                self._will_wait()
                 if self.resumer is not None and self.resumer.due:  # only the deadline comes before `resume`
                     self._resume_at, self._due = self._due, math.inf if self.at is None else self.at
 
@@ -514,6 +531,8 @@ class ClientCall:
         if self.finished:
             return
         self.finished, self.wants_more, self.on_wake = True, False, None
+        if self.has_waited and self.method.waiting is not None:
+            self.method.waiting.calls.discard(self)
         if self._unsent is not None:
             self._drop_unsent()
         while self._running:

@@ -18,6 +18,7 @@ from .attempt import Attempt
 from .plan import ClientPlan
 from .replicas.pool import Pool
 from .replicas.stage import ReplicaStage
+from .waiting import Waiting
 
 _READ_HERE = frozenset((_wire.TAG, _wire.ATTEMPT, _wire.DEADLINE, _wire.RANK, _wire.TENANT, _wire.PRIORITY))
 _TAG_BYTES = 6
@@ -45,6 +46,8 @@ class Method:
     """Its channel's, for spans. None for an interceptor, and for a function that gives addresses."""
     pool: Pool | None = None
     """The replicas that `route` chooses from."""
+    waiting: Waiting | None = None
+    """Its channel's, if that is a sync one."""
 
     @property
     def name(self) -> str:

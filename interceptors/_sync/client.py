@@ -15,18 +15,20 @@ from typing import Any, NamedTuple, Self
 import grpc
 from opentelemetry import context as otel
 
+from .. import _threads
 from .._client.attempt import REQUEST_STREAM, RESPONSE_STREAM, UNARY, Attempt
 from .._client.call import ClientCall
 from .._client.outgoing import Method
 from .._client.plan import ClientPlan
 from .._client.replicas.pool import Pool
 from .._client.replicas.stage import ReplicaStage
+from .._client.waiting import Waiting
 from .._plans.plans import Plans
 from .._policies.skew import Skew
 from .._private import grpcio
 from .._telemetry import official
 from . import resuming
-from .driver import Driver, Send, in_callback, report_failure
+from .driver import Driver, Send, closed_channel, in_callback, report_failure
 from .handle import Handle
 from .idle import watching
 from .outcomes import Ended
@@ -68,6 +70,7 @@ class _Method:
         self._method = Method(
             path, shape, Ended.refusing, channel._spans_below, route, channel._skew, target, channel._pool
         )
+        self._method.waiting = channel._waiting
 
     def _sender(self, future: bool, options: tuple[Any, ...]) -> Send:
         def send(request: Any, attempt: Attempt) -> Any:
@@ -186,6 +189,7 @@ class Channel(grpc.Channel):
         self._pool = pool
         self._channel = channel
         self._skew = Skew(monotonic)
+        self._waiting = Waiting(closed_channel, sends_at_once=grpcio.is_plain_channel(channel))
         self._spans_below = official.wraps(channel) or official.wraps_sync_channels()
 
     def unary_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
@@ -213,6 +217,11 @@ class Channel(grpc.Channel):
         self._channel.unsubscribe(callback)
 
     def close(self) -> None:
+        self._waiting.closed = True
+        _threads.safe_in_a_signal_handler(self._close)
+
+    def _close(self) -> None:
+        self._waiting.close()
         self._channel.close()
 
     def __enter__(self) -> Self:

@@ -23,11 +23,18 @@ from .outcomes import Cancelled, Ended, as_call
 Send: TypeAlias = Callable[[Any, Attempt], Any]
 """Makes one attempt, given its request."""
 
+# Thousands of futures may wake together, and each has only microseconds of work.
+_QUICK = _threads.Workers("guard-background", most=8, if_stuck=1000, daemon=True)
+
+
+def closed_channel() -> Ended:
+    return Ended(grpc.StatusCode.CANCELLED, "Channel closed!")
+
 
 def report_failure(call: ClientCall, attempt: Attempt, error: BaseException, may_retry: bool = True) -> bool:
     """False if the channel closed while the attempt waited. The call then ends as one in flight would."""
     if call.has_waited and grpcio.is_closed_channel(error):
-        call.closed(attempt, Ended(grpc.StatusCode.CANCELLED, "Channel closed!"))
+        call.closed(attempt, closed_channel())
         return False
     call.failed(attempt, error, may_retry=may_retry)
     return True
@@ -105,7 +112,8 @@ class Driver:
 
     def _resume(self) -> None:
         """Sending may block, and this may be the timers' thread or the channel's."""
-        _threads.BACKGROUND.run(partial(self.advance, self._kept))
+        quick = (waiting := self.call.method.waiting) is not None and waiting.sends_at_once
+        (_QUICK if quick else _threads.BACKGROUND).run(partial(self.advance, self._kept))
 
     def _wait(self, seconds: float) -> None:
         if self._timer is not None:
@@ -204,7 +212,7 @@ class Driver:
         if inline:
             _run_all(callbacks)
         elif callbacks:
-            _threads.BACKGROUND.run(partial(_run_all, callbacks))
+            _QUICK.run(partial(_run_all, callbacks))
 
     # What comes before the end
 
