@@ -76,7 +76,7 @@ def _main() -> None:
         page, picture = Path(folder, "chain.html"), ROOT / "docs" / "images" / "status.png"
         status = [sys.executable, "-m", "interceptors", "status", *addresses.values()]
         subprocess.run([*status, "--html", page], check=True)
-        in_browser(chromium, page, f"--screenshot={picture}", "--window-size=1400,790", "--hide-scrollbars")
+        in_browser(chromium, page, f"--screenshot={picture}", "--window-size=1400,800", "--hide-scrollbars")
 
 
 if __name__ == "__main__":

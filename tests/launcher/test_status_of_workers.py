@@ -4,6 +4,7 @@ import os
 import signal
 
 from interceptors.__main__ import _main
+from tests.support.components import eventually
 
 WORKERS = """
 import grpc, subprocess
@@ -15,7 +16,7 @@ sys.stdin.read()
 """
 
 
-def test_all_workers_are_asked_and_a_frozen_one_is_named(launch, status, capsys):
+def test_all_workers_are_asked_and_a_frozen_one_is_named(launch, status, capsys, tmp_path):
     program = launch(WORKERS, '[server."*"]\nshed = true\n', options=["--status", "127.0.0.1:0"])
     listeners = program.listeners(3)
     address = listeners.pop(program.process.pid)
@@ -24,6 +25,12 @@ def test_all_workers_are_asked_and_a_frozen_one_is_named(launch, status, capsys)
         program.process.pid,
         *listeners,
     }
+
+    (tmp_path / "policies.toml").write_text('[server."*"]\nsehd = true\n')
+    eventually(lambda: len(status(address, "--workers")["differences"]) == 3)
+    found = status(address, "--workers")
+    assert "sehd" in found["differences"][address][0]
+    assert found["guards"][0]["policies"]["in_force"]["*"].keys() == {"shed"}
 
     frozen, its_address = listeners.popitem()
     os.kill(frozen, signal.SIGSTOP)

@@ -15,7 +15,7 @@ from typing import TypeAlias
 Edge: TypeAlias = tuple[str, str]
 
 WIDTH = 196  # of a box, in pixels
-_DOWN, _MARGIN = 12, 12
+_DOWN, _MARGIN = 16, 18
 _LEAST_ACROSS, _MOST_ACROSS = 38, 160  # between columns: the lines of a tall drawing need more
 _SWEEPS = 12
 
