@@ -109,6 +109,12 @@ def test_a_hot_key_overflows_and_costs_no_call(seed, hot):
     assert max(world.shares()) <= 1.5 and world.success() == 1
 
 
+@over_seeds
+def test_in_a_large_fleet_too(seed):
+    world = World(seed, fleet(60, workers=1), KEYED, keys=among(5000, 0.5), rate=1500, seconds=3)
+    assert world.success() == 1 and world.p99() < 0.3
+
+
 @pytest.mark.parametrize("sick", [fails(), slower(10), slower(math.inf)])
 @over_seeds
 def test_a_sick_replica_loses_its_keys_and_gets_them_back(seed, sick):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,13 +41,24 @@ class ReplicaStage(Stage):
 
     def admit(self, attempt: Attempt, now: float) -> Refused | float | None:
         """Once the channel is closed, an attempt goes on with no replica, to meet grpcio's own error."""
+        call = attempt.call
+        key = None if (name := call.plan.affinity) is None else key_of(call.metadata, name)
+        if call.shape or call.tried or (replica := self._picker.pick_usual(now, key)) is None:
+            return self._admit_any(attempt, key, now)
+        attempt.permits[self], attempt.replica = key, replica
+        if now >= replica.listen_at:
+            replica.listen_at, attempt.wants_trailers = now + self._members.listen_every, True
+        attempt.via = self._made.get(replica) or self._first_use(replica)
+        return None
+
+    def _admit_any(self, attempt: Attempt, key: int | None, now: float) -> Refused | float | None:
         call, pool = attempt.call, self._pool
         plan, shape = call.plan, call.shape
         stream = shape > 0
-        key = None if plan.affinity is None else key_of(call.metadata, plan.affinity)
         if key is not None and not pool.has_keys:
             pool.expect_keys()
-        if not pool.started:
+        if not pool.started:  # as it also is after a fork
+            self._affinity.connected_by = math.inf
             pool.start()
         replica = firsts = None
         if key is not None and now < self._affinity.connected_by and self._waits(attempt, key, now):

@@ -17,6 +17,7 @@ from .replica import CONNECTING, Replica
 _BOUND = 1.25
 _BUSY = 4  # calls of one key in flight, from which the next is held to the bound. A small fan-out is not
 _DEVIATIONS, _SPARE = 3, 2  # chance is this many standard deviations of a Poisson count, plus this many calls
+_ADDED_UP = 16  # replicas whose load is added up for each call, on average at most
 _FAILING = 2  # failures of one key in a row, from which it has no affinity until it gets an answer
 _MOST_FAILING = 1024  # such keys that are remembered
 
@@ -27,6 +28,7 @@ class Affinity:
     def __init__(self, members: Members) -> None:
         self._members = members
         self._ranking = Ranking([])
+        self._means = [(0.0, 0)] * 2  # for unary calls and for streams, each with the uses that it has left
         self.connected_by = math.inf  # when keys stop waiting for the channel's first connections
 
     def first(self, key: int) -> Replica | None:
@@ -52,9 +54,7 @@ class Affinity:
         if usable and first.load.calls + first.load.streams * stream <= _SPARE:
             return first
         busy = members.keys_in_flight[stream].get(key, 0) >= _BUSY
-        serving = members.serving
-        total = sum([each.load.calls + each.load.streams * stream for each in serving])
-        mean = (total + 1) / len(serving)
+        mean = self._mean_load(stream)
         full = _BOUND * mean if busy else max(_BOUND * mean, mean + _DEVIATIONS * math.sqrt(mean) + _SPARE)
         if usable and first.load.calls + first.load.streams * stream < full:
             return first
@@ -62,6 +62,16 @@ class Affinity:
             if each.serving and each not in tried and each.load.calls + each.load.streams * stream < full:
                 return each
         return None
+
+    def _mean_load(self, stream: bool) -> float:
+        """With one more call. A large fleet's is added up only now and then, as a few calls hardly move it."""
+        mean, uses = self._means[stream]
+        if not uses:
+            serving = self._members.serving
+            total = sum([each.load.calls + each.load.streams * stream for each in serving])
+            mean, uses = (total + 1) / len(serving), math.ceil(len(serving) / _ADDED_UP)
+        self._means[stream] = mean, uses - 1
+        return mean
 
     def failed(self, key: int) -> None:
         failing = self._members.failing_keys

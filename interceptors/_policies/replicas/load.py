@@ -14,6 +14,8 @@ _NEGLIGIBLE = 0.2  # a smaller penalty is dropped, or it would lose every tie fo
 
 
 class Load:
+    __slots__ = ("_random", "calls", "penalty_ends", "steady_at", "streams", "warm_at")
+
     def __init__(self, random: Random) -> None:
         self._random = random
         self.calls = self.streams = 0  # in flight

@@ -14,6 +14,7 @@ from .replica import FAILED, READY, Replica
 # In a fleet this large, each call would find its connection gone from the CPU's caches. So there, replicas
 # take turns at a run of calls, for as long as the one whose turn it is has no load.
 _LARGE, _RUN = 16, 16
+_FEW = 10  # replicas that are compared at most, so that a call's cost does not follow the fleet's size
 _FIRST_TURNS = 1_000_000  # each client starts at a random one of these, so that they do not move together
 
 
@@ -24,6 +25,28 @@ class Picker:
         self._random = random
         self.affinity = Affinity(members)
         self._turn = int(random() * _FIRST_TURNS)
+
+    def pick_usual(self, now: float, key: int | None) -> Replica | None:
+        """The same as `pick` for a unary call's first attempt, at less cost. None if it needs more care."""
+        members = self._members
+        with members.lock:
+            if now >= members.ask_at or now >= members.probe_at or not members.serving:
+                return None
+            if key is None:
+                replica = self._better_of_two(members.serving, now, False, None)
+            elif now < self.affinity.connected_by or (own := self.affinity.choose(key, (), False)) is None:
+                return None
+            else:
+                replica = own
+            if replica.ask_link() != READY:
+                members.ask([replica], now)
+                return None
+            replica.load.calls += 1
+            replica.attempts += 1
+            if key is not None:
+                in_flight = members.keys_in_flight[False]
+                in_flight[key] = in_flight.get(key, 0) + 1
+            return replica
 
     def pick(
         self,
@@ -50,7 +73,7 @@ class Picker:
             while True:
                 if replica is None and key is not None:
                     replica = self.affinity.choose(key, tried, stream)
-                if replica is None and (replica := self._better_of_two(now, tried, stream, firsts)) is None:
+                if replica is None and (replica := self._without_key(now, tried, stream, firsts)) is None:
                     return None
                 if replica.ask_link() == READY:
                     break
@@ -76,15 +99,19 @@ class Picker:
             among = [first] if first is not None and first in among else []
         return self._ejector.probe(among, now, safe)
 
-    def _better_of_two(
+    def _without_key(
         self, now: float, tried: Sequence[Replica], stream: bool, firsts: FirstMessages | None
     ) -> Replica | None:
         among = self._members.serving or self._last_resorts()
         if tried:
             among = [replica for replica in among if replica not in tried] or among
-        count = len(among)
-        if count < 2:
-            return among[0] if among else None
+        return self._better_of_two(among, now, stream, firsts) if among else None
+
+    def _better_of_two(
+        self, among: list[Replica], now: float, stream: bool, firsts: FirstMessages | None
+    ) -> Replica:
+        if (count := len(among)) == 1:
+            return among[0]
         if count >= _LARGE and not stream:
             self._turn += 1
             one = among[self._turn // _RUN % count]
@@ -104,7 +131,8 @@ class Picker:
             return other if waits else one
         # Where most replicas fail, two draws seldom find one that does not.
         if now < one.load.penalty_ends and now < other.load.penalty_ends:
-            return min(among, key=lambda each: each.load.value(now, stream) + self._random())
+            few = among if count <= _FEW else [among[first - back] for back in range(_FEW)]
+            return min(few, key=lambda each: each.load.value(now, stream) + self._random())
         return other if other.load.value(now, stream) < one.load.value(now, stream) else one
 
     def _last_resorts(self) -> list[Replica]:

@@ -22,6 +22,13 @@ FAILED: Link = "failed"
 class Replica:
     """Plain data, under the lock of `Members`. Only `ask_link` reaches outside, and it must not block."""
 
+    __slots__ = (
+        "address", "ask_link", "attempts", "baseline", "channel", "cold", "connected_at", "cut_at",
+        "draining_since", "faded", "failure_rate", "failures", "last_probe_due", "latency", "link",
+        "listen_at", "load", "marked_at", "probe_at", "probe_every", "process", "removed", "restored_at",
+        "serving", "shunned", "shunned_at", "skew", "slot", "slow_at", "slow_keys", "suspicion",
+    )  # fmt: skip
+
     def __init__(self, address: str, ask_link: Callable[[], Link], channel: Any, random: Random) -> None:
         self.address = address
         self.ask_link = ask_link
