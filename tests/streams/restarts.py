@@ -1,6 +1,6 @@
 """Restarts three server processes in turn, by SIGTERM, while three kinds of caller send reads and writes.
 
-`python -m tests.streams.restarts` prints the table of docs/kubernetes.md.
+`python -m tests.streams.restarts` prints the table of a rolling restart in docs/benchmarks.md.
 """
 
 import asyncio
