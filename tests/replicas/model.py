@@ -110,6 +110,7 @@ class Guarded:
         pool = SimpleNamespace(members=members, ejector=Ejector(members, rng), started=True, closed=False)
         pool.picker, pool.problem = Picker(members, pool.ejector, rng), None
         pool.has_keys, pool.has_own_subset, self.members = True, False, members
+        pool.unanswered = lambda replica: None
         pool.target = targets.parse("127.0.0.1:1")  # never dialled
         self._route = ReplicaStage(pool, lambda server: server)
 

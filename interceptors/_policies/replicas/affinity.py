@@ -64,7 +64,7 @@ class Affinity:
         return None
 
     def _mean_load(self, stream: bool) -> float:
-        """With one more call. A large fleet's is added up only now and then, as a few calls hardly move it."""
+        """With one more call. A large fleet's is added up only now and then, as few calls hardly move it."""
         mean, uses = self._means[stream]
         if not uses:
             serving = self._members.serving
