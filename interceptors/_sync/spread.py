@@ -124,13 +124,16 @@ class SpreadChannel(service_config.Configured, Channel):
     def unsubscribe(self, callback: Any) -> None:
         self._subscribers.remove(callback)
 
-    def close(self) -> None:
+    def _close(self) -> None:
+        """It waits for no lock of the pool's, one of which a signal may have interrupted a call under."""
         assert self._pool is not None
         self._pool.closed = True
-        super().close()
-        _threads.safe_in_a_signal_handler(self._close_replicas)
+        super()._close()
+        for channel in self._pool.channels():
+            channel.close()
+        _threads.BACKGROUND.run(partial(_threads.between_forks, self._close_the_rest))
 
-    def _close_replicas(self) -> None:
+    def _close_the_rest(self) -> None:
         assert self._pool is not None
         for channel in self._pool.close():
             channel.close()

@@ -177,8 +177,8 @@ def searched(workers, seconds, seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_with_one_process_dialling_falls_under_one_a_minute(seed):
     dialled, _ = searched(lambda now: "a", 1000, seed)
-    late = [at for at in dialled if at > 45]
-    assert len(dialled) - len(late) < 30 and late
+    late = [at for at in dialled if at > 50]
+    assert len(dialled) - len(late) < 40 and late
     assert all(after - before > 60 for before, after in itertools.pairwise(late))
 
 

@@ -243,6 +243,18 @@ def test_a_channel_that_is_dropped_is_collected(rig):
     eventually(lambda: gc.collect() is None or kept() is None)
 
 
+def test_the_slots_of_a_closed_or_dropped_channel_are_used_again(rig):
+    server, guard = rig.server(), ClientGuard()
+    channels = [guard.channel([server.target]) for _ in range(3)]
+    assert [channel.unary_unary("/rig.Service/UU")(b"") for channel in channels] == [b"ok"] * 3
+    channels.pop(0).close()
+    del channels[0]
+    eventually(lambda: gc.collect() is None or len(guard._pools.returned) == 2)
+    with guard.channel([server.target, f"127.0.0.1:{free_port()}"]) as channel:
+        channel.unary_unary("/rig.Service/UU")(b"")
+        assert [replica["slot"] for replica in guard.snapshot()["replicas"]] == [2, 0, 1]
+
+
 def test_a_sync_channel_tells_its_subscribers_and_takes_interceptors(rig):
     class Tagging(grpc.UnaryUnaryClientInterceptor):
         def intercept_unary_unary(self, continuation, details, request):

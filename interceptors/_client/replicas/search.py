@@ -13,8 +13,9 @@ from ..._policies import Random
 _SURE = 7  # dials for each, after which one more process is missed one time in a thousand
 _FIRST_GAP, _RAREST = 0.25, 70.0  # seconds between rounds of dials
 _JITTER = 0.1  # either way, so that clients do not dial together
-_STARTING = 30.0  # seconds after a change in which more processes may be starting, and the gap only doubles
-_MISSING_GAP = 0.25  # of the time since a process went, which is about how late its successor is found
+_STARTING = 30.0  # seconds after a change in which more processes may be starting
+# A gap is this share of the time since the change: then, and for as long as a process that went is missing.
+_STARTING_GAP, _MISSING_GAP = 0.5, 0.25
 _PER_ROUND = 2  # dials for each, until the rounds are at their rarest
 
 
@@ -37,7 +38,8 @@ class Search:
             self._changed_at, self._round_at = now, now + _FIRST_GAP
         elif now >= self._round_at:
             quiet = now - self._changed_at
-            gap = _MISSING_GAP * quiet if len(found) < self._most else quiet if quiet < _STARTING else _RAREST
+            share = _STARTING_GAP if quiet < _STARTING else math.inf
+            gap = quiet * (_MISSING_GAP if len(found) < self._most else share)
             self.dials = max(self.dials, known * (_PER_ROUND if gap < _RAREST else 1))
             gap = min(_RAREST, max(_FIRST_GAP, gap))
             self._round_at = now + gap * (1 + _JITTER * (2 * self._random() - 1))
