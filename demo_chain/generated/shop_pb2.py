@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65mo_chain/generated/shop.proto\x12\x04\x64\x65mo\"M\n\x07Trouble\x12\x15\n\rdelay_at_b_ms\x18\x01 \x01(\r\x12\x15\n\rdelay_at_c_ms\x18\x02 \x01(\r\x12\x14\n\x0c\x66\x61ilure_rate\x18\x03 \x01(\x01\"2\n\x04Item\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1e\n\x07trouble\x18\x02 \x01(\x0b\x32\r.demo.Trouble\"9\n\x05Stock\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12!\n\ttime_left\x18\x02 \x03(\x0b\x32\x0e.demo.TimeLeft\"#\n\x08TimeLeft\x12\x0b\n\x03hop\x18\x01 \x01(\t\x12\n\n\x02ms\x18\x02 \x01(\r\"\x1b\n\x0b\x44\x65scription\x12\x0c\n\x04text\x18\x01 \x01(\t\"D\n\x07Payment\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x63\x65nts\x18\x02 \x01(\r\x12\x1e\n\x07trouble\x18\x03 \x01(\x0b\x32\r.demo.Trouble\",\n\x07Receipt\x12\x12\n\npayment_id\x18\x01 \x01(\x04\x12\r\n\x05\x63\x65nts\x18\x02 \x01(\r2V\n\x07Gateway\x12&\n\x06\x42rowse\x12\n.demo.Item\x1a\x0b.demo.Stock\"\x03\x90\x02\x01\x12#\n\x03Pay\x12\r.demo.Payment\x1a\r.demo.Receipt2T\n\x06Orders\x12%\n\x05Quote\x12\n.demo.Item\x1a\x0b.demo.Stock\"\x03\x90\x02\x01\x12#\n\x03Pay\x12\r.demo.Payment\x1a\r.demo.Receipt22\n\tInventory\x12%\n\x05\x43heck\x12\n.demo.Item\x1a\x0b.demo.Stock\"\x03\x90\x02\x01\x32\x39\n\x07\x43\x61talog\x12.\n\x08\x44\x65scribe\x12\n.demo.Item\x1a\x11.demo.Description\"\x03\x90\x02\x01\x32\x32\n\x08Payments\x12&\n\x06\x43harge\x12\r.demo.Payment\x1a\r.demo.Receipt2/\n\x05\x41udit\x12&\n\x06Record\x12\r.demo.Receipt\x1a\r.demo.Receiptb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65mo_chain/generated/shop.proto\x12\x04\x64\x65mo\"M\n\x07Trouble\x12\x15\n\rdelay_at_b_ms\x18\x01 \x01(\r\x12\x15\n\rdelay_at_c_ms\x18\x02 \x01(\r\x12\x14\n\x0c\x66\x61ilure_rate\x18\x03 \x01(\x01\"2\n\x04Item\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1e\n\x07trouble\x18\x02 \x01(\x0b\x32\r.demo.Trouble\"9\n\x05Stock\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12!\n\ttime_left\x18\x02 \x03(\x0b\x32\x0e.demo.TimeLeft\"#\n\x08TimeLeft\x12\x0b\n\x03hop\x18\x01 \x01(\t\x12\n\n\x02ms\x18\x02 \x01(\r\"\x1b\n\x0b\x44\x65scription\x12\x0c\n\x04text\x18\x01 \x01(\t\"&\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\r\"$\n\x05Token\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\"D\n\x07Payment\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x63\x65nts\x18\x02 \x01(\r\x12\x1e\n\x07trouble\x18\x03 \x01(\x0b\x32\r.demo.Trouble\",\n\x07Receipt\x12\x12\n\npayment_id\x18\x01 \x01(\x04\x12\r\n\x05\x63\x65nts\x18\x02 \x01(\r2|\n\x07Gateway\x12&\n\x06\x42rowse\x12\n.demo.Item\x1a\x0b.demo.Stock\"\x03\x90\x02\x01\x12#\n\x03Pay\x12\r.demo.Payment\x1a\r.demo.Receipt\x12$\n\x03\x41sk\x12\x0e.demo.Question\x1a\x0b.demo.Token0\x01\x32z\n\x06Orders\x12%\n\x05Quote\x12\n.demo.Item\x1a\x0b.demo.Stock\"\x03\x90\x02\x01\x12#\n\x03Pay\x12\r.demo.Payment\x1a\r.demo.Receipt\x12$\n\x03\x41sk\x12\x0e.demo.Question\x1a\x0b.demo.Token0\x01\x32\x32\n\tInventory\x12%\n\x05\x43heck\x12\n.demo.Item\x1a\x0b.demo.Stock\"\x03\x90\x02\x01\x32\x39\n\x07\x43\x61talog\x12.\n\x08\x44\x65scribe\x12\n.demo.Item\x1a\x11.demo.Description\"\x03\x90\x02\x01\x32\x32\n\x08Payments\x12&\n\x06\x43harge\x12\r.demo.Payment\x1a\r.demo.Receipt26\n\tAssistant\x12)\n\x08Generate\x12\x0e.demo.Question\x1a\x0b.demo.Token0\x01\x32/\n\x05\x41udit\x12&\n\x06Record\x12\r.demo.Receipt\x1a\r.demo.Receiptb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,21 +39,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TIMELEFT']._serialized_end=266
   _globals['_DESCRIPTION']._serialized_start=268
   _globals['_DESCRIPTION']._serialized_end=295
-  _globals['_PAYMENT']._serialized_start=297
-  _globals['_PAYMENT']._serialized_end=365
-  _globals['_RECEIPT']._serialized_start=367
-  _globals['_RECEIPT']._serialized_end=411
-  _globals['_GATEWAY']._serialized_start=413
-  _globals['_GATEWAY']._serialized_end=499
-  _globals['_ORDERS']._serialized_start=501
-  _globals['_ORDERS']._serialized_end=585
-  _globals['_INVENTORY']._serialized_start=587
-  _globals['_INVENTORY']._serialized_end=637
-  _globals['_CATALOG']._serialized_start=639
-  _globals['_CATALOG']._serialized_end=696
-  _globals['_PAYMENTS']._serialized_start=698
-  _globals['_PAYMENTS']._serialized_end=748
-  _globals['_AUDIT']._serialized_start=750
-  _globals['_AUDIT']._serialized_end=797
+  _globals['_QUESTION']._serialized_start=297
+  _globals['_QUESTION']._serialized_end=335
+  _globals['_TOKEN']._serialized_start=337
+  _globals['_TOKEN']._serialized_end=373
+  _globals['_PAYMENT']._serialized_start=375
+  _globals['_PAYMENT']._serialized_end=443
+  _globals['_RECEIPT']._serialized_start=445
+  _globals['_RECEIPT']._serialized_end=489
+  _globals['_GATEWAY']._serialized_start=491
+  _globals['_GATEWAY']._serialized_end=615
+  _globals['_ORDERS']._serialized_start=617
+  _globals['_ORDERS']._serialized_end=739
+  _globals['_INVENTORY']._serialized_start=741
+  _globals['_INVENTORY']._serialized_end=791
+  _globals['_CATALOG']._serialized_start=793
+  _globals['_CATALOG']._serialized_end=850
+  _globals['_PAYMENTS']._serialized_start=852
+  _globals['_PAYMENTS']._serialized_end=902
+  _globals['_ASSISTANT']._serialized_start=904
+  _globals['_ASSISTANT']._serialized_end=958
+  _globals['_AUDIT']._serialized_start=960
+  _globals['_AUDIT']._serialized_end=1007
 # @@protoc_insertion_point(module_scope)
 # mypy: ignore-errors

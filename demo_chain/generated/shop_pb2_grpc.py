@@ -45,6 +45,11 @@ class GatewayStub(object):
                 request_serializer=demo__chain_dot_generated_dot_shop__pb2.Payment.SerializeToString,
                 response_deserializer=demo__chain_dot_generated_dot_shop__pb2.Receipt.FromString,
                 _registered_method=True)
+        self.Ask = channel.unary_stream(
+                '/demo.Gateway/Ask',
+                request_serializer=demo__chain_dot_generated_dot_shop__pb2.Question.SerializeToString,
+                response_deserializer=demo__chain_dot_generated_dot_shop__pb2.Token.FromString,
+                _registered_method=True)
 
 
 class GatewayServicer(object):
@@ -63,6 +68,12 @@ class GatewayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Ask(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GatewayServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -75,6 +86,11 @@ def add_GatewayServicer_to_server(servicer, server):
                     servicer.Pay,
                     request_deserializer=demo__chain_dot_generated_dot_shop__pb2.Payment.FromString,
                     response_serializer=demo__chain_dot_generated_dot_shop__pb2.Receipt.SerializeToString,
+            ),
+            'Ask': grpc.unary_stream_rpc_method_handler(
+                    servicer.Ask,
+                    request_deserializer=demo__chain_dot_generated_dot_shop__pb2.Question.FromString,
+                    response_serializer=demo__chain_dot_generated_dot_shop__pb2.Token.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -142,6 +158,33 @@ class Gateway(object):
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def Ask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/demo.Gateway/Ask',
+            demo__chain_dot_generated_dot_shop__pb2.Question.SerializeToString,
+            demo__chain_dot_generated_dot_shop__pb2.Token.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class OrdersStub(object):
     """Process B, a sync server.
@@ -163,6 +206,11 @@ class OrdersStub(object):
                 request_serializer=demo__chain_dot_generated_dot_shop__pb2.Payment.SerializeToString,
                 response_deserializer=demo__chain_dot_generated_dot_shop__pb2.Receipt.FromString,
                 _registered_method=True)
+        self.Ask = channel.unary_stream(
+                '/demo.Orders/Ask',
+                request_serializer=demo__chain_dot_generated_dot_shop__pb2.Question.SerializeToString,
+                response_deserializer=demo__chain_dot_generated_dot_shop__pb2.Token.FromString,
+                _registered_method=True)
 
 
 class OrdersServicer(object):
@@ -181,6 +229,12 @@ class OrdersServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Ask(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OrdersServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -193,6 +247,11 @@ def add_OrdersServicer_to_server(servicer, server):
                     servicer.Pay,
                     request_deserializer=demo__chain_dot_generated_dot_shop__pb2.Payment.FromString,
                     response_serializer=demo__chain_dot_generated_dot_shop__pb2.Receipt.SerializeToString,
+            ),
+            'Ask': grpc.unary_stream_rpc_method_handler(
+                    servicer.Ask,
+                    request_deserializer=demo__chain_dot_generated_dot_shop__pb2.Question.FromString,
+                    response_serializer=demo__chain_dot_generated_dot_shop__pb2.Token.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -250,6 +309,33 @@ class Orders(object):
             '/demo.Orders/Pay',
             demo__chain_dot_generated_dot_shop__pb2.Payment.SerializeToString,
             demo__chain_dot_generated_dot_shop__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Ask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/demo.Orders/Ask',
+            demo__chain_dot_generated_dot_shop__pb2.Question.SerializeToString,
+            demo__chain_dot_generated_dot_shop__pb2.Token.FromString,
             options,
             channel_credentials,
             insecure,
@@ -475,6 +561,81 @@ class Payments(object):
             '/demo.Payments/Charge',
             demo__chain_dot_generated_dot_shop__pb2.Payment.SerializeToString,
             demo__chain_dot_generated_dot_shop__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class AssistantStub(object):
+    """Also in C. It writes an answer token by token, as a language model does.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Generate = channel.unary_stream(
+                '/demo.Assistant/Generate',
+                request_serializer=demo__chain_dot_generated_dot_shop__pb2.Question.SerializeToString,
+                response_deserializer=demo__chain_dot_generated_dot_shop__pb2.Token.FromString,
+                _registered_method=True)
+
+
+class AssistantServicer(object):
+    """Also in C. It writes an answer token by token, as a language model does.
+    """
+
+    def Generate(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AssistantServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Generate': grpc.unary_stream_rpc_method_handler(
+                    servicer.Generate,
+                    request_deserializer=demo__chain_dot_generated_dot_shop__pb2.Question.FromString,
+                    response_serializer=demo__chain_dot_generated_dot_shop__pb2.Token.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'demo.Assistant', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('demo.Assistant', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Assistant(object):
+    """Also in C. It writes an answer token by token, as a language model does.
+    """
+
+    @staticmethod
+    def Generate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/demo.Assistant/Generate',
+            demo__chain_dot_generated_dot_shop__pb2.Question.SerializeToString,
+            demo__chain_dot_generated_dot_shop__pb2.Token.FromString,
             options,
             channel_credentials,
             insecure,
