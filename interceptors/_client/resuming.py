@@ -69,7 +69,7 @@ class Resumer:
         self._plan = plan
         self._function = policy.function
         self.requests = request if isinstance(request, Requests) else None
-        self._request = copy_of(request) if self.requests is None else None
+        self._request = copy_of(request) if self.requests is None else None  # of the latest attempt
         self.soon = soon
         self.started = False  # an attempt has given a message
         self.due = False  # the next attempt waits for `ask`
@@ -109,11 +109,11 @@ class Resumer:
                 self._rest, self._is_current = self._call_function(), True
             if self._rest is None or not (self.requests is None or self.requests.hold()) or not leave():
                 return False
-            self._spent, self.has_asked = sent, True
+            self._request, self._spent, self.has_asked = self._rest, sent, True
             return True
 
     def _call_function(self) -> Any:
-        request = self._request if self.requests is None else self.requests.first
+        request = self._request if self.requests is None or self.has_asked else self.requests.first
         try:
             return self._function(copy_of(request), self._last)
         except Exception:
@@ -131,5 +131,5 @@ class Resumer:
     def next_request(self, original: Any) -> Any:
         """What an attempt sends."""
         if self.requests is not None:
-            return self.requests.feed(self._rest if self.has_asked else None)
-        return self._rest if self.has_asked else original
+            return self.requests.feed(self._request)
+        return self._request if self.has_asked else original

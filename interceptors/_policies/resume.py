@@ -15,6 +15,7 @@ class Resume:
     """Continues a response stream after UNAVAILABLE, an idle timeout or a drain.
 
     `function(request, last_response)` gives the request for the rest, or None to let the stream fail.
+    `last_response` is the last that the caller was given, or None, and `request` the one that it answered.
     """
 
     function: Callable[[Any, Any], Any]

@@ -121,7 +121,7 @@ def test_the_caller_sees_one_stream(clients, sdk, shape):
     client = clients.client(server, resuming(function, shape), **sdk.providers)
     outcome = client.call(shape, b"0", metadata=[("x-mine", "1")])
     assert (outcome.messages, outcome.code) == (ALL, Code.OK)
-    assert asked == [(b"0", b"1"), (b"0", b"2"), (b"0", b"5")]
+    assert asked == [(b"0", b"1"), (b"2", b"2"), (b"3", b"5")]
     assert [visit.metadata["x-mine"] for visit in server.visits] == ["1"] * 4
     assert sdk.point("guard.client.resumes", guard_reason="unavailable").value == 3
     assert sdk.span("CLIENT").attributes["guard.resumes"] == client.state(shape)["resumes"] == 3
@@ -293,7 +293,7 @@ def test_the_function_gets_the_request_as_it_was_sent(spread):
     reader = Reader(spread, client, request=(request := [0]))
     assert reader.read() == ALL[0]
     request[0] = 99
-    assert (reader.rest(), seen) == ([*ALL[1:], Code.OK], [[0], [0]])
+    assert (reader.rest(), seen) == ([*ALL[1:], Code.OK], [[0], [1]])
 
 
 @pytest.mark.parametrize("shape", ["US", "SS"])
