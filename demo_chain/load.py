@@ -29,7 +29,7 @@ class Traffic:
     start: float
     end: float
     rate: float
-    method: Literal["Browse", "Pay", "Describe"] = "Browse"
+    method: Literal["Browse", "Pay", "Describe", "Ask"] = "Browse"
     label: str = ""
     deadline: float | None = DEADLINE
     priority: Literal["critical", "low"] | None = None
@@ -42,7 +42,9 @@ class Traffic:
     def times(self) -> list[float]:
         return [self.start + (n + 0.5) / self.rate for n in range(round((self.end - self.start) * self.rate))]
 
-    def request(self, number: int) -> shop.Item | shop.Payment:
+    def request(self, number: int) -> shop.Item | shop.Payment | shop.Question:
+        if self.method == "Ask":
+            return shop.Question(id=number)
         trouble = shop.Trouble(
             delay_at_b_ms=round(self.delay_at_b * 1000),
             delay_at_c_ms=round(self.delay_at_c * 1000),
@@ -64,6 +66,7 @@ class Call(NamedTuple):
     status: str
     degraded: bool = False
     trace_id: int = 0  # 0 if not sampled
+    tokens: tuple[tuple[int, float], ...] = ()  # of a stream: each one's index, and when it came
 
     @property
     def answered(self) -> bool:
@@ -72,7 +75,12 @@ class Call(NamedTuple):
 
 class Client:
     def __init__(self, gateway: Any, catalog: Any) -> None:
-        self._methods = {"Browse": gateway.Browse, "Pay": gateway.Pay, "Describe": catalog.Describe}
+        self._methods = {
+            "Browse": gateway.Browse,
+            "Pay": gateway.Pay,
+            "Ask": gateway.Ask,
+            "Describe": catalog.Describe,
+        }
 
     @classmethod
     async def connect(cls, stack: AsyncExitStack, hop: Hop, addresses: dict[str, str]) -> Self:
@@ -92,6 +100,7 @@ class Client:
 
     async def _call(self, number: int, traffic: Traffic, due: float, origin: float) -> Call:
         request, sent, degraded = traffic.request(number), time.monotonic() - origin, False
+        tokens: tuple[tuple[int, float], ...] = ()
         with (
             TRACER.start_as_current_span("request") as span,
             interceptors.priority(traffic.priority) if traffic.priority else nullcontext(),
@@ -99,7 +108,11 @@ class Client:
             metadata = ((TENANT_KEY, traffic.tenant),) if traffic.tenant else None
             call = self._methods[traffic.method](request, timeout=traffic.deadline, metadata=metadata)
             try:
-                await call
+                if traffic.method == "Ask":
+                    async for token in call:
+                        tokens += ((token.index, time.monotonic() - origin),)
+                else:
+                    await call
                 status, degraded = "OK", "x-degraded" in await call.trailing_metadata()
             except grpc.aio.AioRpcError as error:
                 status = error.code().name
@@ -107,4 +120,4 @@ class Client:
         ended = time.monotonic() - origin
         if status == "OK" and traffic.deadline is not None and ended - sent > traffic.deadline:
             status = "DEADLINE_EXCEEDED"
-        return Call(request.id, traffic, due, sent, ended, status, degraded, trace_id)
+        return Call(request.id, traffic, due, sent, ended, status, degraded, trace_id, tokens)

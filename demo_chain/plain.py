@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,7 @@ QUEUE_WAIT = "demo.queue_wait"
 STATUS = "rpc.status_code"
 
 _RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+_NO_DEADLINE = 1e9  # seconds; a sync server gives more than this for none
 _PAUSE = 0.005
 
 
@@ -35,7 +36,14 @@ def _attempt(method: str, timeout: float) -> Iterator[tuple[Span, list[tuple[str
         yield span, list(headers.items())
 
 
-class Client(grpc.UnaryUnaryClientInterceptor):
+def _with_trace_headers(details: Any) -> Any:
+    """All that a stream needs: it has no timeout that would suit, and nothing to retry it by."""
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    return details._replace(metadata=list(headers.items()))
+
+
+class Client(grpc.UnaryUnaryClientInterceptor, grpc.UnaryStreamClientInterceptor):
     def __init__(self, hop: Plain) -> None:
         self._hop = hop
 
@@ -50,6 +58,14 @@ class Client(grpc.UnaryUnaryClientInterceptor):
             if call.code() not in _RETRIED:
                 break
         return call
+
+    def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+        return continuation(_with_trace_headers(client_call_details), request)
+
+
+class AioStreamClient(grpc.aio.UnaryStreamClientInterceptor):
+    async def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+        return await continuation(_with_trace_headers(client_call_details), request)
 
 
 class AioClient(grpc.aio.UnaryUnaryClientInterceptor):
@@ -82,12 +98,13 @@ class AioClient(grpc.aio.UnaryUnaryClientInterceptor):
 
 @contextmanager
 def _serving(details: Any, context: Any, arrived: int) -> Iterator[None]:
-    waited = (time.time_ns() - arrived) / 1e9
+    waited, left = (time.time_ns() - arrived) / 1e9, context.time_remaining()
+    times = {QUEUE_WAIT: waited} | ({} if left is None or left > _NO_DEADLINE else {TIME_LEFT: left + waited})
     with TRACER.start_as_current_span(
         details.method[1:],
         propagate.extract(dict(details.invocation_metadata)),
         SpanKind.SERVER,
-        {TIME_LEFT: (context.time_remaining() or 0) + waited, QUEUE_WAIT: waited},
+        times,
         start_time=arrived,
         record_exception=False,
     ) as span:
@@ -105,8 +122,15 @@ def _serving(details: Any, context: Any, arrived: int) -> Iterator[None]:
 class Server(grpc.ServerInterceptor):
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         handler, arrived = continuation(handler_call_details), time.time_ns()
-        if handler is None or handler.unary_unary is None:
+        if handler is None or not handler_call_details.method.startswith("/demo."):
             return handler
+
+        def stream(request: Any, context: Any) -> Iterator[Any]:
+            with _serving(handler_call_details, context, arrived):
+                try:
+                    yield from handler.unary_stream(request, context)
+                except grpc.RpcError as error:
+                    context.abort(error.code(), error.details())
 
         def behavior(request: Any, context: Any) -> Any:
             with _serving(handler_call_details, context, arrived):
@@ -115,14 +139,22 @@ class Server(grpc.ServerInterceptor):
                 except grpc.RpcError as error:
                     context.abort(error.code(), error.details())
 
-        return handler._replace(unary_unary=behavior)
+        return handler._replace(unary_unary=behavior, unary_stream=stream)
 
 
 class AioServer(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         handler, arrived = await continuation(handler_call_details), time.time_ns()
-        if handler is None or handler.unary_unary is None:
+        if handler is None or not handler_call_details.method.startswith("/demo."):
             return handler
+
+        async def stream(request: Any, context: Any) -> AsyncIterator[Any]:
+            with _serving(handler_call_details, context, arrived):
+                try:
+                    async for response in handler.unary_stream(request, context):
+                        yield response
+                except grpc.aio.AioRpcError as error:
+                    await context.abort(error.code(), error.details())
 
         async def behavior(request: Any, context: Any) -> Any:
             with _serving(handler_call_details, context, arrived):
@@ -131,4 +163,4 @@ class AioServer(grpc.aio.ServerInterceptor):
                 except grpc.aio.AioRpcError as error:
                     await context.abort(error.code(), error.details())
 
-        return handler._replace(unary_unary=behavior)
+        return handler._replace(unary_unary=behavior, unary_stream=stream)

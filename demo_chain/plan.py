@@ -11,6 +11,7 @@ WORKERS = 4  # at C: its threads, and its database connections
 WORK = 0.08  # seconds for which Inventory holds a connection
 CAPACITY = WORKERS / WORK  # calls a second
 DEADLINE = 0.5
+TOKENS, TOKEN_TIME = 30, 0.1  # of an answer from Assistant, and seconds for each
 NOTICE = 0.5  # seconds for which a service that got SIGTERM serves on
 TOPIC = "demo-chain-payments"
 
@@ -71,6 +72,7 @@ class Plan:
     port: int = 0  # of A
     events: Direct | Relayed | None = None
     replicas: int = 1  # of C
+    threads: int = WORKERS  # at C
     checks: int = 1  # calls that B makes to Inventory for each request, in a row
     live_status: bool = False
 

@@ -40,7 +40,7 @@ _PLAN = Plan(
 _SERVICES = {
     "A": "aio   demo.Gateway",
     "B": "sync  demo.Orders",
-    "C": "sync  demo.Inventory demo.Catalog demo.Payments",
+    "C": "sync  demo.Inventory demo.Catalog demo.Assistant demo.Payments",
 }
 
 # Each phase is its name, its seconds and its traffic. The outage outlasts an export of the metrics.

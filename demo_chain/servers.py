@@ -15,7 +15,7 @@ from interceptors.idempotency import Deduplicator
 
 from . import plain, services
 from .generated import shop_pb2_grpc as rpc
-from .plan import NOTICE, WORKERS, Hop, Place, Plain, Plan
+from .plan import NOTICE, Hop, Place, Plain, Plan
 from .wiring import GRACE, SERVER_OPTIONS, aio_channel, listen, stub, sync_channel, sync_server
 
 _THREADS_AT_B = 200  # so that B is never the bottleneck
@@ -70,7 +70,8 @@ async def start_a(stack: AsyncExitStack, plan: Plan, world: services.World, plac
 
 async def start_b(stack: AsyncExitStack, plan: Plan, world: services.World, place: Place) -> str:
     channel = sync_channel(stack, plan.b, place.backends, "C")
-    orders = services.Orders(stub(rpc.InventoryStub, channel), stub(rpc.PaymentsStub, channel), plan.checks)
+    stubs = (stub(kind, channel) for kind in (rpc.InventoryStub, rpc.PaymentsStub, rpc.AssistantStub))
+    orders = services.Orders(*stubs, checks=plan.checks)
     return _start_sync(stack, plan, world, plan.b, _THREADS_AT_B, orders)
 
 
@@ -94,6 +95,13 @@ async def start_c(stack: AsyncExitStack, plan: Plan, world: services.World, plac
 
         assert world.folder is not None
         record = events.recorder(stack, plan.events, world.folder)
-    servicers = services.Inventory(world), services.Catalog(), services.Payments(world, record)
+    servicers = (
+        services.Inventory(world),
+        services.Catalog(),
+        services.Assistant(world),
+        services.Payments(world, record),
+    )
     counter = _Arrivals(world, place.replica)
-    return _start_sync(stack, plan, world, plan.c, WORKERS, *servicers, outer=(counter,), port=place.port)
+    return _start_sync(
+        stack, plan, world, plan.c, plan.threads, *servicers, outer=(counter,), port=place.port
+    )

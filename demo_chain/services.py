@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from interceptors import deadline
 
 from .generated import shop_pb2 as shop
 from .generated import shop_pb2_grpc as rpc
-from .plan import WORK, WORKERS, Entry
+from .plan import TOKEN_TIME, TOKENS, WORK, WORKERS, Entry
 
 _OWN_WORK = 0.01  # seconds, in every handler but Inventory's
 _GIVING_UP = 0.08  # seconds that Inventory spends on a database that is down
@@ -62,11 +62,16 @@ class Gateway(rpc.GatewayServicer):
     async def Pay(self, request: shop.Payment, context: object) -> Any:
         return await self._orders.Pay(request)
 
+    async def Ask(self, request: shop.Question, context: object) -> AsyncIterator[shop.Token]:
+        async for token in self._orders.Ask(request):
+            yield token
+
 
 class Orders(rpc.OrdersServicer):
-    def __init__(self, inventory: Any, payments: Any, checks: int) -> None:
+    def __init__(self, inventory: Any, payments: Any, assistant: Any, *, checks: int) -> None:
         self._inventory = inventory
         self._payments = payments
+        self._assistant = assistant
         self._checks = checks
 
     def Quote(self, request: shop.Item, context: object) -> shop.Stock:
@@ -79,6 +84,9 @@ class Orders(rpc.OrdersServicer):
     def Pay(self, request: shop.Payment, context: object) -> Any:
         time.sleep(_OWN_WORK + _delay(request.trouble.delay_at_b_ms))
         return self._payments.Charge(request)
+
+    def Ask(self, request: shop.Question, context: object) -> Iterator[shop.Token]:
+        yield from self._assistant.Generate(request)
 
 
 class Inventory(rpc.InventoryServicer):
@@ -110,6 +118,17 @@ class Inventory(rpc.InventoryServicer):
 class Catalog(rpc.CatalogServicer):
     def Describe(self, request: shop.Item, context: object) -> shop.Description:
         return shop.Description(text=f"item {request.id}")
+
+
+class Assistant(rpc.AssistantServicer):
+    def __init__(self, world: World) -> None:
+        self._world = world
+
+    def Generate(self, request: shop.Question, context: object) -> Iterator[shop.Token]:
+        self._world.note("resumed" if request.offset else "asked", request.id)
+        for index in range(request.offset, TOKENS):
+            time.sleep(TOKEN_TIME)
+            yield shop.Token(index=index, text=f"word{index} ")
 
 
 class Payments(rpc.PaymentsServicer):

@@ -30,7 +30,8 @@ def stub(kind: Callable[[Any], Any], channel: object) -> Any:
 
 async def aio_channel(stack: AsyncExitStack, hop: Hop, target: str, backend: str) -> grpc.aio.Channel:
     if isinstance(hop, Plain):
-        channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS, interceptors=[plain.AioClient(hop)])
+        interceptors = [plain.AioClient(hop), plain.AioStreamClient()]
+        channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS, interceptors=interceptors)
     else:
         guard = ClientGuard(hop.outbound, name=backend)
         channel = guard.intercept(grpc.aio.insecure_channel(target, CHANNEL_OPTIONS))

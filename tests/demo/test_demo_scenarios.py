@@ -107,6 +107,12 @@ def test_a_rolling_restart_replaces_every_replica_and_cuts_no_guarded_call():
     assert max(counted(result.on, "charge").values()) == 1
 
 
+def test_only_the_guarded_chains_streams_outlive_their_replicas():
+    result = run("stream")
+    assert result.held and result.on.noted("resumed")
+    assert result.off.success() < 1 and not result.off.noted("resumed")
+
+
 def test_only_the_unguarded_chain_charges_twice():
     result = run("payment")
     assert max(counted(result.off, "charge").values()) > 1
