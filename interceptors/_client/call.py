@@ -162,6 +162,11 @@ class ClientCall:
         """It will be resumed at its caller's next read. If the deadline comes first, that is its error."""
         return self.resumer is not None and self.resumer.due
 
+    @property
+    def repeats(self) -> int:
+        """Attempts after the first, less those that only continued a stream that worked."""
+        return max(0, self.attempts - 1 - (0 if self._retries is None else self._retries.free_resumes))
+
     def wake(self) -> None:
         if (on_wake := self.on_wake) is not None:
             on_wake()

@@ -35,6 +35,7 @@ class Retries:
         self._random = random
         self._resumer = resumer
         self._resumes = 0
+        self.free_resumes = 0  # that were no retries
         self._cause: str | None = None  # of the interruption that the planned attempt resumes from
         self._before = 0  # attempts up to the last that worked, which count no more
         self._skew_repeats = 0
@@ -103,6 +104,7 @@ class Retries:
         cause, self._cause = self._cause, None
         if cause is not None:
             self._resumes += 1
+            self.free_resumes += not unsent
             self._plan.counts["resumes"] += 1
             if self._report is not None:
                 self._report.resumed(cause, self._resumes)
