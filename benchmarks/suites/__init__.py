@@ -12,6 +12,7 @@ NAMES = (
     "retries",
     "throttle",
     "replicas",
+    "resuming",
     "cost",
     "scaling",
 )

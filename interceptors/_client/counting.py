@@ -38,7 +38,7 @@ def count(traffic: Traffic, call: Any, made_in: Scope, failure: Failure | None, 
     caller = inbound.name if inbound is not None else NO_HANDLER if request is None else HTTP
     events = ["calls"]
     if call.attempts > 1:
-        events += ["retries"] * (call.attempts - 1)
+        events += ["retries"] * call.repeats
     if call.priority < _wire.NORMAL:
         events.append("raised")
     if at is None:
@@ -51,7 +51,7 @@ def count(traffic: Traffic, call: Any, made_in: Scope, failure: Failure | None, 
             events.append("late")
         if failure.refused:
             events.append(f"refused {failure.refused if failure.refused in _wire.STATUS_OF else 'other'}")
-        if call.attempts > 1 and inbound is not None:
+        if call.repeats and inbound is not None:
             if traffic.failed_again((id(request), request.arrived), call.began, now):
                 events.append("repeated")
             if not (request.blamed or request.finished):
