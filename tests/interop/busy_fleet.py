@@ -1,4 +1,4 @@
-"""Moves the metrics that the demo's chain does not: Shed's limits, replicas, hedges, idle and resumed streams.
+"""Moves the metrics that the demo's load does not: Shed's limits, replicas, hedges and streams.
 
 It exports them where OTEL_EXPORTER_OTLP_METRICS_ENDPOINT says, and ends by itself after a few minutes.
 """
