@@ -32,7 +32,6 @@ def _ours(connections: int) -> list[Sender]:
     return [Sender(SYNC, connections), Sender(AIO, connections)]
 
 
-_PLAIN = [Sender(PLAIN), Sender(MANY)]
 _BY_HAND = {sender: Sender(sender.client) for sender in _ours(2)}
 
 REACHED = Column("all reached after", "{:.1f} s", -1, 0.5)
@@ -51,11 +50,13 @@ def keyed(setup: str, records: dict[Sender, Record]) -> list[Record]:
 
 async def measure(lab: Lab) -> list[Record]:
     records = []
-    for seed in range(lab.rounds(2)):
+    spreading = [*_ours(_SIZE), Sender(MANY), Sender(HAPROXY)]
+    # A plain channel runs alone, as the worker that it overloads would be slow for the others too.
+    for seed, group in ((0, [Sender(PLAIN)]), *((seed, spreading) for seed in range(lab.rounds(2)))):
         for setup in (ONE_PORT, PROXIED) if haproxy.PROGRAM else (ONE_PORT,):
-            if contenders := wanted(lab, setup, [*_ours(_SIZE), *_PLAIN, Sender(HAPROXY)]):
+            if contenders := wanted(lab, setup, group):
                 records += keyed(setup, await _reach(lab, setup, contenders, seed))
-    if contenders := wanted(lab, RESTARTED, [*_ours(_SIZE), *_PLAIN]):
+    if contenders := wanted(lab, RESTARTED, [*_ours(_SIZE), Sender(PLAIN), Sender(MANY)]):
         records += keyed(RESTARTED, await _restart(lab, contenders))
     return records
 
@@ -128,7 +129,7 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
     reach = Table("Workers behind one address", [SUCCESS, P99, UNEVEN, REACHED, LATENESS], ours, others)
     restart = Table("Restarting workers", [FAILED, NEW], ours, others)
     burn, dials = Table("Workers that burn CPU", [RATE, TO_BY_HAND]), Table("Dialling", [DIALS, LAST_DIALS])
-    for (setup, contender, *_), rounds in cells.items():
+    for (setup, contender, *_), rounds in sorted(cells.items(), key=lambda cell: cell[0][1] == PLAIN):
         if setup in (ONE_PORT, PROXIED):
             reach.put(setup, contender, outcomes(rounds.calls(), rounds) | _spread(rounds))
         elif setup == RESTARTED:
