@@ -63,3 +63,27 @@ def test_work_inherits_while_its_handler_runs(launch, deadlines):
         assert [json.loads(call(target, "/a.B/C")) for target in targets] == [[deadlines, INHERITED]] * 2
         call(targets[0], "/a.B/Leave")
         assert [program.ask(), program.next()] == [[False, []]] * 2
+
+
+def test_with_the_option_work_stops_when_the_caller_leaves(launch):
+    source = """
+from interceptors import deadline
+pool = ThreadPoolExecutor(1)
+
+def work():
+    say("working")
+    while True:
+        deadline.check()
+        time.sleep(0.01)
+
+server = grpc.server(ThreadPoolExecutor(1))
+say(listen(server, C=lambda *_: say(type(pool.submit(work).exception()).__name__) or b""))
+server.start()
+sys.stdin.read()
+"""
+    program = launch(HANDLERS + source, "[server]", options=["--executor-deadlines"])
+    with grpc.insecure_channel(program.next()) as channel:
+        call = channel.unary_unary("/a.B/C").future(b"", wait_for_ready=True)
+        assert program.next() == "working"
+        call.cancel()
+        assert program.next() == "Exceeded"

@@ -116,7 +116,8 @@ prometheus_client.Counter("visits", "").inc()
 say(target)
 input()
 data = reader.get_metrics_data()
-say([each.name for scope in (data.resource_metrics[0].scope_metrics if data else ()) for each in scope.metrics])
+scopes = data.resource_metrics[0].scope_metrics if data else ()
+say([each.name for scope in scopes for each in scope.metrics])
 say(prometheus_client.generate_latest().decode())
 """
     program = launch(

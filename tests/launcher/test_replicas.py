@@ -59,11 +59,11 @@ for line in sys.stdin:
 def test_matching_targets_are_spread_and_other_tools_wrap_them_once(launch):
     source = """
 import asyncio, functools, grpc
-wrapped = []
+wrapped, options = [], [("grpc.primary_user_agent", "shop")]
 
 def wrap(module):
     make = module.insecure_channel
-    module.insecure_channel = lambda target, *rest, **named: wrapped.append(target) or make(target, *rest, **named)
+    module.insecure_channel = lambda *given, **named: wrapped.append(1) or make(*given, **named)
 
 def reach(answer):
     found = set()
@@ -74,12 +74,12 @@ def reach(answer):
     return len(found)
 
 wrap(grpc), wrap(grpc.aio)
-with grpc.insecure_channel(sys.argv[1], [("grpc.primary_user_agent", "shop")]) as channel:
+with grpc.insecure_channel(sys.argv[1], options) as channel:
     grpc.channel_ready_future(channel).result(30)
     found = [reach(lambda: channel.unary_unary("/rig.Service/UU")(b""))]
 
 async def main():
-    async with grpc.aio.insecure_channel(sys.argv[1], options=[("grpc.primary_user_agent", "shop")]) as channel:
+    async with grpc.aio.insecure_channel(sys.argv[1], options=options) as channel:
         await channel.channel_ready()
         async def answer():
             return await channel.unary_unary("/rig.Service/UU")(b"")

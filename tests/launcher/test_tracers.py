@@ -77,7 +77,7 @@ sentry_sdk.init(
 )
 def traced(view):
     def transaction():
-        with sentry_sdk.start_transaction(name="view"):
+        with getattr(sentry_sdk, "start_transaction", sentry_sdk.start_span)(name="view"):
             view()
     return transaction
 """
