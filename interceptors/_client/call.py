@@ -43,8 +43,8 @@ class ClientCall:
         "_due", "_error", "_failure", "_made_in", "_never_ran", "_random", "_resume_at", "_retries",
         "_running", "_scope", "_sent_at", "_source", "_timeout", "_unsent", "at", "attempt_context",
         "attempts", "began", "clock", "committed", "degrader", "finished", "first_message_after",
-        "has_waited", "limit", "metadata", "method", "on_wake", "plan", "priority", "report", "resumer",
-        "same_replica", "shape", "status", "tried", "wait_for_ready", "wants_more",
+        "has_waited", "limit", "metadata", "method", "on_wake", "plan", "priority", "report", "request",
+        "resumer", "same_replica", "shape", "status", "tried", "wait_for_ready", "wants_more",
     )  # fmt: skip
 
     def __init__(
@@ -95,7 +95,7 @@ class ClientCall:
         self.finished = False
 
         if plan.traffic is not None:
-            self._made_in = current()
+            self._made_in, self.request = current(), request
         scope = CURRENT.get() if plan.inherit else EMPTY
         self._scope = scope = scope if scope.owner is None else scope.now()
         if timeout is not None or scope.at is not None or plan.timeout is not None:
@@ -557,6 +557,7 @@ class ClientCall:
         self._error = None  # its traceback leads back to us
         if (traffic := self.plan.traffic) is not None:
             counting.count(traffic, self, self._made_in, failure, ran=self.attempts > self._never_ran)
+            self.request = None
         if self.report is not None:
             self.report.end(self.status, self.clock() - self.began, self.time_left(), self.attempts)
 
