@@ -37,7 +37,9 @@ ERROR_CODES = (
 LONGEST = 365 * 86400.0
 
 _METADATA_KEY = re.compile(r"[0-9a-z_.-]+")
-_PASSWORD = re.compile(r"(?<=://)\S{1,500}(?=@)|(?<=password=)[^&\s\"']+")
+_PASSWORD = re.compile(  # in a URL, it may have spaces
+    r"(?<=://)(?:[^\s/@:]{0,100}:[^\"'\n]{0,500} )?\S{0,500}(?=@)|(?<=password=)[^&\s\"']+"
+)
 _LONGEST_SHOWN = 200
 
 
