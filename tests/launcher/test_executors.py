@@ -65,25 +65,25 @@ def test_work_inherits_while_its_handler_runs(launch, deadlines):
         assert [program.ask(), program.next()] == [[False, []]] * 2
 
 
-def test_with_the_option_work_stops_when_the_caller_leaves(launch):
+def test_with_the_option_work_stops_when_the_caller_leaves(launch, backend):
     source = """
-from interceptors import deadline
+below = grpc.insecure_channel(sys.argv[1]).unary_unary("/rig.Service/UU")
 pool = ThreadPoolExecutor(1)
 
 def work():
     say("working")
     while True:
-        deadline.check()
+        below(b"")
         time.sleep(0.01)
 
 server = grpc.server(ThreadPoolExecutor(1))
-say(listen(server, C=lambda *_: say(type(pool.submit(work).exception()).__name__) or b""))
+say(listen(server, C=lambda *_: say(pool.submit(work).exception().code().name) or b""))
 server.start()
 sys.stdin.read()
 """
-    program = launch(HANDLERS + source, "[server]", options=["--executor-deadlines"])
+    program = launch(HANDLERS + source, "[server]", backend.target, options=["--executor-deadlines"])
     with grpc.insecure_channel(program.next()) as channel:
         call = channel.unary_unary("/a.B/C").future(b"", wait_for_ready=True)
         assert program.next() == "working"
         call.cancel()
-        assert program.next() == "Exceeded"
+        assert program.next() == "CANCELLED"

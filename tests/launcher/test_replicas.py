@@ -3,7 +3,7 @@
 import pytest
 
 from tests.launcher.apps import ASK, HANDLERS, TIMEOUT
-from tests.support.components import eventually, free_port, listening
+from tests.support.components import eventually, free_port
 from tests.support.rig import Rig
 
 RETRY = '[client."a.B"]\ntimeout = "10s"\nretry = { codes = ["UNAVAILABLE"] }'
@@ -17,6 +17,7 @@ def answer(request, context):
 server = grpc.server(ThreadPoolExecutor(8))
 listen(server, sys.argv[1], C=answer)
 server.start()
+say("serving")
 server.wait_for_termination()
 """
 CALLER = """
@@ -113,7 +114,7 @@ say(ask(grpc.insecure_channel(sys.argv[1])))
 
 def replica(launch, port, health="well", options=()):
     program = launch(HANDLERS + SERVER, None, port, health, options=options)
-    eventually(lambda: listening(port))
+    assert program.next() == "serving"
     return program
 
 
