@@ -16,16 +16,24 @@ class Job(NamedTuple):
 
     at: float
     method: str
-    seconds: float  # of work; for a stream, for how long it stays open and quiet
+    seconds: float  # of work; for a stream, for how long it stays open and quiet after its messages
     timeout: float | None
     resource: str | None = None  # where the work is done; with none, the handler only sleeps
     code: str = "OK"  # of its answer
     stream: bool = False
     priority: str = "normal"
+    gaps: tuple[float, ...] = ()  # of a stream that sends: the seconds of work before each message
+    reads: float = 0.0  # the seconds that its caller takes over each
 
 
 class Pool(NamedTuple):
-    """Does `size` jobs at once, first come first served."""
+    """Does `size` jobs at once, first come first served. Each message of a stream is a job."""
+
+    size: int
+
+
+class Slots(NamedTuple):
+    """Each stream holds one of `size` from before its first work to its end, first come first served."""
 
     size: int
 
@@ -40,9 +48,10 @@ class Batcher(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     jobs: list[Job]
-    resources: Mapping[str, Pool | Batcher] = field(default_factory=dict)
+    resources: Mapping[str, Pool | Slots | Batcher] = field(default_factory=dict)
     threads: int = 64  # of a sync server
     cancels: bool = False  # on aio, work stops when its caller leaves
+    first_message_timeout: float | None = None  # of its streams, on a guarded server
 
 
 def flow(

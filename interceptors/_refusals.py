@@ -67,6 +67,13 @@ class Metadatum(NamedTuple):
 _CODE_OF = {reason: grpc.StatusCode[name] for reason, name in _wire.STATUS_OF.items()}
 
 
+@functools.cache
+def server_codes(overloaded: str) -> dict[str, grpc.StatusCode]:
+    """The status of a server's refusal for each reason, where `overloaded` replaces RESOURCE_EXHAUSTED."""
+    exhausted, ours = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode[overloaded]
+    return {reason: ours if code is exhausted else code for reason, code in _CODE_OF.items()}
+
+
 class Refused(NamedTuple):
     """A guard's decision not to run or send a call."""
 

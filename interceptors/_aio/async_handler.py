@@ -78,12 +78,14 @@ class AsyncHandler:
         try:
             self._responses = responses = call.behavior(self._watch_stream(request), context)
             stream = None if call.plan.idle_timeout is None else call.stream
-            watched = call.capped or call.plan.sheds
+            watched, progress = call.capped or call.plan.sheds, call.progress
             try:
                 async for response in self._each_watched(responses) if watched else responses:
                     if not call.has_answered:
                         call.first_message()
                         context.has_headers = True
+                    if progress is not None:
+                        progress.sending(monotonic)
                     if stream is None:
                         yield response
                     else:
@@ -91,6 +93,8 @@ class AsyncHandler:
                         yield response
                         stream.moved = monotonic()
                         stream.writing = False
+                    if progress is not None:
+                        progress.sent()
             finally:
                 if self._responses is not None:
                     self._responses = None
@@ -116,7 +120,8 @@ class AsyncHandler:
         return context
 
     def _watch_stream(self, request: Any) -> Any:
-        """Starts the idle timeout, if there is one. Returns the request that the handler is to get."""
+        """Starts its timeouts, if it has any. Returns the request that the handler is to get."""
+        self._stream.time_first_message(self.call, asyncio.get_running_loop())
         if self.call.plan.idle_timeout is None:
             return request
         self._stream.watch()
@@ -170,7 +175,9 @@ class AsyncHandler:
         while (response := await self._watched(anext(responses, _END))) is not _END:
             if not call.capped or call.at is None:
                 yield response
-                continue
+                async for response in responses:  # only the first is timed
+                    yield response
+                return
             call.check_cap()
             self._cap_timer = timer = loop.call_later(
                 call.at - monotonic(), self._time_out_at_yield, variables

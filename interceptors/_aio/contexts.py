@@ -95,13 +95,21 @@ class AsyncContext(_Context):
 
 class WritingContext(AsyncContext):
     async def write(self, message: Any) -> None:
-        if not self._call.has_answered:
-            self._call.first_message()
+        call = self._call
+        if not call.has_answered:
+            call.first_message()
         sending = self.native.write(message)
-        await (sending if self.has_headers else self._with_headers(sending))
+        if (progress := call.progress) is None:
+            await (sending if self.has_headers else self._with_headers(sending))
+            return
+        progress.sending(monotonic)
+        try:
+            await (sending if self.has_headers else self._with_headers(sending))
+        finally:
+            progress.sent()
 
 
-class WatchedContext(AsyncContext):
+class WatchedContext(WritingContext):
     """Tells a stream's idle timer of the messages that do not pass through an iterator."""
 
     async def read(self) -> Any:
@@ -117,12 +125,9 @@ class WatchedContext(AsyncContext):
     async def write(self, message: Any) -> None:
         stream = self._call.stream
         assert stream is not None
-        if not self._call.has_answered:
-            self._call.first_message()
         stream.writing = True
         try:
-            sending = self.native.write(message)
-            await (sending if self.has_headers else self._with_headers(sending))
+            await super().write(message)
         finally:
             stream.moved = monotonic()
             stream.writing = False

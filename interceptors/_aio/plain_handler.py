@@ -9,7 +9,7 @@ import inspect
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from time import thread_time
+from time import monotonic, thread_time
 from typing import Any
 
 import grpc
@@ -115,9 +115,20 @@ class PlainHandler:
         finally:
             self._leave()
 
+    def timed_generator(self, request: Any, native: Any) -> Iterator[Any]:
+        """grpcio calls this on the loop, so the first message is timed while the call waits for a thread."""
+        context = PlainContext(native, self.call)
+        if (task := self._task) is not None:
+            self.call.stream = stream = AioStream(self.call, context, task)
+            stream.time_first_message(self.call, self._loop)
+        return self._generate(request, context)
+
     def generator(self, request: Any, native: Any) -> Iterator[Any]:
+        yield from self._generate(request, PlainContext(native, self.call))
+
+    def _generate(self, request: Any, context: PlainContext) -> Iterator[Any]:
         """Ends with a code and not an abort, which would overtake the messages that grpcio has queued."""
-        context, run = PlainContext(native, self.call), self._run
+        run, progress = self._run, self.call.progress
         if not self._owner.acquire(blocking=False):
             return
         status, abandoned = None, False
@@ -134,6 +145,8 @@ class PlainHandler:
                     self.call.first_message()
                     context.has_headers = True
                 self._parked.put(responses)
+                if progress is not None:
+                    progress.sending(monotonic)
                 try:
                     if not self.call.caller_gone:
                         yield response
@@ -141,6 +154,8 @@ class PlainHandler:
                     abandoned = self._unpark() is None
                 if abandoned:
                     return
+                if progress is not None:
+                    progress.sent()
             if inspect.isgenerator(responses):
                 run(responses.close)
             serving.returned(self.call, context)
@@ -160,7 +175,8 @@ class PlainHandler:
         call, task = self.call, self._task
         if not call.streams or task is None:
             return request
-        call.stream = stream = AioStream(call, context, task)
+        if call.first_by is None or not isinstance(stream := call.stream, AioStream):
+            call.stream = stream = AioStream(call, context, task)
         if call.plan.idle_timeout is None:
             return request
         self._loop.call_soon_threadsafe(stream.watch)
@@ -193,8 +209,8 @@ class PlainHandler:
 
     def _refusal(self) -> tuple[grpc.StatusCode, str]:
         assert self.call.refused is not None
-        self.call.finish(self.call.refused.code.name)
-        return self.call.refused.code, self.call.refused.details(self.call.method)
+        self.call.finish(self.call.refusal_code.name)
+        return self.call.refusal_code, self.call.refused.details(self.call.method)
 
     def _leave(self) -> None:
         call = self.call

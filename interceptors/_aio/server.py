@@ -28,11 +28,11 @@ _STREAMING = SimpleNamespace(
 )
 
 
-def _refusing(refused: Refused, method: str, metadata: Any) -> Any:
+def _refusing(code: grpc.StatusCode, refused: Refused, method: str, metadata: Any) -> Any:
     """It is declared to stream both ways, so that grpcio neither waits for a request nor sends a response."""
 
     async def refuse(requests: Any, context: Any) -> None:
-        context.set_code(refused.code)  # cheaper than `abort`, which raises
+        context.set_code(code)  # cheaper than `abort`, which raises
         context.set_details(refused.details(method))
         context.set_trailing_metadata(refused.trailers(method, metadata))
 
@@ -55,10 +55,12 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
         may_turn_away = plan.stages and not self._intake.draining
         if may_turn_away and grpcio.is_outermost() and (refused := precheck(plan, metadata)):
             self._intake.arrived += 1
-            return _refusing(refused, method, metadata)
+            return _refusing(plan.refusal_codes[refused.reason], refused, method, metadata)
         streams = bool(handler.request_streaming or handler.response_streaming)
         behavior = behavior_of(handler) if streams else handler.unary_unary
         call = ServerCall(plan, method, metadata, self._intake, behavior, streams)
+        if streams and handler.response_streaming:
+            call.responds_with_a_stream()
         function = getattr(behavior, "__func__", behavior)  # `inspect` takes several calls to tell the usual
         is_async_def = type(function) is FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE
         if is_async_def or inspect.iscoroutinefunction(behavior):
@@ -76,7 +78,8 @@ class ServerInterceptor(grpc.aio.ServerInterceptor):
                 return with_behavior(handler, plain.refuser)
         if plan.compartment is None or not plan.enforce:
             self._intake.pooled = call.pooled = self._intake.pooled + 1
-        guarded = with_behavior(handler, plain.generator if handler.response_streaming else plain.unary)
+        responder = plain.generator if call.first_by is None else plain.timed_generator
+        guarded = with_behavior(handler, plain.unary if call.responds_once else responder)
         if plan.sheds and call.unread:  # the handler's start also waits for a thread
             return guarded._replace(request_deserializer=partial(plain.parse, handler.request_deserializer))
         return guarded

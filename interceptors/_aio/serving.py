@@ -27,7 +27,7 @@ async def wait(call: ServerCall) -> None:
 
 async def refuse(call: ServerCall, context: AsyncContext) -> None:
     assert call.refused is not None
-    code = call.refused.code
+    code = call.refusal_code
     call.finish(code.name)
     call.release()
     await context.abort(code, call.refused.details(call.method))

@@ -14,6 +14,7 @@ import grpc
 from .. import _threads, _wire
 from .._private import grpcio
 from .._server.call import ServerCall
+from .._server.deadlines import no_first_message
 from .._server.stream import Stream
 from .contexts import AsyncContext, PlainContext
 from .waiting import later_on
@@ -38,6 +39,10 @@ class AioStream(Stream):
             self.start_timer(
                 self._plan.idle_timeout, monotonic, partial(later_on, asyncio.get_running_loop())
             )
+
+    def time_first_message(self, call: ServerCall, loop: asyncio.AbstractEventLoop) -> None:
+        if call.first_by is not None:
+            self.expect_first_message(call.first_by, no_first_message(call.plan), partial(later_on, loop))
 
     def close(self) -> None:
         super().close()

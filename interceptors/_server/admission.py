@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import monotonic, time
 from typing import Any, Self
+
+import grpc
 
 from .. import _wire
 from .._config.table import Resolved, Table
 from .._plans.plans import Plan, States
 from .._policies.compartment.threads import Threads
+from .._policies.shed.ticket import ShedTicket
 from .._refusals import Refused
 from .._request import Habits, Request, Tenant
 from .._scope import CURRENT
@@ -68,6 +71,7 @@ class StagedPlan(Plan):
     trust_priority: bool
     tenant_key: str | None
     show_tenant_names: bool
+    refusal_codes: Mapping[str, grpc.StatusCode]  # by reason
     habits: Habits
 
     def rank_of(self, claim: object) -> int:
@@ -100,7 +104,7 @@ def precheck(plan: StagedPlan, metadata: _wire.Pairs) -> Refused | None:
                 return None
             plan.count(refused, None)
             if plan.traffic is not None:
-                plan.traffic.turned_away(_wire.STATUS_OF[refused.reason])
+                plan.traffic.turned_away(plan.refusal_codes[refused.reason].name)
             return refused
     return None
 
@@ -115,6 +119,8 @@ class Admission(Request):
     rank = NORMAL  # its priority here
     tenant: Tenant | None = None
     at: float | None = None  # the deadline, on the monotonic clock
+    first_by: float | None = None  # when a response stream's first message is due, under the policy
+    responds_once = True
     refused: Refused | None = None
     permits: dict[Stage, Any]
 
@@ -131,7 +137,10 @@ class Admission(Request):
 
     refused_below = False  # it made several calls, and failed as one was refused for overload
 
+    completed = ran_out = False  # a stream ended well; or at its deadline
+
     # For the adapter
+    progress: ShedTicket | None = None  # to tell of a response stream's messages
     pause: Pause | None = None  # to sit out after `release`
 
     _passed = 0  # stages
@@ -175,9 +184,15 @@ class Admission(Request):
         """Counts the time on `clock`, from now to the first answer, as `interpreter_seconds`."""
         self.cpu_clock, self.interpreter_seconds = clock, -clock()
 
+    @property
+    def answer_by(self) -> float | None:
+        """When its first answer is due, which is the deadline that a queue goes by."""
+        at, first_by = self.at, self.first_by
+        return at if first_by is None or (at is not None and at <= first_by) else first_by
+
     def cannot_finish(self, now: float) -> Refused | None:
         """For a call that keeps others waiting: it is refused if it has too little time left."""
-        if (at := self.at) is None or at - now >= (
+        if (at := self.answer_by) is None or at - now >= (
             needed := self.plan.latency.needed(now, at - self.arrived)
         ):
             return None

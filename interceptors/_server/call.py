@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from time import monotonic, time
 from typing import Any
 
+import grpc
 from opentelemetry import context as otel
 
 from .. import _wire
@@ -24,7 +25,7 @@ from .._telemetry.reports import ServerReport
 from .._wire import DEADLINE, PRIORITY, RANK, TAG, TENANT
 from ..deadline import Exceeded
 from .admission import Admission
-from .deadlines import callers_time_left, relative_time_left, set_by_policy
+from .deadlines import callers_time_left, no_first_message, relative_time_left, set_by_policy
 from .intake import Intake
 from .plan import ServerPlan
 from .stream import Stream
@@ -121,6 +122,16 @@ class ServerCall(Admission):
             self.plan.ignored_claims.add(key)
             limits.warn(object(), _IGNORED_CLAIM, self.plan.name, key)
 
+    def responds_with_a_stream(self) -> None:
+        self.responds_once = False
+        if (seconds := self.plan.first_message_timeout) is not None:
+            self.first_by = self.arrived + seconds
+
+    @property
+    def refusal_code(self) -> grpc.StatusCode:
+        assert self.refused is not None
+        return self.plan.refusal_codes[self.refused.reason]
+
     # What outgoing calls ask of it
 
     def caller_left(self) -> bool:
@@ -215,6 +226,8 @@ class ServerCall(Admission):
             return Refused(
                 _wire.EXPIRED, f"the {self.source} deadline passed {(now - self.at) * 1e3:.0f} ms ago"
             )
+        if self.first_by is not None and now >= self.first_by:
+            return Refused(_wire.EXPIRED, no_first_message(self.plan))
         if self.pooled is None:
             return None
         queued = now - self.arrived > self.plan.latency.quantiles(now)[0] / 4
@@ -234,9 +247,10 @@ class ServerCall(Admission):
                 otel.attach(trace)
 
     def first_message(self) -> None:
-        self.first_message_after = monotonic() - self.arrived
-        if self.report is not None:
-            self.report.first_message(self.first_message_after)
+        if self.stream is None or self.stream.begins():
+            self.first_message_after = monotonic() - self.arrived
+            if self.report is not None:
+                self.report.first_message(self.first_message_after)
         self.answered()
 
     def answered(self) -> None:
@@ -248,13 +262,15 @@ class ServerCall(Admission):
         if self.streams and self.report is not None:
             self.was_heard = not self.caller_left()
         if self.permits:
-            self._tell_answered(late=self.at is not None and now >= self.at, cut=False)
+            due = self.at if self.first_by is None else self.answer_by
+            self._tell_answered(late=due is not None and now >= due, cut=False)
 
     # The end
 
     def _ran_out(self, now: float) -> bool:
         """The deadline has passed, or is so near that it is why the caller or a call of our own gave up."""
-        return self.at is not None and self.at - now < min(2 * ANSWER_TIME, (self.at - self.arrived) / 4)
+        at = self.at if self.has_answered else self.answer_by
+        return at is not None and at - now < min(2 * ANSWER_TIME, (at - self.arrived) / 4)
 
     def finish(self, status: str) -> None:
         """Ends the report. Safe to call twice. The adapter calls `release` once the handler is out."""
@@ -265,6 +281,9 @@ class ServerCall(Admission):
         stream = self.stream
         if stream is not None:
             stream.close()
+            if self.progress is not None:
+                self.completed = status == "OK" and not self.caller_gone and stream.cut_with is None
+                self.ran_out = not self.completed and self._ran_out(monotonic())
         if self.started is not None:
             if not self.plan.enforce and self.refused is None:
                 self._count_in_hindsight()
@@ -295,6 +314,8 @@ class ServerCall(Admission):
             self.plan.count(refused, self.report)
         elif self.source != "relative" and self.at is not None and monotonic() > self.at:
             self.plan.count(Refused(_wire.EXPIRED, f"it ran past the {self.source} deadline"), self.report)
+        elif self.stream is not None and self.stream.began_late:
+            self.plan.count(Refused(_wire.EXPIRED, no_first_message(self.plan)), self.report)
 
     def dropped(self) -> None:
         """gRPC ended the call before its handler: it expired, was cancelled or had no valid message."""

@@ -16,6 +16,10 @@ def set_by_policy(plan: ServerPlan, *, streams: bool) -> str:
     return f" (the deadline was set by ServerPolicy.timeout = {seconds:g} s)"
 
 
+def no_first_message(plan: ServerPlan) -> str:
+    return f"no message within ServerPolicy.first_message_timeout = {plan.first_message_timeout:g} s"
+
+
 def relative_time_left(native: float, tagged: float) -> float:
     """gRPC's own is rounded up. A tag that is far from it was forwarded from another call."""
     return native if disagree(native, tagged) else min(native, tagged)

@@ -13,6 +13,7 @@ from .._config.table import Resolved, Table
 from .._plans.plans import States
 from .._policies.compartment.threads import Threads
 from .._private import executors
+from .._refusals import server_codes
 from .._request import Habits
 from .admission import StagedPlan
 from .stages import STAGES
@@ -33,6 +34,9 @@ class ServerPlan(StagedPlan):
         self.tenant_key = values["tenant"]
         self.show_tenant_names = values["show_tenant_names"]
         self.habits = states.get("habits", self.name, None, Habits)
+        self.refusal_codes = server_codes(values["refusal_code"])
+        own = resolved.own("first_message_timeout")
+        self.first_message_timeout: float | None = values["first_message_timeout"] if own else None
         self.sheds = values["shed"] is not None
         self.has_own_threads = values["bulkhead"] is not None and self.enforce
         self._by_executor: dict[tuple[int, object], Any] = states.get("executors", "", None, dict)

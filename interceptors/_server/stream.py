@@ -1,17 +1,20 @@
-"""An inbound stream, which the server can end from outside its handler: when it is idle, or in a drain."""
+"""An inbound stream, which the server can end from outside its handler: when late, idle or in a drain."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Generator, Iterator
+from functools import partial
 from time import monotonic
 from typing import Any, Self
 
 import grpc
 
+from .. import _log as log
 from .. import _wire
 from .._plans import stalls
 from .._plans.plans import Plan
-from .._policies.idle import CLIENT, SERVER, IdleTimer
+from .._policies.idle import CLIENT, SERVER, IdleTimer, Later
 from .._telemetry.reports import ServerReport
 
 _END = object()
@@ -23,7 +26,8 @@ class Stream(IdleTimer):
     cut_with: grpc.StatusCode | None = None
     reading = False  # the handler waits for a request
     writing = False  # a response waits for the caller to take it
-    closed = False
+    closed = has_begun = began_late = False
+    _first_timer: Any = None
 
     def __init__(self, plan: Plan, report: ServerReport | None) -> None:
         self._plan = plan
@@ -47,6 +51,27 @@ class Stream(IdleTimer):
     def close(self) -> None:
         self.closed = True
         self.stop_timer()
+        if self._first_timer is not None:
+            self._first_timer.cancel()
+
+    def expect_first_message(self, by: float, why: str, later: Later) -> None:
+        """`why` is for the status of a stream that has sent nothing by then."""
+        if not self.closed and not self.has_begun:
+            self._first_timer = later(max(0.0, by - monotonic()), partial(self.first_message_overdue, why))
+
+    def begins(self) -> bool:
+        """Its first message is ready, on any thread. False if the caller will not get it."""
+        self.has_begun = True
+        return self.cut_with is None
+
+    def first_message_overdue(self, why: str) -> None:
+        if self.has_begun or not self.is_open():
+            return
+        plan, self.began_late = self._plan, True
+        if plan.enforce:
+            topic = plan.telemetry.log_owner, plan.name, "first message"
+            log.sparingly(topic, logging.INFO, "The server ended a stream of %r: %s", plan.name, why)
+            self.cut(grpc.StatusCode.DEADLINE_EXCEEDED, f"/{plan.name} sent {why}", ())
 
     def awaited(self) -> str | None:
         return None if self.writing else CLIENT if self.reading else SERVER

@@ -11,13 +11,17 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from time import monotonic
 from typing import Any
+
+import grpc
 
 from .. import _threads, _wire
 from .._private import grpcio
 from .._refusals import Refused
 from .._server import answers
 from .._server.call import ServerCall
+from .._server.deadlines import no_first_message
 from .executors import Feeder
 from .handler import Handler, sit_out
 
@@ -72,12 +76,20 @@ class AdmittingExecutor(ThreadPoolExecutor):
     def _dispatch(self) -> None:
         call, threads = self._call, self._call.threads
         if call.refused is None or not call.plan.enforce:
+            if call.first_by is not None and call.plan.enforce:
+                self._timer = _threads.later(max(0.0, call.first_by - monotonic()), self._overdue)
             self.feeder.feed(self._pool, self)
             self.feeder.watch(self._pool, threads, anew=True)
         elif call.plan.reports(call.refused):  # an exporter or a log handler may block
             _REFUSERS.run(self._refuse)
         else:
             self._refuse()
+
+    def _overdue(self) -> None:
+        """A stream's first message is due. If it still waits for a thread, nothing else could end it."""
+        if self.feeder.claim(self):
+            self._call.refused = Refused(_wire.EXPIRED, no_first_message(self._call.plan))
+            _REFUSERS.run(self._refuse)
 
     def abandon(self) -> None:
         self._call.refused = _SHUT_DOWN
@@ -93,13 +105,15 @@ class AdmittingExecutor(ThreadPoolExecutor):
         if native.is_active():
             refused = call.start()
             assert refused is not None
-            call.finish(_wire.STATUS_OF[refused.reason])
+            call.finish((code := call.refusal_code).name)
             trailers = answers.trailers(call, None, failed=True)
-            if not native.abort(refused.code, refused.details(call.method), trailers):
+            if not native.abort(code, refused.details(call.method), trailers):
                 return _REFUSERS.run(self.run)
         self._end()
 
     def run(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
         try:
             self._function(*self.arguments)
         finally:
@@ -119,8 +133,8 @@ class Refuser(ThreadPoolExecutor):
     __name__ = Handler.__name__
     taken = False
 
-    def __init__(self, refused: Refused, method: str, metadata: _wire.Pairs) -> None:
-        self._answer = refused.code, refused.details(method), refused.trailers(method, metadata)
+    def __init__(self, code: grpc.StatusCode, refused: Refused, method: str, metadata: _wire.Pairs) -> None:
+        self._answer = code, refused.details(method), refused.trailers(method, metadata)
 
     @property
     def experimental_thread_pool(self) -> Refuser:

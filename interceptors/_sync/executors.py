@@ -73,7 +73,7 @@ class Feeder:
     def _note_cancellation(self, future: Future[None]) -> None:
         self._cancelled |= future.cancelled()
 
-    def _claim(self, job: Job) -> bool:
+    def claim(self, job: Job) -> bool:
         """True once for each job, though `submit` may both queue it and fail to start a thread."""
         with self._lock:
             if unclaimed := job in self._unclaimed:
@@ -81,13 +81,13 @@ class Feeder:
             return unclaimed
 
     def _work(self, job: Job, *arguments: Any) -> None:
-        if self._claim(job):
+        if self.claim(job):
             job.run()
 
     def _ended(self, job: Job, future: Future[None]) -> None:
         """On the job's thread, outside whatever a subclass has put round the job, such as a transaction."""
         while True:
-            if self._claim(job):  # it was cancelled, or the pool's initializer failed
+            if self.claim(job):  # it was cancelled, or the pool's initializer failed
                 self._cancelled = True
                 job.abandon()
             with self._lock:
@@ -109,7 +109,7 @@ class Feeder:
             dropped = [job] if self.closed else [job, *(each for each, _ in self._left_over)]
             if not self.closed:
                 self._left_over.clear()
-        for each in filter(self._claim, dropped):
+        for each in filter(self.claim, dropped):
             each.abandon()
 
 

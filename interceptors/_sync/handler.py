@@ -38,7 +38,6 @@ class Handler:
     """The function that grpcio calls in place of the user's."""
 
     takes_a_stream = False
-    responds_once = True
     experimental_thread_pool: Any = None  # an `AdmittingExecutor`, if the call has stages
     __name__ = "guarded_handler"
 
@@ -62,8 +61,8 @@ class Handler:
         if refused is not None:
             own = status_set(context)[1]
             self._seal(context, None if own is UNKNOWN else own, failed=True)
-            self._end(refused.code.name)
-            context.abort(refused.code, refused.details(call.method))
+            self._end(call.refusal_code.name)
+            context.abort(call.refusal_code, refused.details(call.method))
         call.enter_scope()
         try:
             if call.streams:
@@ -73,7 +72,7 @@ class Handler:
                     request = Requests(stream, request)
                 if send:
                     return self._push(stream, request, context, *send)
-                if not self.responds_once:
+                if not call.responds_once:
                     responses = call.behavior(request, context)
                     return self._stream(stream.responses(responses) if watched else responses)
             response = call.behavior(request, context)
@@ -103,14 +102,19 @@ class Handler:
             woken.clear()
 
     def _stream(self, responses: Iterator[Any]) -> Iterator[Any]:
-        call, end = self.call, object()
+        call, end, progress = self.call, object(), self.call.progress
         try:
             while (response := next(responses, end)) is not end and response is not None:
                 if call.source == "server_policy":
                     call.check_cap()
                 if not call.has_answered:
                     call.first_message()
-                yield response
+                if progress is None:
+                    yield response
+                else:
+                    progress.sending(time.monotonic)
+                    yield response
+                    progress.sent()
         except GeneratorExit:  # grpcio has let go of the stream
             try:
                 if isinstance(responses, Generator):
@@ -127,7 +131,7 @@ class Handler:
         """A handler marked `experimental_non_blocking`, such as health's Watch, goes on after it returns."""
         call = self.call
         call.has_answered = call.was_heard = True
-        call.stream = None
+        call.stream = call.progress = None
         stream.outlive(call)
 
         def guarded_send(response: Any) -> None:

@@ -43,7 +43,9 @@ class ServerInterceptor(grpc.ServerInterceptor):
         plan, metadata = self._plans[method], handler_call_details.invocation_metadata or ()
         if plan.stages and not intake.draining and (refused := precheck(plan, metadata)):
             intake.arrived += 1
-            _threads.local().executor = refuser = Refuser(refused, method, metadata)
+            _threads.local().executor = refuser = Refuser(
+                plan.refusal_codes[refused.reason], refused, method, metadata
+            )
             return with_behavior(handler, refuser)
         streams = bool(handler.request_streaming or handler.response_streaming)
         behavior = behavior_of(handler) if streams else handler.unary_unary
@@ -51,9 +53,10 @@ class ServerInterceptor(grpc.ServerInterceptor):
         guarded = Handler(call)
         if streams:
             guarded.takes_a_stream = bool(handler.request_streaming)
-            guarded.responds_once = not handler.response_streaming
+            if handler.response_streaming:
+                call.responds_with_a_stream()
         executor = None
-        if plan.stages or method in _PROBES:
+        if plan.stages or method in _PROBES or (streams and call.first_by is not None):
             local = _threads.local()
             local.executor = executor = _executor(call, local)
         if executor is None or (not plan.compartment and executor.feeder is not PROBES) or not plan.enforce:
@@ -72,7 +75,7 @@ def _executor(call: ServerCall, local: Any) -> AdmittingExecutor | None:
         return None
     if call.method in _PROBES and _is_stock(call) and plan.enforce and not plan.has_own_threads:
         return AdmittingExecutor(call, PROBES, pool)
-    if not plan.stages:
+    if not plan.stages and call.first_by is None:
         return None
     feeder = plan.kept_for(pool, Feeder)
     if plan.compartment is not None and plan.compartment.bulkhead is None:

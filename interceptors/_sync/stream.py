@@ -13,6 +13,7 @@ from .. import _threads, _wire
 from .._plans.stalls import EXPIRIES
 from .._private import grpcio
 from .._server.call import ServerCall
+from .._server.deadlines import no_first_message
 from .._server.drain import HEALTH_WATCH
 from .._server.stream import Stream
 
@@ -43,6 +44,8 @@ class SyncStream(Stream):
         self._is_watch = call.method == HEALTH_WATCH
         if call.plan.idle_timeout is not None:
             self.start_timer(call.plan.idle_timeout, monotonic, _threads.later)
+        if call.first_by is not None:
+            self.expect_first_message(call.first_by, no_first_message(call.plan), _threads.later)
 
     def is_open(self) -> bool:
         context = self._context
@@ -54,6 +57,10 @@ class SyncStream(Stream):
 
     def expire(self, awaited: str) -> None:
         EXPIRIES.run(partial(super().expire, awaited))
+
+    def first_message_overdue(self, why: str) -> None:
+        if not self.has_begun:
+            EXPIRIES.run(partial(super().first_message_overdue, why))
 
     def _send_status(self, code: grpc.StatusCode, details: str, trailers: _wire.Pairs) -> None:
         if (context := self._context) is not None:
@@ -73,7 +80,7 @@ class SyncStream(Stream):
 
     def push(self, send: Callable[[Any], None], response: Any) -> None:
         """Sends a response of a handler that is marked `experimental_non_blocking`."""
-        self.writing = True
+        self.writing = self.has_begun = True
         try:
             self._in_turn(partial(send, response))
         finally:

@@ -4,12 +4,14 @@ import math
 import sys
 from collections import defaultdict, deque
 from functools import partial
+from typing import ClassVar
 
 from benchmarks.workloads import Batcher, Pool
 from interceptors._policies.compartment.queue import Place
 from interceptors._policies.compartment.slots import Compartment
 from interceptors._policies.compartment.threads import Threads
 from interceptors._policies.shed.limiter import QUIET_AFTER, ShedLimiter
+from interceptors._policies.shed.queues import LONGEST_DEADLINE
 from interceptors._policies.shed.ticket import ShedTicket
 from interceptors._server.pause import Pause
 from interceptors._wire import PRIORITIES
@@ -129,14 +131,17 @@ class _Service:
 class Server:
     """Methods are named "Method" or "Service/Method". On sync, all services share one executor."""
 
+    KINDS: ClassVar = {Pool: _Pool, Batcher: _Batcher, Interpreter: _Interpreter}
+
     def __init__(self, workload, kind, shed=None, burns=0.0):
         """Each call is reported to have held the interpreter for `burns` of its seconds."""
         self.burns, self.shed = burns, shed
         self.clock, self.kind = VirtualClock(), kind
         self.cancels = workload.cancels and kind == "aio"
         self.stops = getattr(workload, "stops", ())
-        kinds = {Pool: _Pool, Batcher: _Batcher, Interpreter: _Interpreter}
-        self.resources = {name: kinds[type(spec)](self, spec) for name, spec in workload.resources.items()}
+        self.resources = {
+            name: self.KINDS[type(spec)](self, spec) for name, spec in workload.resources.items()
+        }
         self.resources[None] = _Sleep(self)
         self.interpreter = next(
             (each for each in self.resources.values() if type(each) is _Interpreter), None
@@ -177,14 +182,24 @@ class Server:
         call.ticket = ticket = ShedTicket(
             service.limiter, rank, None, partial(self.later, 0, self._woken, call)
         )
-        ticket.method, ticket.timeout, ticket.streams = job.method, call.deadline - now, job.stream
-        ticket.threads, ticket.unread = self.pool, call.stalls > 0
+        self._describe(call, ticket)
         if service.compartment.enter(ticket) is not Place.WAITING:
             return self._woken(call)
         if (wait := service.limiter.useful_wait(ticket)) < math.inf:
-            self.later(wait, lambda: service.compartment.give_up(ticket) and self._woken(call))
+            self.later(wait, self._give_up, call)
         if not service.reviewing:
             self._review(service)
+
+    def _describe(self, call, ticket):
+        ticket.method, ticket.streams = call.job.method, call.job.stream
+        ticket.timeout = ticket.deadline = call.deadline - self.clock()
+        ticket.paced = call.job.stream and ticket.timeout <= LONGEST_DEADLINE
+        ticket.threads, ticket.unread = self.pool, call.stalls > 0
+
+    def _give_up(self, call):
+        if call.ticket.place is Place.WAITING:
+            call.service.compartment.give_up(call.ticket)
+            self._woken(call)
 
     def _review(self, service):
         service.compartment.change(service.limiter.review)

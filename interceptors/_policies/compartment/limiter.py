@@ -54,7 +54,11 @@ class Limiter:
     def answered(self, ticket: Any, now: float) -> None:
         """The call has given its first answer, or has run out of time."""
 
-    def left(self, ticket: Any) -> None:
+    def is_served(self, ticket: Any, running: int) -> bool:
+        """Whether an open stream takes something that waiting calls lack, so that its tenant pays."""
+        return True
+
+    def left(self, ticket: Any, now: float) -> None:
         """The call has returned its slot."""
 
     def retire(self) -> None:

@@ -36,10 +36,12 @@ class Ticket:
     began: float | None = None  # when its request did, if that has had an answer
     request_timeout = 2.0  # seconds from then to its deadline, or a stand-in for none
     draw: int | None = None  # of a request that sends several calls at once
+    streams = False
 
     tenant: Tenant | None = None
     modest = False  # its tenant asks for no more than its share, so it waits in turn and is not refused early
     charged: float | None = None  # to its tenant, as a guess that is yet to be corrected
+    served = served_until = 0.0  # a stream's seconds of service, and up to when they have been counted
     place = Place.OUTSIDE
     service_times: ServiceTimes  # of the calls that are like it; its limiter chooses them
     competes_in: Queue  # its limiter chooses that

@@ -11,7 +11,7 @@ from .. import Clock
 from .bulkhead import Bulkhead
 from .limiter import NO_LIMIT, Limiter
 from .queue import Place, Ticket
-from .tenants import Tenants
+from .tenants import LONGEST_CHARGE, Tenants
 from .threads import Threads
 from .waiting import WaitingRoom
 
@@ -20,6 +20,7 @@ _STANDS_AFTER_HOLDS = 10  # a bulkhead's queue stands once it has lasted this ma
 _STANDS_AFTER = 0.1  # seconds at least, so that a hiccup among very quick calls is served in order
 _HOLD_WEIGHT = 0.1  # of each call in the mean duration
 _MOST_SURPLUS = 8  # refusals for each arrival: enough to clear a long queue, too few to hold up the server
+_CHARGE_EVERY, _CHARGE_EACH = 0.05, 0.0001  # seconds between charges for open streams, and more for each
 
 
 class Compartment:
@@ -33,6 +34,8 @@ class Compartment:
         self.bulkhead: Bulkhead | None = None
         self.waiting = WaitingRoom()
         self.tenants = Tenants()
+        self._streams: dict[Ticket, None] = {}  # of tenants, from their first message on
+        self._charge_at = -math.inf
         self.running = 0
         self.openings = 0  # how often a place in the queue, or with no queue a slot, has come free
 
@@ -96,17 +99,19 @@ class Compartment:
         return place
 
     def give_up(self, ticket: Ticket) -> bool:
-        """Refuses a ticket if it is still waiting. If so, it will not be woken."""
+        """Ends a ticket's wait without waking it. True if that has refused it."""
         with self._lock:
             if ticket.place is not Place.WAITING:
                 return False
             now, ticket.wake = self.clock(), None
             woken = self._refuse_surplus(ticket, now)
-            if ticket.place is Place.WAITING:
-                self._withdraw(ticket, now)
-            woken += self._admit(now)  # its caller's next call may have got its pass
+            woken += self._admit(now)  # a limit may have ended
+            if refused := ticket.place in (Place.WAITING, Place.REFUSED):
+                if ticket.place is Place.WAITING:
+                    self._withdraw(ticket, now)
+                woken += self._admit(now)  # its caller's next call may have got its pass
         _wake(woken)
-        return True
+        return refused
 
     def answered(self, ticket: Ticket) -> None:
         """The holder has given its first answer, good or bad, or has run out of time."""
@@ -117,7 +122,10 @@ class Compartment:
             if self.bulkhead is not None:
                 self._hold += (_HOLD_WEIGHT if self._hold else 1) * (now - ticket.since - self._hold)
                 self._set_patience()
-            if ticket.charged is not None:
+            if ticket.charged is not None and ticket.streams:
+                ticket.served = ticket.service_times.ended(ticket, now, answered=not ticket.cut)
+                ticket.served_until, self._streams[ticket] = now, None
+            elif ticket.charged is not None:
                 self._charge(ticket, now)
             ticket.limiter.answered(ticket, now)
             if not self.waiting.queues:
@@ -132,9 +140,11 @@ class Compartment:
             if ticket.place is Place.WAITING:
                 self._withdraw(ticket, now)
             elif ticket.place is Place.HOLDING:
+                if ticket in self._streams:
+                    self._count_service(ticket, now)
                 self.running -= 1
                 self.openings += not self.waiting.queues
-                ticket.limiter.left(ticket)
+                ticket.limiter.left(ticket, now)
                 if ticket.caller is not None:
                     self.waiting.return_pass(ticket.caller, now)
                 woken = self._return_thread(ticket, now)
@@ -195,9 +205,25 @@ class Compartment:
 
     def _charge(self, ticket: Ticket, now: float) -> None:
         if ticket.tenant is not None and ticket.charged is not None:
-            seconds = ticket.service_times.ended(ticket, now, answered=ticket.timed and not ticket.cut)
+            if self._streams.pop(ticket, self) is None:
+                seconds = ticket.served
+            else:
+                seconds = ticket.service_times.ended(ticket, now, answered=ticket.timed and not ticket.cut)
             self.tenants.correct(ticket.tenant, ticket.charged, seconds, now)
             ticket.charged = None
+
+    def _count_service(self, ticket: Ticket, now: float) -> None:
+        if ticket.limiter.is_served(ticket, self.running):
+            ticket.served += min(now - ticket.served_until, LONGEST_CHARGE)
+        ticket.served_until = now
+
+    def _charge_streams(self, now: float) -> None:
+        """Or a tenant would go on being served first until its long streams had ended."""
+        self._charge_at = now + _CHARGE_EVERY + _CHARGE_EACH * len(self._streams)
+        for ticket in self._streams:
+            assert ticket.tenant is not None and ticket.charged is not None
+            self._count_service(ticket, now)
+            ticket.charged = self.tenants.charge_more(ticket.tenant, ticket.charged, ticket.served)
 
     def _refuse_surplus(self, ticket: Ticket, now: float) -> list[Ticket]:
         refused: list[Ticket] = []
@@ -215,6 +241,8 @@ class Compartment:
 
     def _admit(self, now: float) -> list[Ticket]:
         admitted = []
+        if self._streams and self.waiting.queues and now >= self._charge_at:
+            self._charge_streams(now)
         while self.running < self.limiter.most and (ticket := self.waiting.next(now, _may_run)):
             self.openings += 1
             if (order := ticket.competes_in.order) is not None:

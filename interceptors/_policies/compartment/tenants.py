@@ -12,7 +12,7 @@ MAX_TENANTS = 20_000  # the idle one that called longest ago is forgotten, and r
 
 # A tenant that wants 80% of its share, at random, is this many calls ahead under once in a hundred times.
 _CREDIT_CALLS = 16
-_LONGEST_CHARGE = 10.0  # seconds for one call, so that a quiet stream does not shut its tenant out for hours
+LONGEST_CHARGE = 10.0  # seconds at once, so that time in which nobody waited does not shut a tenant out
 _COST_WEIGHT = 0.1  # of each call in a mean cost
 _REFUSAL_WEIGHT = 0.03  # of each call in a share of refusals, so that a few do not make a tenant noisy
 _IN_USE_FOR = 60.0  # seconds after a named call, during which calls with no name count as one tenant
@@ -80,11 +80,17 @@ class Tenants:
         tenant.used += (guess := tenant.cost or self._cost)
         return guess
 
+    def charge_more(self, tenant: Tenant, charged: float, seconds: float) -> float:
+        """For a stream that has had `seconds` so far. Returns what has now been charged for it."""
+        tenant.used += max(0.0, seconds - charged)
+        return max(seconds, charged)
+
     def correct(self, tenant: Tenant, guess: float, seconds: float, now: float) -> None:
-        seconds = min(seconds, _LONGEST_CHARGE)
+        seconds = min(seconds, max(guess, LONGEST_CHARGE))
         tenant.used += seconds - guess
-        tenant.cost += (_COST_WEIGHT if tenant.recent else 1) * (seconds - tenant.cost)
-        self._cost += (_COST_WEIGHT if self._cost else 1) * (seconds - self._cost)
+        cost = min(seconds, LONGEST_CHARGE)
+        tenant.cost += (_COST_WEIGHT if tenant.recent else 1) * (cost - tenant.cost)
+        self._cost += (_COST_WEIGHT if self._cost else 1) * (cost - self._cost)
         for each in tenant, self._all:
             each.recent, each.at = each.recently(now) + seconds, now
 

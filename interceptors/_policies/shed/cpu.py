@@ -9,8 +9,7 @@ import math
 
 from .limit import HEADROOM
 from .method import MethodState
-
-LONG_HOLD = 0.002  # seconds on the interpreter; a call that takes less costs about what refusing it would
+from .ticket import LONG_HOLD
 
 _FULL, _ROOMY = 0.75, 0.5  # shares of the time; the gap keeps the verdict from flapping
 _SPAN, _SPAN_WHEN_FULL = 0.05, 0.25  # seconds measured: quick to notice, and slow to believe in a lull

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..compartment.bulkhead import Bulkhead
 from ..compartment.limiter import NO_LIMIT, Limiter
 from ..compartment.queue import Queue, Ticket
-from .cpu import LONG_HOLD
 from .method import MethodState
 from .queues import LONGEST_DEADLINE, NO_DEADLINE, DeadlineQueue, deadline_class
 from .rule import Change, Rule
 from .settings import Shed
-from .ticket import ShedTicket
+from .streams import Streams
+from .ticket import LONG_HOLD, ShedTicket
 
 QUIET_AFTER = 0.5  # seconds of silence, from a stream or a caller that has yet to send its request
 
@@ -36,6 +37,7 @@ class ShedLimiter(Limiter):
         super().__init__(min(policy.max_limit or NO_LIMIT, bulkhead.max_concurrent if bulkhead else NO_LIMIT))
         self._rule = Rule(policy.min_limit, self.most, on_change)
         self._methods, self._limited = self._rule.methods, self._rule.limited
+        self._least, self._on_change = policy.min_limit, on_change
         self._bounds_queue = bulkhead is None
         self._retired = False
         self._pauses = 0
@@ -45,6 +47,9 @@ class ShedLimiter(Limiter):
         self._retired = True
         for method in list(self._limited):
             self._rule.lift(method, "new_policy", "its settings changed")
+        for method in self._methods.values():
+            if method.streams and method.streams.limit:
+                method.streams.lift("new_policy", "its settings changed")
 
     def snapshot(self, running: int, now: float) -> dict[str, Any]:
         """While some methods have limits, the others count as they stand."""
@@ -53,6 +58,10 @@ class ShedLimiter(Limiter):
         if self._limited:
             limit = min(limit, running + sum(method.slots - method.running for method in self._limited))
         limits = {method.name: method.slots for method in self._limited}
+        for method in self._methods.values():
+            if method.streams and method.streams.limit:
+                limits[method.name] = slots = method.streams.limit.slots
+                limit = min(limit, running + slots - method.streams.progress.working)
         return {"limit": min(limit, self.most), "method_limits": limits}
 
     # Waiting calls
@@ -69,9 +78,22 @@ class ShedLimiter(Limiter):
             method.backlog.arrived(now, method.running + queue.size)
         if method.silent:
             self._discount_quiet(method, now)
+        if ticket.paced:
+            method.streams = method.streams or Streams(self._least, partial(self._streams_changed, method))
+            method.streams.arrived(ticket)
+            self._look(method, now)
         if self._limited:
             self._rule.lift_unneeded(now)
         return queue
+
+    def _look(self, method: MethodState, now: float) -> None:
+        if method.streams and now >= method.streams.progress.due and not self._retired:
+            method.streams.look(now, method.waiting)
+
+    def _streams_changed(self, method: MethodState, slots: int | None, evidence: str, figures: str) -> None:
+        if method.limit is not None:  # it counted them only until their first message
+            self._rule.lift(method, evidence, figures)
+        self._on_change(Change(method.name, slots, evidence, figures))
 
     def _add(self, ticket: ShedTicket, now: float) -> MethodState:
         for key, old in list(self._methods.items()):
@@ -84,10 +106,12 @@ class ShedLimiter(Limiter):
 
     def capacity(self, ticket: ShedTicket) -> int:
         method: MethodState = ticket.state
-        return method.slots or method.threads or NO_LIMIT
+        return method.slots or (ticket.paced and method.stream_slots) or method.threads or NO_LIMIT
 
     def has_room(self, ticket: ShedTicket) -> bool:
         method: MethodState = ticket.state
+        if ticket.paced and method.streams and not method.streams.has_room():
+            return False
         if self._pauses or method.limit is None:
             return not self._pauses
         if method.running >= method.slots:
@@ -141,11 +165,14 @@ class ShedLimiter(Limiter):
             method.needed_at = now
         if ticket.streams or ticket.unread or method.limit is not None:
             method.silent[ticket] = None
+        if ticket.paced:
+            method.streams.progress.began(ticket, now)
 
     def review(self, now: float) -> None:
         """To be called a few times a second while calls wait: time alone can make room."""
         for method in self._methods.values():
             self._discount_quiet(method, now)
+            self._look(method, now)
         self._rule.lift_unneeded(now)
 
     def _discount_quiet(self, method: MethodState, now: float) -> None:
@@ -158,9 +185,18 @@ class ShedLimiter(Limiter):
                 return  # the method's other streams are getting theirs, so this one is slow
             del method.silent[ticket]
             if ticket.streams or ticket.unread or method.limit is not None:
-                self.left(ticket)
+                self._discount(ticket)
 
-    def left(self, ticket: ShedTicket) -> None:
+    def is_served(self, ticket: ShedTicket, running: int) -> bool:
+        return ticket.working or ticket.threads is not None or running >= self.most
+
+    def left(self, ticket: ShedTicket, now: float) -> None:
+        self._discount(ticket)
+        if ticket.paced:
+            ticket.state.streams.ended(ticket, now)
+            self._look(ticket.state, now)
+
+    def _discount(self, ticket: ShedTicket) -> None:
         """The call no longer counts. Safe to call again."""
         if ticket.counted:
             ticket.counted = False
@@ -175,7 +211,10 @@ class ShedLimiter(Limiter):
             method.answered_at = now
         # To be cut off by its deadline is how a quiet stream ends, so no limit starts on that.
         tells_nothing = self._retired or (cut and ticket.streams and method.limit is None)
+        if ticket.paced:
+            method.streams.answered(ticket, now)
+            tells_nothing = tells_nothing or method.streams.limit is not None
         if (ticket.counted or (_expects_a_message(ticket) and not cut)) and not tells_nothing:
             self._rule.answered(ticket, now, self._running)
         if ticket.streams:  # from its first message on, it may stay for hours
-            self.left(ticket)
+            self._discount(ticket)

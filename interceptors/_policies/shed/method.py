@@ -11,6 +11,7 @@ from .evidence import History
 from .limit import TINY, Limit
 from .queues import LONGEST_DEADLINE, NO_DEADLINE, STANDING_CALLS, Backlog, DeadlineQueue, time_to_spare
 from .requests import RefusalsBelow, Requests
+from .streams import Streams
 from .ticket import ShedTicket
 
 _PATIENCE, _PATIENT_LATENCIES = 2.0, 10  # seconds or baselines, whichever is more, stand in for no deadline
@@ -31,6 +32,7 @@ class MethodState:
         self.requests = Requests()
         self.below = RefusalsBelow()
         self.service_times = ServiceTimes()
+        self.streams: Streams | None = None  # once it has had a paced one
         self.running = 0  # those that count against a limit
         self.silent: dict[ShedTicket, None] = {}  # those that may stop counting, oldest first
         self.admitted = 0
@@ -49,6 +51,11 @@ class MethodState:
     def waiting(self) -> int:
         return sum(queue.size for queue in self.queues.values())
 
+    @property
+    def stream_slots(self) -> int:
+        """The limit on its working streams, or 0 with none."""
+        return self.streams.limit.slots if self.streams and self.streams.limit else 0
+
     def has_waiting_above(self, priority: int) -> bool:
         return any(queue.size and queue.priorities()[0] < priority for queue in self.queues.values())
 
@@ -64,6 +71,8 @@ class MethodState:
 
     def useful_wait(self, ticket: ShedTicket) -> float:
         """Until even the quickest of its calls would be late."""
+        if ticket.paced and self.streams and self.streams.limit:
+            return max(0.0, self.streams.useful_wait(ticket, ticket.arrived))
         quickest = min(self.history.baseline, self.history.quickest(), ticket.competes_in.latency)
         return max(0.0, time_to_spare(ticket.timeout, quickest))
 
@@ -78,6 +87,10 @@ class MethodState:
         """Judges whether the queue stands, and returns a waiting call that is to be refused."""
         for priority in reversed(queue.priorities()):
             oldest, size = cast(ShedTicket, queue.oldest(priority)), queue.count(priority)
+            if oldest.paced and self.streams and self.streams.limit:
+                if stale := self.streams.stale(queue, priority, now):
+                    return stale
+                continue
             if now < self.requests.overloaded_until:
                 queue.stand(priority)
                 if stale := self.requests.stale(
@@ -107,7 +120,7 @@ class MethodState:
         """If so, calls are refused before their deadline is known. So none with more time may be expected."""
         if not queue.stands(priority, now) or priority in queue.stood:
             return False
-        return queue.count(priority) >= STANDING_CALLS + self.slots and not any(
+        return queue.count(priority) >= STANDING_CALLS + self.slots + self.stream_slots and not any(
             other.deadline_class > queue.deadline_class and now - other.used_at < _REMEMBERS_CALLERS
             for other in self.queues.values()
         )

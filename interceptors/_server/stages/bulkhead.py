@@ -58,6 +58,7 @@ class BulkheadStage(Stage):
 
     def _order(self, call: Admission, ticket: Ticket) -> None:
         """Tells the queue what it goes by, besides the priority."""
+        ticket.streams = call.streams
         if self._plan.priority is not None:
             ticket.tier = self._plan.priority
         if call.tenant is not None:
@@ -88,9 +89,9 @@ class BulkheadStage(Stage):
 
     def _begin_wait(self, call: Admission, ticket: Any, now: float) -> float:
         """Returns the time from which the call has too little of its deadline left."""
-        if call.at is None:
+        if (due := call.answer_by) is None:
             return math.inf
-        return call.at - max(ANSWER_TIME, self._plan.latency.needed(now, call.at - call.arrived))
+        return due - max(ANSWER_TIME, self._plan.latency.needed(now, due - call.arrived))
 
     def _refusal(self, ticket: Any) -> Refused:
         return self._plan.full(self._compartment)

@@ -13,6 +13,7 @@ from ..._plans.plans import Plan, States
 from ..._policies.compartment.slots import Compartment
 from ..._policies.compartment.threads import Threads
 from ..._policies.shed.limiter import QUIET_AFTER, ShedLimiter
+from ..._policies.shed.queues import LONGEST_DEADLINE
 from ..._policies.shed.ticket import ShedTicket
 from ..._refusals import Refused
 from ..._telemetry import limits
@@ -47,10 +48,15 @@ class ShedStage(BulkheadStage):
 
     def _ticket(self, call: Admission, key: int | None, now: float) -> ShedTicket:
         ticket = ShedTicket(self._limiter, call.rank, key, call.wake)
-        ticket.method, ticket.streams = self._plan.name, call.streams
+        ticket.method = self._plan.name
         ticket.unread, ticket.threads, ticket.age = call.unread, call.threads, call.age
         if call.at is not None:
-            ticket.timeout = call.at - now
+            ticket.timeout = ticket.deadline = call.at - now
+        if not call.responds_once:
+            if call.first_by is not None:
+                ticket.timeout = min(ticket.timeout, call.first_by - now)
+            if ticket.timeout <= LONGEST_DEADLINE:
+                ticket.paced, call.progress = True, ticket
         return ticket
 
     def admit(self, call: Admission, now: float) -> Refused | float | None:
@@ -65,7 +71,7 @@ class ShedStage(BulkheadStage):
 
     def _begin_wait(self, call: Admission, ticket: ShedTicket, now: float) -> float:
         self._plan_review(call.threads)
-        if call.at is None:
+        if call.answer_by is None:
             return math.inf
         waits: list[float] = []
         self._compartment.change(lambda _: waits.append(self._limiter.useful_wait(ticket)))
@@ -93,6 +99,11 @@ class ShedStage(BulkheadStage):
         fixed = compartment.bulkhead is not None and compartment.bulkhead.max_concurrent == most
         if compartment.running >= most or (fixed and method.limit is None):
             return self._plan.full(compartment, _wire.BULKHEAD_FULL if fixed else _wire.SHED)
+        if ticket.paced and (slots := method.stream_slots):
+            working = method.streams.progress.working
+            return Refused(
+                _wire.SHED, f"{working} of its streams at work (limit {slots}), {method.waiting} waiting"
+            )
         limit = "" if method.limit is None else f" (limit {method.slots})"
         return Refused(_wire.SHED, f"{method.running} of its calls running{limit}, {method.waiting} waiting")
 
@@ -113,6 +124,8 @@ class ShedStage(BulkheadStage):
         if self._limiter.calls_for_pause(permit) and self._plan.enforce:
             self._pause(1)
             call.pause = Pause(call.intake, permit.interpreter_seconds, partial(self._pause, -1))
+        if permit.paced:
+            permit.completed, permit.ran_out, call.progress = call.completed, call.ran_out, None
         self._compartment.leave(permit)
 
     def _pause(self, step: int) -> None:
