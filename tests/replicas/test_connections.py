@@ -7,9 +7,10 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
-from interceptors import ClientPolicy
+from interceptors import ClientPolicy, ServerGuard
 from interceptors._client.replicas import address, hello, pool
 from interceptors._client.replicas.search import Search
 from tests.replicas.test_spread_calls import until
@@ -138,6 +139,28 @@ def test_one_process_keeps_one_connection_and_no_handler_or_policy_sees_a_hello(
     assert not server.guard.snapshot()["methods"] and not client.guard.snapshot()["methods"]
 
 
+def test_a_server_that_denies_hellos_still_gets_the_connections_and_is_named(fleet, caplog):
+    class Denying(grpc.ServerInterceptor):
+        def intercept_service(self, continuation, details):
+            return grpc.unary_unary_rpc_method_handler(lambda _, call: call.abort(Code.UNAUTHENTICATED, ""))
+
+    server = grpc.server(ThreadPoolExecutor(1), interceptors=[Denying(), ServerGuard().interceptor()])
+    target = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    fleet.rig.stack.callback(lambda: server.stop(0).wait())
+    fleet.open(target, connections=3).connected(3)
+    eventually(lambda: f"{target} denies health checks" in caplog.text)
+
+
+def test_a_hello_waits_for_none_of_the_servers_threads(fleet):
+    server = grpc.server(threads := ThreadPoolExecutor(1), interceptors=[ServerGuard().interceptor()])
+    target = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    threads.submit((release := threading.Event()).wait)
+    fleet.rig.stack.callback(lambda: (release.set(), server.stop(0).wait()))
+    named(fleet.open(target, connections=2), 1)
+
+
 @pytest.mark.parametrize("connections", [1, 2])
 def test_a_connection_that_goes_silent_is_replaced(fleet, monkeypatch, brisk, connections):
     monkeypatch.setattr(hello, "PATIENCE", 0.3)
@@ -157,6 +180,17 @@ def test_a_connection_to_a_server_that_is_only_slow_is_kept(fleet, monkeypatch, 
     assert fleet.client([server]).call(timeout=0.05).code is Code.DEADLINE_EXCEEDED
     eventually(lambda: greeted)
     assert len(made) == 1
+
+
+@pytest.mark.parametrize(
+    ("ids", "process"), [("aaa", "a"), ("abbbbbbb", "b"), ("aabbbbbbb", "b"), ("aba", None), ("abbc", None)]
+)
+def test_an_id_that_changes_once_is_a_new_connection_and_twice_a_proxy(ids, process):
+    replies = hello.Replies(3)
+    for each in ids:
+        assert replies.wanted
+        replies.add("OK", [("x-server-id", each)])
+    assert (replies.wanted, replies.answered, replies.process) == (0, True, process)
 
 
 def searched(workers, seconds, seed):

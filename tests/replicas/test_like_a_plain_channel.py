@@ -69,7 +69,7 @@ def test_a_service_configs_wait_for_ready_waits_for_any_replica_unless_the_call_
 
 def test_a_service_config_that_does_not_parse_gets_grpcs_error(fleet):
     client = fleet.open(fleet.rig.server().target, options=[("grpc.service_config", '{"methodConfig": 1}')])
-    assert "methodConfig" in client.call().details
+    assert client.call().code is Code.INVALID_ARGUMENT
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ All of this runs under the lock of `Pools`, where channels may be opened.
 
 from __future__ import annotations
 
+import logging
 import math
 import random
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from functools import partial
 from time import monotonic
 from typing import Protocol
 
+from ... import _log as log
+from ... import _threads
 from ..._policies.replicas.load import WARM_UP
 from ..._policies.replicas.members import Members
 from ..._policies.replicas.replica import FAILED, READY, Replica
@@ -29,6 +32,14 @@ from .search import Search
 HELLO_EVERY = 5.0
 _TO_SEE_A_PROXY = 3  # hellos in a row, which a proxy that balances calls gives to different processes
 _MOST_DIALLING = 8  # at once
+
+
+def _warn_of_denial(address: str) -> None:
+    message = (
+        "%s denies health checks, so its processes cannot be told apart and some may get no calls. "
+        "Let health checks through, or put the ServerGuard's interceptor first"
+    )
+    log.sparingly(message, logging.WARNING, message, address)
 
 
 class Owner(Protocol):
@@ -123,7 +134,7 @@ class Address:
             return
         with members.lock:
             members.ask([replica], now)
-        if replies.processes:
+        if replies.answered:
             each.attempts, each.connected_at = replica.attempts, replica.connected_at
             if self._most > 1:
                 self._identify(owner, each, replies, now)
@@ -137,8 +148,10 @@ class Address:
         self.tend(owner, now)
 
     def _identify(self, owner: Owner, each: _Connection, replies: Replies, now: float) -> None:
-        replica, (process, *others) = each.replica, replies.processes
-        if process is None or others:
+        replica, process = each.replica, replies.process
+        if replies.denied:
+            _threads.later(0, partial(_threads.BACKGROUND.run, partial(_warn_of_denial, self.name)))
+        if process is None:
             self._keep_them_all(owner)
             return
         if self._nameless:
@@ -169,15 +182,15 @@ class Address:
         if replica not in self.dialling:  # the address has gone
             return
         self.dialling.remove(replica)
-        process, now = next(iter(replies.processes), None), monotonic()
+        process, now = replies.process if replies.answered else None, monotonic()
         gone = []
-        if silent in self._connections and silent.replica.latency == latency and replies.processes:
+        if silent in self._connections and silent.replica.latency == latency and replies.answered:
             gone = [silent.replica]
         staying = [each for each in self.replicas if each not in gone]
         if self._nameless or silent is not None:
             wanted = bool(gone)
         else:
-            wanted = bool(replies.processes or replies.busy) and not replies.draining
+            wanted = (replies.answered or replies.busy) and not replies.draining
         wanted &= process is None or all(each.process != process for each in staying)
         self._connections = [each for each in self._connections if each.replica not in gone]
         if wanted and (replica.ask_link() == READY or not staying):

@@ -8,12 +8,13 @@ fails every call with its own account.
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from ... import _checks as checks
-from ..._log import LOGGER
+from ... import _log as log
 from .targets import Options
 
 _CONFIG, _BALANCER = "grpc.service_config", "grpc.lb_policy_name"
@@ -55,7 +56,7 @@ def read(options: Options) -> dict[tuple[str, str], Defaults]:
         if balancer and _text(balancer).lower() not in _HARMLESS:
             raise checks.wrong(f"options: {setting}", balancer, _INSTEAD)
     if retries and given.get("grpc.enable_retries", True):
-        LOGGER.warning(_RETRIES)
+        log.sparingly(_RETRIES, logging.WARNING, _RETRIES)
     return found
 
 
