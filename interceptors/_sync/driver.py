@@ -255,7 +255,8 @@ class Driver:
             with self.changed:
                 if (resumer := self.call.resumer) is not None and not resumer.wanted:
                     resumer.wanted = True
-                    self._resume()
+                    if resumer.due:
+                        self._resume()
                 attempt, rpc = self._current()
                 self._reading = attempt is not None
             if attempt is None:

@@ -28,7 +28,7 @@ from interceptors._client.stages import move
 from tests.replicas.fleet import Fleet
 from tests.streams.tools import Rig, handlers, serve
 from tests.support.components import ROOT, eventually
-from tests.support.rig import WAIT, Abort, Code
+from tests.support.rig import WAIT, Abort, Code, aio_interceptors
 
 COUNT = 6
 ALL = [b"%d" % number for number in range(COUNT)]
@@ -277,6 +277,40 @@ def test_a_stream_that_is_dropped_between_attempts_ends(spread, sdk):
     del reader
     eventually(lambda: gc.collect() + 1 and sdk.ended("CLIENT"))
     assert offsets(server) == [0]
+
+
+def test_a_stream_that_a_handler_opened_is_resumed_after_that_handler(spread):
+    client, opened = spread.client(spread.server(counting(1)), resuming()), []
+    gateway = spread.server(lambda visit: opened.append(Reader(spread, client)) or b"ok")
+    assert spread.client(gateway).call("UU").messages == [b"ok"]
+    assert gateway.visits[0].ended.wait(WAIT)
+    assert opened[0].rest() == [*ALL, Code.OK]
+
+
+@pytest.mark.parametrize("shape", ["US", "SS"])
+def test_it_works_over_an_interceptor_that_reduces_a_stream_to_its_messages(spread, shape):
+    class Reducing(grpc.UnaryStreamClientInterceptor, grpc.StreamStreamClientInterceptor):
+        def intercept_unary_stream(self, continuation, details, request):
+            yield from continuation(details, request)
+
+        intercept_stream_stream = intercept_unary_stream
+
+    async def reduce(continuation, details, request):
+        call = await continuation(details, request)
+        return (message async for message in call)
+
+    async def dial():
+        return grpc.aio.insecure_channel(server.target, interceptors=aio_interceptors(reduce))
+
+    server = spread.server(counting(2, 0, 2))
+    client = spread.client(server, resuming(shape=shape))
+    if client.kind == "aio":
+        client.close()
+        client.channel = client.guard.intercept(spread.run(dial()))
+    else:
+        client.channel = client.guard.intercept(grpc.intercept_channel(client.channel._channel, Reducing()))
+    outcome = client.call(shape, b"0")
+    assert (outcome.messages, outcome.code, offsets(server)) == (ALL, Code.OK, [0, 2, 2, 4])
 
 
 def test_the_function_gets_the_request_as_it_was_sent(spread):
