@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import statistics
 import time
@@ -22,7 +21,7 @@ from ..tokens import RESUMING, ROUND_ROBIN, SPREAD, Caller, Replica
 _KINDS = ("sync", "aio")
 _SLOW_START, _RESTARTS, _COST = "slow start", "restarts", "cost"
 
-_FIRST, _SLOWER, _GAP, _TOKENS = 0.05, 20, 0.1, 20
+_FIRST, _SLOWER, _GAP, _TOKENS = 0.05, 20, 0.4, 5
 _LOADS = {20: 10.0, 60: 8.0}  # streams a second, and for how many seconds
 _STREAMS, _STREAMS_GAP = 1000, 0.5
 _ALL_SET = f"{RESUMING}, `first_message_timeout`"
@@ -47,7 +46,7 @@ async def measure(lab: Lab) -> list[Record]:
         keys = [(f"{_SLOW_START}/{rate} streams a second", kind, name) for kind, name in rivals]
         if keys := [key for key in keys if lab.wants(key)]:
             for seed in range(lab.rounds(2)):
-                records += await _slow_start(keys, steady(rate, seconds, seed))
+                records += await _slow_start(lab, keys, steady(rate, seconds, seed))
     restarts: dict[Key, Cell] = {(_RESTARTS, kind): functools.partial(_restarts, kind) for kind in _KINDS}
     records += await lab.interleave(restarts, rounds=1)
     for kind in _KINDS:
@@ -61,19 +60,35 @@ async def measure(lab: Lab) -> list[Record]:
     return records
 
 
-async def _slow_start(keys: list[tuple[str, str, str]], arrivals: list[float]) -> list[Record]:
-    """The callers run side by side, since the replicas only sleep."""
+async def _slow_start(lab: Lab, keys: list[tuple[str, str, str]], arrivals: list[float]) -> list[Record]:
+    """The callers run side by side, each in a process of its own, since the replicas only sleep."""
     replicas = [Replica(_FIRST * factor, _GAP, _TOKENS) for factor in (1, 1, _SLOWER)]
-    async with tokens.serving(*replicas) as addresses, contextlib.AsyncExitStack() as stack:
-        callers = [await stack.enter_async_context(Caller(kind, name, addresses)) for _, kind, name in keys]
-        began = time.monotonic()
-        for due in arrivals:
-            await asyncio.sleep(began + due - time.monotonic())
-            for caller in callers:
-                caller.open()
-        await asyncio.gather(*(caller.all_end() for caller in callers))
-    firsts = [[stream.first for stream in caller.streams] for caller in callers]
+    await asyncio.gather(*(lab.hosts[number](_loaded) for number in range(len(keys))))
+    async with tokens.serving(*replicas) as addresses:
+        runs = (
+            lab.hosts[n](_call, kind, name, addresses, arrivals) for n, (_, kind, name) in enumerate(keys)
+        )
+        firsts = await asyncio.gather(*runs)
     return [{"key": key, "firsts": each} for key, each in zip(keys, firsts, strict=True)]
+
+
+def _loaded() -> None:
+    """Has a `Host` import this module before any caller is timed."""
+
+
+def _call(kind: str, name: str, addresses: list[str], arrivals: list[float]) -> list[float]:
+    """Runs in a `Host`, and gives each stream's time to its first message."""
+
+    async def call() -> list[float]:
+        async with Caller(kind, name, addresses) as caller:
+            began = time.monotonic()
+            for due in arrivals:
+                await asyncio.sleep(began + due - time.monotonic())
+                caller.open()
+            await caller.all_end()
+            return [stream.first for stream in caller.streams]
+
+    return on_loop(call())
 
 
 async def _restarts(kind: str, seed: int) -> Record:

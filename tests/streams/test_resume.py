@@ -357,11 +357,14 @@ def test_the_seam_under_random_failures_moves_slow_readers_and_cancels(spread, m
 
     def read(own):
         reader, got, slow = Reader(spread, client, shape), [], own.random() < 0.5
+        canceller = threading.Timer(own.random() * 0.1, reader.do, [reader.call.cancel])
         if cancels := own.random() < 0.3:
-            threading.Timer(own.random() * 0.1, reader.do, [reader.call.cancel]).start()
+            canceller.start()
         while isinstance(message := reader.read(), bytes):
             got.append(message)
             time.sleep(slow * own.random() * 0.01)
+        if cancels:
+            canceller.join()
         assert got == expected[: len(got)]
         assert (got, message) == (expected, Code.OK) or (cancels and message is not Code.OK)
 
