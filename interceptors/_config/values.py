@@ -101,7 +101,7 @@ def convert(place: Place, field: Field, value: object, notes: list[tuple[Place, 
         policy = f"ClientPolicy({place[-1]}={field.table.__name__}(...))"
         fix = _meant(field._replace(table=None), value) or f"Make {policy} in code, and pass it in base="
         raise Mistake(place, "needs a Python function, so a file can only set it to false", fix)
-    if value is not True and not isinstance(value, Mapping):
+    if value is not True and not isinstance(value, Mapping) and set(fields_of(field.table)) != {"function"}:
         example = f"{{ {next(iter(fields_of(field.table)))} = ... }}"
         raise must_be(place, f"a table such as {example}, or false", value, _meant(field, value))
     return _table(place, field.table, value if isinstance(value, Mapping) else {}, notes)
