@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import re
 import secrets
 import sys
 from collections.abc import Iterable
@@ -23,6 +24,8 @@ from . import _settings
 SERVICE = "grpc_guards.v1.Status"
 METHOD = f"{SERVICE}/Get"
 _TOKEN = secrets.token_hex(8)  # with the pid, it tells apart the processes of all hosts
+# A line that does not parse may hold anything, such as half a password. The process's own log quotes it.
+_QUOTED_LINE = re.compile(r"(: not valid TOML: .*)\n {4}.*")
 
 
 def add_to_server(
@@ -68,6 +71,7 @@ def _every_guard() -> list[Guard[Any, Any]]:
 def report(guards: Iterable[Guard[Any, Any]] | None) -> dict[str, Any]:
     states = [_state(guard) for guard in (_every_guard() if guards is None else guards)]
     states.sort(key=lambda state: (state["side"] != "server", state["name"] or ""))
+    _drop_keys_known_elsewhere(states)
     return {
         "pid": os.getpid(),
         "id": f"{_TOKEN}-{os.getpid()}",
@@ -75,6 +79,17 @@ def report(guards: Iterable[Guard[Any, Any]] | None) -> dict[str, Any]:
         "guards": states,
         "lost": dict(LOST),
     }
+
+
+def _drop_keys_known_elsewhere(states: list[dict[str, Any]]) -> None:
+    """Under the launcher each target's guard has the whole file, and calls only its own part of it."""
+    known = {
+        (state["side"], key)
+        for state in states
+        for key in state["policies"]["in_force"].keys() - state["unknown_keys"]
+    }
+    for state in states:
+        state["unknown_keys"] = [key for key in state["unknown_keys"] if (state["side"], key) not in known]
 
 
 def _program() -> str:
@@ -87,6 +102,8 @@ def _program() -> str:
 def _state(guard: Guard[Any, Any]) -> dict[str, Any]:
     state, parts, table = guard.snapshot(), guard._plans.states, guard._plans.table
     state["methods"].pop(METHOD, None)
+    if error := state["policies"]["error"]:
+        state["policies"]["error"] = _QUOTED_LINE.sub(r"\1", error)
     traffic = parts.each("traffic")
     for name, method in state["methods"].items():
         method["traffic"] = (traffic.get(name) or Traffic(parts.clock)).snapshot()
