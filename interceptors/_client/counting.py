@@ -9,20 +9,23 @@ The events are what the call graph is drawn from and checked by. A healthy call 
 | `raised` | had a priority above normal |
 | `lost` | did not have its inbound call's deadline |
 | `no_deadline` | had none |
+| `stray` | had none, and was made by no handler but while one ran, as by a thread that it started |
 | `failed`, `late` | got no good answer, whether or not a fallback hid that; the second, for lack of time |
 | `refused REASON` | was refused, by this guard or by the server's |
-| `repeated` | failed after retries, as had an earlier one for the same inbound call |
+| `repeated` | failed, as had an earlier one with an equal request, for the same inbound call |
 | `unmarked` | failed after retries, and its inbound call could not answer "do not retry" |
 """
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from .. import _wire
-from .._policies.traffic import Traffic
+from .._policies.traffic import HANDLERS, Traffic
 from .._refusals import Failure
 from .._scope import Scope
+from .attempt import REQUEST_STREAM
 
 NO_HANDLER, HTTP = "", "HTTP"  # in place of an inbound method
 
@@ -43,6 +46,8 @@ def count(traffic: Traffic, call: Any, made_in: Scope, failure: Failure | None, 
         events.append("raised")
     if at is None:
         events.append("no_deadline")
+        if request is None and HANDLERS.running > 0:
+            events.append("stray")
     if request is not None and _lost_deadline(call, made_in):
         events.append("lost")
     if failure is not None and call.status in (failure.code, "OK"):
@@ -51,10 +56,13 @@ def count(traffic: Traffic, call: Any, made_in: Scope, failure: Failure | None, 
             events.append("late")
         if failure.refused:
             events.append(f"refused {failure.refused if failure.refused in _wire.STATUS_OF else 'other'}")
-        if call.repeats and inbound is not None:
-            if traffic.failed_again((id(request), request.arrived), call.began, now):
+        if inbound is not None:
+            sent = _fingerprint(call) if call.repeats or (failure.outage and ran) else None
+            if sent is not None and traffic.failed_again(
+                (id(request), request.arrived, sent), call.began, now
+            ):
                 events.append("repeated")
-            if not (request.blamed or request.finished):
+            if call.repeats and not (request.blamed or request.finished):
                 events.append("unmarked")
     traffic.ended(
         call.status,
@@ -65,6 +73,17 @@ def count(traffic: Traffic, call: Any, made_in: Scope, failure: Failure | None, 
         caller=caller,
         events=events,
     )
+
+
+def _fingerprint(call: Any) -> int | None:
+    """Tells a loop that tries one request again from a loop over several."""
+    if call.shape != REQUEST_STREAM:
+        with contextlib.suppress(Exception):  # with a serializer of the caller's own, it may be any object
+            sent = call.request
+            if hasattr(sent, "SerializeToString"):
+                return hash(sent.SerializeToString(deterministic=True))
+            return hash(sent if isinstance(sent, bytes) else repr(sent))
+    return None
 
 
 def _lost_deadline(call: Any, made_in: Scope) -> bool:

@@ -24,6 +24,13 @@ _QUANTILES = {"p1": 0.01, "p50": 0.5, "p99": 0.99, "p999": 0.999, "max": 1}
 _FAILURES_KEPT = 32  # enough to catch some of a handler's repeats under any load
 
 
+class _Handlers:
+    running = 0
+
+
+HANDLERS = _Handlers()  # of all the process's methods
+
+
 def _bucket(seconds: float) -> int:
     return math.ceil(math.log2(min(seconds, _LONGEST) if seconds > _SHORTEST else _SHORTEST) * _STEPS)
 
@@ -88,6 +95,7 @@ class Traffic:
         """A handler begins. Its `ended` must say that it `ran`."""
         if not (self._on_executor or inspect.iscoroutinefunction(handler)):
             self._on_executor = not inspect.isasyncgenfunction(handler)
+        HANDLERS.running += 1
         self._running = running = self._running + 1
         if running > self._most_running:
             self._most_running = running
@@ -108,6 +116,7 @@ class Traffic:
 
         An outgoing call's `events` are counted under `caller`, the inbound method that it was made for.
         """
+        HANDLERS.running -= ran
         self._running -= ran
         self._streams = streams
         recent, total = self._count(status), self._total

@@ -7,9 +7,11 @@ import itertools
 import json
 import re
 import threading
+import time
 
 import grpc
 import pytest
+from google.protobuf.wrappers_pb2 import StringValue
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +20,7 @@ from demo_chain.chain import Chain
 from demo_chain.plan import Guarded, Plan
 from interceptors import ClientPolicy, Retry, ServerPolicy, deadline
 from interceptors._cli.chain import layout
-from interceptors._policies.traffic import MOST_CALLERS, Traffic
+from interceptors._policies.traffic import HANDLERS, MOST_CALLERS, Traffic
 from interceptors.testing import ManualClock
 from tests.support.components import eventually, program
 
@@ -117,6 +119,72 @@ def test_a_loop_around_the_guards_retries_multiplies_attempts(fleet, found):
     )
     [(kind, text)] = found(fleet.addresses)
     assert kind == "Attempts multiply" and text.startswith("a.Orders/Get calls a.Stock/Get again")
+
+
+@pytest.mark.parametrize("kind", [str.encode, lambda text: StringValue(value=text)], ids=["bytes", "proto"])
+@pytest.mark.parametrize(("items", "kinds"), [("ab", []), ("aa", ["Attempts multiply"])])
+def test_a_loop_over_different_requests_is_no_retry(fleet, found, kind, items, kinds):
+    def loop(member, context):
+        for item in items:
+            with contextlib.suppress(grpc.RpcError):
+                get(kind(item))
+
+    stock = fleet.add("a.Stock", handler=unavailable)
+    orders = fleet.add("a.Orders", handler=loop, outbound=RETRYING)
+    channel = fleet.enter_context(orders.outbound.channel(stock.address))
+    get = channel.unary_unary("/a.Stock/Get", getattr(type(kind("")), "SerializeToString", None))
+    fleet.send(orders)
+    assert [each for each, _ in found(fleet.addresses)] == kinds
+
+
+@pytest.mark.parametrize("retries", [True, False])
+def test_a_handlers_loop_multiplies_the_retries_of_a_hop_below(fleet, found, retries):
+    def loop(member, context):
+        for _ in range(2):
+            with contextlib.suppress(grpc.RpcError):
+                return member.call_all()
+
+    once = {"*": ClientPolicy(breaker=None)}
+    stock = fleet.add("a.Stock", handler=unavailable)
+    orders = fleet.add("a.Orders", stock, outbound=RETRYING if retries else once)
+    fleet.send(fleet.add("a.Gateway", orders, handler=loop, outbound=once))
+    text = "a.Gateway/Get calls a.Orders/Get again when it fails, though a.Orders has already retried "
+    assert found(fleet.addresses) == [("Attempts multiply", f"{text}a.Stock/Get.")] * retries
+
+
+def test_background_calls_have_no_deadline_to_lose(rig, fleet, found, monkeypatch):
+    monkeypatch.setattr(HANDLERS, "running", 0)
+    fleet.send(orders := fleet.add("a.Orders"))
+    client = rig.client(rig.server(guard=None), {"*": ClientPolicy()})
+    orders.outbound = client.guard
+    for _ in range(10):
+        assert client.start("UU", timeout=None).result().code == grpc.StatusCode.OK
+    assert orders.report()["guards"][1]["methods"].popitem()[1]["traffic"]["total"]["no_deadline"] == 10
+    assert found(fleet.addresses) == []
+
+
+def test_an_entry_that_is_given_no_deadline_has_lost_none(fleet, found):
+    def calls_on_some(member, context):
+        if next(turns) < 6:
+            member.call_all()
+
+    turns, timed = itertools.count(), {"*": ClientPolicy(timeout=20)}
+    stock = fleet.add("a.Stock")
+    gateway = fleet.add("a.Gateway", stock, handler=calls_on_some, outbound=timed)
+    fleet.send(gateway, timeout=None)
+    fleet.send(gateway, method="Home", timeout=None)
+    fleet.send(fleet.add("a.Admin", stock, outbound=timed), timeout=None)
+    assert found(fleet.addresses) == []
+
+
+@pytest.mark.parametrize("side", ["inbound", "outbound"])
+@pytest.mark.parametrize("timeout", [0.002, 15])
+def test_a_timeout_that_would_never_be_met_is_found_while_observing(fleet, found, side, timeout):
+    policy = (ServerPolicy if side == "inbound" else ClientPolicy)(timeout=timeout, enforce=False)
+    stock = fleet.add("a.Stock", handler=lambda *_: time.sleep(0.02))
+    fleet.send(fleet.add("a.Orders", stock, **{side: {"*": policy}}), timeout=None)
+    late = [text for kind, text in found(fleet.addresses) if kind == "A timeout is never met"]
+    assert ["would run out of time" in text for text in late] == [True] * (timeout < 1)
 
 
 @pytest.mark.parametrize("enforce", [True, False])

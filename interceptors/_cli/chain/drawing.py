@@ -87,12 +87,15 @@ def _label(edge: Edge, hops: list[Hop], main: Hop, numbers: list[int], box: Box,
     service, _, method = main.method.partition("/")
     method = f"{service.rpartition('.')[2]}/{method}" + f" +{others}" * bool(others)
     retries = f"{events['retries']:,} {'retry' if events['retries'] == 1 else 'retries'}"
+    troubles = f"{retries} · {refused:,} refused"
+    if failed := events["failed"] / max(1, events["calls"]):
+        troubles += f" · {max(0.01, failed):.0%} failed"
     return tag(
         "a.label",
         tag("span.head", tag("b", method), tag("span", per_second(sum(hop.rate for hop in hops)))),
         tag("span", latency(main)),
         _bar(main),
-        tag("span" + ".some" * bool(refused or events["retries"]), f"{retries} · {refused:,} refused"),
+        tag("span" + ".some" * bool(failed or events["retries"]), troubles),
         _marks(numbers),
         style=_at(box),
         id=f"edge-{row}",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -42,13 +42,15 @@ def _lost_deadlines(graph: Graph) -> Iterator[Finding]:
             text = f"{callers} has a deadline, but made {counted(lost, 'call')} to {hop.method} without it."
             advice = (
                 "For work on other threads, use deadline.bind or run --executor-deadlines. "
-                "Give deadline.detached a timeout."
+                "If it may outlive the call, use deadline.detached with a timeout."
             )
             if not hop.settings["inherit"]:
                 advice = "Its client policy has inherit = false. Remove that."
             yield Finding("A deadline is lost", text, advice, [hop])
-        stray = hop.made_for[NO_HANDLER]["no_deadline"] if NO_HANDLER in hop.made_for else 0
-        if stray and hop.serves_deadlines and not hop.streams:
+        # A call at start-up, or a poll that goes on while no handler runs, had no deadline to lose.
+        outside = hop.made_for.get(NO_HANDLER, Counter())
+        stray, least = outside["stray"], max(ENOUGH, _ALMOST_ALL * outside["no_deadline"])
+        if stray >= least and hop.serves_deadlines and not hop.streams:
             text = (
                 f"{hop.source} is given deadlines, but made {counted(stray, 'call')} to {hop.method} with "
                 "none, outside any handler."
@@ -59,15 +61,14 @@ def _lost_deadlines(graph: Graph) -> Iterator[Finding]:
 
 def _missing_deadlines(graph: Graph) -> Iterator[Finding]:
     """Calls that arrive with none, though no guard that was asked sent them so."""
-    timed = [hop for hop in graph.hops if hop.seen["time_left"]]
+    timed = {hop.service for hop in graph.hops if hop.source is None and hop.seen["time_left"]}
     for hop in graph.hops:
         if hop.source is not None or hop.streams or (endless := hop.seen["no_deadline"]) < ENOUGH:
             continue
         callers = graph.callers(hop.method)
         if any(each.state["traffic"]["total"]["no_deadline"] for each in callers):
             continue
-        later = {hop.service, *(each.service for each in graph.below(hop))}
-        if callers or any(each.service not in later for each in timed):
+        if callers or timed - graph.from_here(hop.service):
             text = f"{hop.method} got {counted(endless, 'call')} with no deadline, unlike other services."
             advice = "Look for a caller with no guard or a proxy that drops it, or set a server timeout."
             if observers := [each.service for each in callers if not each.state["enforce"]]:
@@ -94,6 +95,8 @@ def _ran(hop: Hop) -> int:
 def _late(hop: Hop) -> int:
     """How many calls ran out of time, if almost all that ran did."""
     late = hop.seen["statuses"].get("DEADLINE_EXCEEDED", 0) if hop.source is None else hop.events["late"]
+    if not hop.state["enforce"]:  # nothing cuts them short
+        late = max(late, min(_ran(hop), hop.overran))
     return late if late >= max(ENOUGH, _ALMOST_ALL * _ran(hop)) else 0
 
 
@@ -128,7 +131,8 @@ def _never_met(graph: Graph) -> Iterator[Finding]:
                 continue
             limit = f"the {duration(max(0, hop.time('time_left', 'p50') or 0))} that they were given"
         whose = f"calls of {hop.method}" if hop.source is None else f"calls from {hop.source} to {hop.method}"
-        text = f"{_late(hop):,} of {_ran(hop):,} {whose} ran out of time, under {limit}."
+        verb = "ran" if hop.state["enforce"] else "would run"
+        text = f"{_late(hop):,} of {_ran(hop):,} {whose} {verb} out of time, under {limit}."
         # A server whose handler is cancelled at the deadline does not know how long it needs.
         needs = max((each.time("latency", "p50") or 0 for each in graph.servers(hop.method)), default=0)
         allowed = cutting[hop][1] if hop in cutting else hop.time("time_left", "p50") or 0
@@ -155,7 +159,7 @@ def _never_reached(graph: Graph) -> Iterator[Finding]:
             f"{whose} has {field} = {duration(seconds)} under the {'server' if is_server else 'client'} key "
             f'"{key}", but calls of {listed(hop.method for hop in hops)} had at most {duration(most)} left.'
         )
-        advice = "The deadline from above always ends them first. Lower this timeout, or raise that deadline."
+        advice = "A deadline from above or from the code always comes first. Lower this, or raise that."
         yield Finding("A timeout is never reached", text, advice, hops)
 
 
@@ -170,13 +174,21 @@ def _multiplying(graph: Graph) -> Iterator[Finding]:
     for inner in graph.calls:
         each_has = inner.settings["max_attempts"]
         for caller, events in inner.made_for.items():
-            if events["repeated"]:
+            if events["repeated"] and events["retries"]:
                 text = (
                     f"{caller} calls {inner.method} again after its guard has retried and failed, so each of "
                     f"its own tries makes up to {each_has} attempts."
                 )
                 advice = "Remove the retry loop in the handler or its SDK, or set retry = false."
                 yield Finding("Attempts multiply", text, advice, [inner])
+            elif events["repeated"] and (deeper := _retried_in_vain(graph, inner)):
+                text = (
+                    f"{caller} calls {inner.method} again when it fails, though "
+                    f"{listed(each.service for each in deeper)} has already retried "
+                    f"{listed(each.method for each in deeper)}."
+                )
+                advice = "Remove the retry loop in the handler or its SDK."
+                yield Finding("Attempts multiply", text, advice, [inner, *deeper])
             for outer in graph.callers(caller):
                 if cause := _why_both_retry(graph, outer, inner):
                     times = max(2, outer.settings["max_attempts"])
@@ -187,6 +199,20 @@ def _multiplying(graph: Graph) -> Iterator[Finding]:
                     )
                     advice = "Retry at one hop only: the one nearest to the failure."
                     yield Finding("Attempts multiply", text, advice, [outer, inner])
+
+
+def _retried_in_vain(graph: Graph, hop: Hop) -> list[Hop]:
+    """The calls below this one that were retried for its sake, and failed all the same."""
+    below = graph.below(hop)
+    handlers = {hop.method, *(each.method for each in below)}
+    return [
+        each
+        for each in graph.calls
+        if each in below
+        and any(
+            name in handlers and seen["retries"] and seen["failed"] for name, seen in each.made_for.items()
+        )
+    ]
 
 
 def _why_both_retry(graph: Graph, outer: Hop, inner: Hop) -> str | None:

@@ -87,6 +87,15 @@ class Hop:
             return dict(self.state["refusals"])
         return {name.split()[1]: count for name, count in self.events.items() if name.startswith("refused ")}
 
+    @property
+    def overran(self) -> int:
+        """How many calls took longer than any was given. None is known if some had no deadline."""
+        buckets = self.seen.get("buckets", {})
+        if self.seen["no_deadline"] or not buckets.get("time_left"):
+            return 0
+        most = max(map(int, buckets["time_left"]))
+        return sum(count for at, count in buckets["latency"].items() if int(at) > most)
+
     def time(self, kind: str, quantile: str) -> float | None:
         found = self.seen.get(kind)
         return float(found[quantile]) if found and quantile in found else None
@@ -142,6 +151,12 @@ class Graph:
     def made_for(self, method: str) -> list[Hop]:
         """The calls that this method's handler makes."""
         return self._made_for.get(method, [])
+
+    def from_here(self, service: str) -> set[str]:
+        """The service, those that share a process with it, and all that they lead to."""
+        own = {name for name, addresses in self.processes.items() if addresses & self.processes[service]}
+        made = [hop for hop in self.calls if hop.source in own]
+        return own | {service_of(each.method) for hop in made for each in (hop, *self.below(hop))}
 
     def below(self, hop: Hop) -> set[Hop]:
         """Every hop that a request passes after this one."""

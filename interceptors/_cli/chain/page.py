@@ -16,8 +16,8 @@ from .markup import tag
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _LEGEND = (
-    "An edge shows its calls a second, its 99th percentile against the median time left, and its retries "
-    "and refusals. Where it has several methods, the times are those of the one with the least to spare."
+    "An edge shows its calls a second, its 99th percentile against the median time left, and its retries, "
+    "refusals and failures. With several methods, the times are those of the one with the least to spare."
 )
 _NUMBERS = ("Rate", "Calls", "Failed", "Retries")
 
