@@ -347,14 +347,21 @@ def app(environ, start_response):
         "-b",
         f"127.0.0.1:{port}",
     ]
-    command = [*RUN, "--status", "127.0.0.1:0", *gunicorn, "app:app"]
+    metrics = f"127.0.0.1:{free_port()}"
+    command = [*RUN, "--status", "127.0.0.1:0", "--metrics", metrics, "--drain", *gunicorn, "app:app"]
     program = launch(source, TIMEOUT.format(100), command=command, TARGET=backend.target)
     eventually(lambda: listening(port))
     with requests.Session() as http:
         http.trust_env = False
         assert http.get(f"http://127.0.0.1:{port}", timeout=30).json()[0] == 100
+        eventually(lambda: "serves the metrics" in program.errors)
+        assert (
+            "rpc_client_call_duration_seconds_count" in http.get(f"http://{metrics}/metrics", timeout=30).text
+        )
     [(pid, address)] = program.listeners(1).items()
     assert pid != program.process.pid and status(address)["guards"][0]["name"] == backend.target
+    program.process.terminate()
+    assert program.wait() == 0 and "Traceback" not in program.errors and "SIGKILL" not in program.errors
 
 
 def test_readers_that_withhold_their_requests_hold_up_neither_others_nor_the_exit(launch, status):
