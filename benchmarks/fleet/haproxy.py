@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+import grpc
+
 from ..clients import address
 
 PROGRAM = shutil.which("haproxy") or shutil.which("haproxy", path="/usr/sbin")
@@ -36,7 +38,7 @@ _TCP = {"mode": "tcp", "protocol": "", "reuse": ""}
 
 @asynccontextmanager
 async def running(ports: Sequence[int], *, each_call: bool = True) -> AsyncIterator[int]:
-    """Gives its port."""
+    """Gives its port, once it answers."""
     assert PROGRAM is not None
     with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.NamedTemporaryFile("w") as config:
         config.write(_CONFIG.format(listener=listener.fileno(), **_HTTP if each_call else _TCP))
@@ -46,7 +48,10 @@ async def running(ports: Sequence[int], *, each_call: bool = True) -> AsyncItera
             PROGRAM, "-q", "-db", "-f", config.name, pass_fds=[listener.fileno()]
         )
         try:
-            yield listener.getsockname()[1]
+            port = listener.getsockname()[1]
+            async with grpc.aio.insecure_channel(address(port)) as channel:
+                await asyncio.wait_for(channel.channel_ready(), 30)
+            yield port
         finally:
             process.kill()
             await process.wait()
