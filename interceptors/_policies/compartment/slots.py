@@ -99,19 +99,17 @@ class Compartment:
         return place
 
     def give_up(self, ticket: Ticket) -> bool:
-        """Ends a ticket's wait without waking it. True if that has refused it."""
+        """Refuses a ticket if it is still waiting. If so, it will not be woken."""
         with self._lock:
             if ticket.place is not Place.WAITING:
                 return False
             now, ticket.wake = self.clock(), None
             woken = self._refuse_surplus(ticket, now)
-            woken += self._admit(now)  # a limit may have ended
-            if refused := ticket.place in (Place.WAITING, Place.REFUSED):
-                if ticket.place is Place.WAITING:
-                    self._withdraw(ticket, now)
-                woken += self._admit(now)  # its caller's next call may have got its pass
+            if ticket.place is Place.WAITING:
+                self._withdraw(ticket, now)
+            woken += self._admit(now)  # its caller's next call may have got its pass
         _wake(woken)
-        return refused
+        return True
 
     def answered(self, ticket: Ticket) -> None:
         """The holder has given its first answer, good or bad, or has run out of time."""

@@ -2,6 +2,8 @@
 
 A method gets a limit only on `evidence` of overload (`rule`), or when handlers fill the interpreter (`cpu`).
 The limit moves by experiment (`limit`), and only makes calls wait (`queues`). `limiter` counts the calls, and
-is all that a compartment sees. Response streams that last beyond their first message have a rule of their own
-(`streams`), which goes by their messages (`progress`, `stream_limit`). Each special case has a simulated workload that fails without it.
+is all that a compartment sees. Each special case has a simulated workload that fails without it.
+
+That rule counts a stream until its first message. The work that follows is judged by its messages
+(`progress`), and gets a limit of its own (`streams`, `stream_limit`).
 """

@@ -49,7 +49,8 @@ _WAIT_WHEN_OVERLOADED, _LASTS = (
     0.25,
     2,
 )  # of its deadline; and the deadlines for which a refusal is remembered
-_LATEST, _SLOWER = 16, 2.5  # arrivals that give their rate, and a fall in that which is no chance
+_ARRIVALS, _LATEST = 32, 8  # that give the rate at which streams pile up, and the present one
+_SLOWER = 3  # a fall in that rate which is no chance
 _GROWS_AGAIN = 1.5  # times the streams that are left of a burst, which shows that it was not the end
 _CALM_SECONDS, _CALM_JOBS = 1.0, 2  # with no wait, which end a limit
 _SILENT_LOOKS = 4  # with no message, which end a limit that no finished job has borne out
@@ -78,7 +79,7 @@ class Streams:
         self.limit: StreamLimit | None = None
         self._rungs: list[_Rung] = []  # the way up to the present number
         self._arrivals = 0
-        self._arrived: deque[float] = deque(maxlen=_LATEST)
+        self._arrived: deque[float] = deque(maxlen=_ARRIVALS)
         self._timeout = self._deadline = math.inf  # of the last stream: to its first message, and to its end
         self._first_message = 0.0  # seconds from a stream's admission
         self._late = 0.0  # the share of the latest jobs that ran out of time
@@ -112,6 +113,8 @@ class Streams:
         if limit is not None:
             self._follow(limit, span, now, waiting)
         elif span is not None:
+            if self._rungs and span.streams > _RUNG * self._rungs[-1].span.streams:
+                self._pile_up_rate = len(self._arrived) / max(now - self._arrived[0], TINY)
             self._climb(span)
             self._weigh(now, self.progress.working + waiting)
 
@@ -135,6 +138,8 @@ class Streams:
         quickest = min((rung.gap for rung in rungs if _in_turn(rung)), default=math.inf)
         if rungs[-1].gap < _SLOWED * quickest or not _in_turn(top):
             return
+        if self._was_a_burst(now):
+            return
         late = self._late > _OFTEN_LATE
         if not (late and progress.finished) and not self._piles_up(streams, late=late):
             return
@@ -144,7 +149,6 @@ class Streams:
         enough = min(served, max(top.rate * quickest, too_few))
         self.limit = StreamLimit(min(_HEADROOM * enough, progress.working), self._least)
         self._began, self._needed_at, self._late = now, now, 0.0
-        self._pile_up_rate = len(self._arrived) / max(now - self._arrived[0], TINY)
         self._first_rate, self._finished_before = top.rate, progress.finished
         figures = (
             f"{streams} streams send {top.rate:.0f} messages a second, "
@@ -183,6 +187,10 @@ class Streams:
         calm = now - self._needed_at > max(_CALM_SECONDS, _CALM_JOBS * progress.duration)
         if calm and progress.working < limit.slots:
             return self.lift("calm", f"no stream has waited for {now - self._needed_at:.1f} s")
+        refusing = now < self._overloaded_until and now - self._began > _LASTS * self._timeout
+        if waiting and not refusing and self._was_a_burst(now):
+            self._tolerated = math.inf
+            return self.lift("burst", "its streams have stopped piling up, and have time to share")
         if progress.open and now - progress.sent_at > _SILENT_LOOKS * max(
             progress.every, self._first_message
         ):
@@ -217,20 +225,17 @@ class Streams:
             time_to_spare(ticket.deadline, min(margin * job, (1 - _WAIT_WHEN_OVERLOADED) * ticket.deadline)),
         )
 
-    def _has_slowed(self, now: float) -> bool:
-        """Whether streams now come far less often than while they piled up, so that those were a burst."""
-        return (now - self._arrived[0]) * self._pile_up_rate > _SLOWER * _LATEST
+    def _was_a_burst(self, now: float) -> bool:
+        """Whether streams that have no deadline now come far less often than while they piled up."""
+        latest = list(self._arrived)[-_LATEST:]
+        slowed = (now - latest[0]) * self._pile_up_rate > _SLOWER * len(latest)
+        return slowed and self._deadline > LONGEST_DEADLINE
 
     def stale(self, queue: Queue, priority: int, now: float) -> Ticket | None:
         """A stream to refuse. Once one has waited in vain, the newest go first and the others hear soon."""
         oldest = cast(ShedTicket, queue.oldest(priority))
-        if now >= self._overloaded_until:
-            if now - oldest.arrived <= self.useful_wait(oldest, now, _MARGIN):
-                return None
-            if oldest.deadline > LONGEST_DEADLINE and self._has_slowed(now):
-                self._tolerated = math.inf
-                self.lift("burst", "its streams have stopped piling up, and have time to share")
-                return None
+        if now >= self._overloaded_until and now - oldest.arrived <= self.useful_wait(oldest, now, _MARGIN):
+            return None
         queue.stand(priority)
         for ticket in cast(list[ShedTicket], queue.oldest_few(priority)):
             if now - ticket.arrived > _WAIT_WHEN_OVERLOADED * ticket.timeout and not ticket.modest:
