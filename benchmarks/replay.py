@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -12,14 +14,16 @@ from typing import Any
 
 import grpc
 
-from interceptors import ServerGuard, ServerPolicy, Shed, refusal
+from interceptors import Bulkhead, ServerGuard, ServerPolicy, Shed, refusal
 
 from .clients import address
 from .host import on_loop
 from .stats import Call
-from .workloads import Batcher, Job, Pool, Workload
+from .workloads import Batcher, Job, Pool, Slots, Workload
 
 _SERVICE = "/bench.Replay/"
+_LARGE = bytes(1 << 16)  # for a slow reader, so that its stream has to wait for it
+_PROMPT = 0.5  # seconds within which a stream that stays open must have been opened
 
 
 class _Batches:
@@ -49,20 +53,47 @@ class _Batches:
                 done.set_result(None)
 
 
-class _Server(grpc.GenericRpcHandler):
-    """A request says what its handler is to do. A stream's handler sends its headers, and then nothing."""
+class _Turns:
+    """A semaphore that serves its threads strictly in turn, as asyncio's does its tasks."""
 
-    def __init__(self, workload: Workload, kind: str, guarded: bool) -> None:
+    def __init__(self, size: int) -> None:
+        self._changed = threading.Condition()
+        self._came, self._may_enter = 0, size
+
+    def __enter__(self) -> None:
+        with self._changed:
+            self._came = number = self._came + 1
+            self._changed.wait_for(lambda: number <= self._may_enter)
+
+    def __exit__(self, *error: object) -> None:
+        with self._changed:
+            self._may_enter += 1
+            self._changed.notify_all()
+
+
+class _Server(grpc.GenericRpcHandler):
+    """A request says what its handler is to do. A stream's handler first sends its headers."""
+
+    def __init__(self, workload: Workload, kind: str, policy: Shed | Bulkhead | None) -> None:
         self.kind, self._cancels = kind, workload.cancels
         self._streams = {job.method for job in workload.jobs if job.stream}
         self._resources = {
             name: ThreadPoolExecutor(spec.size) if isinstance(spec, Pool) else _Batches(spec)
             for name, spec in workload.resources.items()
+            if not isinstance(spec, Slots)
+        }
+        self._slots: dict[str | None, Any] = {
+            name: (_Turns if kind == "sync" else asyncio.Semaphore)(spec.size)
+            for name, spec in workload.resources.items()
+            if isinstance(spec, Slots)
         }
         self._stopping = threading.Event()
         self._running: set[object] = set()
         self.most_running = 0
-        guard = ServerGuard({"*": ServerPolicy(shed=Shed())})
+        every = ServerPolicy(bulkhead=policy) if isinstance(policy, Bulkhead) else ServerPolicy(shed=Shed())
+        own = ServerPolicy(first_message_timeout=workload.first_message_timeout)
+        guard = ServerGuard({"*": every, **{_SERVICE[1:] + method: own for method in self._streams}})
+        guarded = policy is not None
         if kind == "sync":
             interceptors = [guard.interceptor()] if guarded else []
             self._server: Any = grpc.server(ThreadPoolExecutor(workload.threads), [self], interceptors)
@@ -109,22 +140,39 @@ class _Server(grpc.GenericRpcHandler):
         return b""
 
     def _watch(self, request: list[Any], context: Any) -> Iterator[bytes]:
+        job = Job(*request)
         context.send_initial_metadata((("open", "yes"),))
-        self._stopping.wait(Job(*request).seconds)
-        yield from ()
+        with self._slots.get(job.resource, contextlib.nullcontext()):
+            for gap in job.gaps:
+                if not context.is_active():
+                    return
+                if job.resource in self._resources:
+                    self._resources[job.resource].submit(self._stopping.wait, gap).result()
+                else:
+                    self._stopping.wait(gap)
+                yield _LARGE if job.reads else b""
+        self._stopping.wait(job.seconds)
 
     async def _aio_watch(self, request: list[Any], context: Any) -> AsyncIterator[bytes]:
+        job = Job(*request)
         await context.send_initial_metadata((("open", "yes"),))
-        await asyncio.sleep(Job(*request).seconds)
-        yield b""
+        async with self._slots.get(job.resource, contextlib.nullcontext()):
+            for gap in job.gaps:
+                if job.resource in self._resources:
+                    work: Any = self._resources[job.resource].submit(self._stopping.wait, gap)
+                    await asyncio.wrap_future(work)
+                else:
+                    await asyncio.sleep(gap)
+                yield _LARGE if job.reads else b""
+        await asyncio.sleep(job.seconds)
 
 
 _running: dict[int, _Server] = {}
 
 
-def start(workload: Workload, kind: str, guarded: bool) -> int:
-    """Returns the port. If `guarded`, the server has `Shed()` with no numbers."""
-    server = _Server(workload, kind, guarded)
+def start(workload: Workload, kind: str, policy: Shed | Bulkhead | None) -> int:
+    """Returns the port. With no `policy`, the server has no guard."""
+    server = _Server(workload, kind, policy)
     _running[server.port] = server
     return server.port
 
@@ -136,15 +184,19 @@ def stop(port: int) -> int:
     return server.most_running
 
 
-async def play(port: int, jobs: Sequence[Job], end: float) -> list[Call]:
-    """What became of each job by `end`, in their order. A stream is OK once its handler has begun."""
+async def play(port: int, jobs: Sequence[Job], end: float, first_within: float = math.inf) -> list[Call]:
+    """What became of each job by `end`, in their order.
+
+    A stream that stays open is OK if its handler began promptly. Another must end, and is LATE if its first
+    message took longer than `first_within`.
+    """
     async with grpc.aio.insecure_channel(address(port)) as channel:
         await asyncio.wait_for(channel.channel_ready(), 30)
         began, tasks = time.monotonic(), []
         for job in jobs:
             if (wait := began + job.at - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
-            tasks.append(asyncio.create_task(_call(channel, job, began + job.at)))
+            tasks.append(asyncio.create_task(_call(channel, job, began + job.at, first_within)))
         await asyncio.wait(tasks, timeout=max(0, began + end - time.monotonic()))
         for task in tasks:
             task.cancel()
@@ -155,18 +207,30 @@ async def play(port: int, jobs: Sequence[Job], end: float) -> list[Call]:
     ]
 
 
-async def _call(channel: Any, job: Job, planned: float) -> tuple[float, float, str]:
+async def _call(channel: Any, job: Job, planned: float, first_within: float) -> tuple[float, float, str]:
     late, request, code = time.monotonic() - planned, json.dumps(job).encode(), "OK"
     method, timeout = _SERVICE + job.method, job.timeout and job.timeout - late
     try:
-        if job.stream:
+        if job.stream and not job.seconds:
+            first = math.inf
+            async for _ in channel.unary_stream(method)(request, timeout=timeout):
+                first = min(first, time.monotonic() - planned)
+                if job.reads:
+                    await asyncio.sleep(job.reads)
+            code = "OK" if first <= first_within else "LATE"
+        elif job.stream:
             stream = channel.unary_stream(method)(request, timeout=timeout)
             opened = "open" in await stream.initial_metadata()
             took = time.monotonic() - planned
             _OPEN_STREAMS.add(stream)
             stream.add_done_callback(_OPEN_STREAMS.discard)
-            return late, took, "OK" if opened else (await stream.code()).name
-        await channel.unary_unary(method)(request, timeout=timeout)
+            return (
+                late,
+                took,
+                (await stream.code()).name if not opened else "OK" if took < _PROMPT else "LATE",
+            )
+        else:
+            await channel.unary_unary(method)(request, timeout=timeout)
     except grpc.aio.AioRpcError as error:
         code = "REFUSED" if refusal(error) else "OK" if error.code().name == job.code else error.code().name
     took = time.monotonic() - planned

@@ -50,7 +50,7 @@ def healthy(seed: int) -> dict[str, Workload]:
         return job._replace(gaps=(0,) * 20 + tuple(draw.expovariate(0.5) for _ in range(4)))
 
     download = Job(0, "Download", 0, 30, stream=True, gaps=(0.05,) * 120)
-    busy = flow(seed, 0, 10, 0.7 * CAPACITY, _TOKENS._replace(timeout=10))
+    busy = list(flow(seed, 0, 9, 0.7 * CAPACITY, _TOKENS))
     burst = [_TOKENS._replace(timeout=None, at=1 + number / 100) for number in range(40)]
     flows = {
         "watches: a snapshot, then rare events": map(own_events, watches(20)),
@@ -59,9 +59,7 @@ def healthy(seed: int) -> dict[str, Workload]:
         "long downloads": flow(seed, 0, 6, 5, download),
         "slow readers": flow(seed, 0, 5, 8, download._replace(gaps=(0,) * 30, reads=0.2)),
         "token streams on slots that are 70% busy": (job._replace(resource="slots") for job in busy),
-        "token streams on an engine that is 70% busy": flow(
-            seed, 0, 10, 0.7 * CAPACITY, _TOKENS._replace(timeout=10)
-        ),
+        "token streams on an engine that is 70% busy": busy,
     }
     resources: dict[str, Pool | Slots] = {"engine": Pool(SLOTS), "slots": Slots(SLOTS)}
     return {

@@ -6,6 +6,7 @@ NAMES = (
     "overload",
     "refusals",
     "shed",
+    "streams",
     "priority",
     "fairness",
     "spike",

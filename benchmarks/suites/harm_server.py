@@ -8,7 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import kinds, replay, stats
+from interceptors import Shed
+
+from .. import kinds, replay, stats, stream_kinds
 from ..lab import Key, Lab, Record, Rounds
 from ..servers import KINDS, SHED
 from ..tables import LATENESS, PLAIN, Column, Table, percent
@@ -17,6 +19,7 @@ from ..workloads import Workload
 _HEALTHY, _OVERLOAD, _SHARED, _PATIENT = "healthy", "overload", "shared", "no deadline"
 _FACTORS = (2, 5, 10)
 _CALLS_AT_ONCE = 700  # a second, over the cells that run side by side
+_MESSAGES_A_CALL = 3  # cost about as much
 
 SENT = Column("calls", "{:.0f}")
 ANSWERED = {name: Column(f"answered, {name}", "{:.0f}") for name in (PLAIN, SHED)}
@@ -36,7 +39,8 @@ class _Cell(NamedTuple):
 
 def _cells(seed: int) -> list[_Cell]:
     cells = []
-    for (name, workload), kind, guard in itertools.product(kinds.healthy(seed).items(), KINDS, ANSWERED):
+    healthy = kinds.healthy(seed) | stream_kinds.healthy(seed)
+    for (name, workload), kind, guard in itertools.product(healthy.items(), KINDS, ANSWERED):
         cells.append(_Cell((_HEALTHY, kind, name, guard), workload, 14))
     for timeout, kind, calm, factor in itertools.product(kinds.HANDLER_TIME, KINDS, (False, True), _FACTORS):
         workload, span = kinds.overload(seed, factor, timeout, calm=calm)
@@ -56,7 +60,8 @@ def _batches(cells: Sequence[_Cell]) -> list[list[_Cell]]:
     rate = math.inf
     for cell in sorted(cells, key=lambda cell: (cell.key[0] != _HEALTHY, -cell.end)):
         jobs = cell.workload.jobs
-        own = min(len(jobs) / max(1, jobs[-1].at - jobs[len(jobs) // 2].at) / 2, _CALLS_AT_ONCE / 2)
+        own = len(jobs) / max(1, jobs[-1].at - jobs[len(jobs) // 2].at) / 2
+        own = min(own + sum(len(job.gaps) for job in jobs) / cell.end / _MESSAGES_A_CALL, _CALLS_AT_ONCE / 2)
         own = _CALLS_AT_ONCE if cell.span[0] and cell.end < 5 else own  # short deadlines need a quiet machine
         if (rate := rate + own) > _CALLS_AT_ONCE:
             batches.append([])
@@ -72,7 +77,7 @@ async def measure(lab: Lab) -> list[Record]:
         for batch in _batches(cells):
             hosts = [lab.hosts[2 * (cell.key[1] == "aio") + (cell.key[3] == PLAIN)] for cell in batch]
             ports = [
-                await host(replay.start, cell.workload, cell.key[1], cell.key[3] != PLAIN)
+                await host(replay.start, cell.workload, cell.key[1], None if cell.key[3] == PLAIN else Shed())
                 for host, cell in zip(hosts, batch, strict=True)
             ]
             plays = (

@@ -20,7 +20,7 @@ async def really(workload, kind):
     """The shares of calls answered with no guard and with it, on two servers side by side."""
     host = Host()
     try:
-        ports = [await host(replay.start, workload, kind, guarded) for guarded in (False, True)]
+        ports = [await host(replay.start, workload, kind, shed) for shed in (None, Shed())]
         plays = await asyncio.gather(*(replay.play(port, workload.jobs, 30) for port in ports))
     finally:
         host.close()
