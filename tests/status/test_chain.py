@@ -272,6 +272,12 @@ def test_peers_text_stays_text_and_the_page_loads_nothing(fleet, cli, tmp_path):
     assert all(each.get("href", "#").startswith(("#", "data:,")) for _, each in tags)
 
 
+def test_an_edge_shows_its_failures(fleet, cli, tmp_path):
+    fleet.send(fleet.add("a.Orders", fleet.add("a.Stock", handler=unavailable)), 2)
+    cli(*fleet.addresses, "--html", page := tmp_path / "chain.html")
+    assert ">100% failed<" in page.read_text()
+
+
 def test_a_page_that_cannot_be_written_is_named(fleet, cli, tmp_path):
     code, _, error = cli(fleet.add("a.Stock").address, "--html", tmp_path / "absent" / "chain.html")
     assert code == 1 and "--html: " in error and "cannot be written" in error

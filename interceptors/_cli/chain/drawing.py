@@ -89,7 +89,8 @@ def _label(edge: Edge, hops: list[Hop], main: Hop, numbers: list[int], box: Box,
     retries = f"{events['retries']:,} {'retry' if events['retries'] == 1 else 'retries'}"
     troubles = f"{retries} · {refused:,} refused"
     if failed := events["failed"] / max(1, events["calls"]):
-        troubles += f" · {max(0.01, failed):.0%} failed"
+        counts = [each for each in troubles.split(" · ") if not each.startswith("0 ")]  # for room
+        troubles = " · ".join([*counts, f"{max(0.01, failed):.0%} failed"])
     return tag(
         "a.label",
         tag("span.head", tag("b", method), tag("span", per_second(sum(hop.rate for hop in hops)))),
@@ -100,7 +101,7 @@ def _label(edge: Edge, hops: list[Hop], main: Hop, numbers: list[int], box: Box,
         style=_at(box),
         id=f"edge-{row}",
         href=f"#{row}",
-        title=f"{edge[0]} calls {main.method}",
+        title=f"{edge[0]} calls {main.method}: {troubles}",
     )
 
 
