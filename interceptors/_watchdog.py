@@ -3,59 +3,77 @@
 Its kernel still acknowledges every packet, so keepalives notice nothing, and it would not act on a
 `statement_timeout` or a cancel request. So the socket is shut, which ends the driver's wait with an error.
 
-The server may only be slow, or the table locked. So a job that was given up gets twice as long the next time.
-It then finishes in the end, and leaves few abandoned queries on the server meanwhile.
+A healthy server may be as slow, for a lock or a synchronous standby. Giving up would then fail work that was
+going to succeed, and leave a session waiting on the server each time, until the program could open none. So a
+new connection asks which sessions are at work. A job is given up only after PATIENCE with no sign of its own.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from . import _threads
 
 PATIENCE = 10.0
-_WHEN_STOPPING = 2  # seconds, and the shortest connect_timeout that libpq takes
+_ASK_AFTER = 0.3  # of PATIENCE
+_HURRIED = 2  # seconds, and the shortest connect_timeout that libpq takes
+_REFUSED_WITHIN = 1.0  # libpq rounds its timeouts, so one may end as early as this
 _CONNECT_TIMEOUT = 10
 _LOOK_EVERY = 0.25
 _DRIVERS = ("psycopg", "psycopg2")  # they tell their socket
+# A session that has only just become idle is between the statements of a job.
+_AT_WORK = """
+    SELECT pg_backend_pid(), pid, coalesce(extract(epoch FROM now() - query_start), 0) FROM pg_stat_activity
+    WHERE pid = pg_backend_pid()
+       OR usename = session_user AND (state NOT LIKE 'idle%' OR state_change > now() - interval '1 s')
+"""
 
 _WATCH: ContextVar[_Watch | None] = ContextVar("interceptors.watchdog", default=None)
+
+
+class _Sessions(NamedTuple):
+    """What a new connection found."""
+
+    ages: dict[int, float]  # for each process at work, the seconds since its statement began
+    pooled: bool = False  # a pooler tells its clients process ids of its own making
+    refused: bool = False  # as when the server has no room. There is then nowhere better to go
+
+    def may_include(self, pid: int, waited: float) -> bool:
+        if self.pooled:
+            return any(1 < age < waited + 1 for age in self.ages.values())
+        return self.refused or pid in self.ages
 
 
 class Watchdog:
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
-        self._patience: dict[str, float] = {}
-        self._stopped_at = math.inf
+        self.hurried = False
+        """Once this is set, every job gets two seconds, whatever the server is doing."""
+        self.sessions = _Sessions({})
+        self._asking = threading.Lock()  # never waited for
         self._can_watch = engine.dialect.driver in _DRIVERS
         if self._can_watch:
             _hook(engine.dialect)
 
-    def hurry(self) -> None:
-        """From now on every job gets two seconds. Safe in a signal handler."""
-        self._stopped_at = min(self._stopped_at, time.monotonic())
-
     @contextlib.contextmanager
-    def connect(self, job: str) -> Iterator[sa.Connection]:
+    def connect(self) -> Iterator[sa.Connection]:
         """A transaction for one job. Raises SQLAlchemy's TimeoutError if the server was given up."""
         if not self._can_watch:
             with self._engine.begin() as connection:
                 yield connection
             return
-        watch = _Watch(self._patience.get(job, PATIENCE), lambda: self._stopped_at)
-        token = _WATCH.set(watch)
+        watch = _Watch(self)
         try:
-            with self._engine.connect() as connection:
+            with watch, self._engine.connect() as connection:
                 watch.begin(connection.connection.dbapi_connection)
                 try:
                     with connection.begin():
@@ -67,22 +85,58 @@ class Watchdog:
         except sa.exc.SQLAlchemyError as error:
             if not watch.gave_up:
                 raise
-            self._patience[job] = 2 * watch.patience
             raise sa.exc.TimeoutError(f"the server gave no answer in {watch.waited():.0f} s") from error
+
+    def ask(self) -> None:
+        """Renews `sessions` in the background, on one connection however many jobs wait."""
+        if self._asking.acquire(blocking=False):
+            _threads.BACKGROUND.run(self._ask)
+
+    def _ask(self) -> None:
+        began = time.monotonic()
+        try:
+            self.sessions = self._read_sessions()
+        except Exception:
+            self.sessions = _Sessions({}, refused=time.monotonic() - began < _REFUSED_WITHIN)
         finally:
-            watch.end()
-            _WATCH.reset(token)
-        self._patience[job] = max(PATIENCE, 2 * watch.waited())
+            self._asking.release()
+
+    def _read_sessions(self) -> _Sessions:
+        pool = self._engine.pool.recreate()  # it connects as the engine does, whose own pool may be empty
+        try:
+            with _Watch(None) as watch, contextlib.closing(pool.connect()) as connection:
+                watch.begin(connection.dbapi_connection)
+                (cursor := connection.cursor()).execute(_AT_WORK)
+                rows = cursor.fetchall()
+        finally:
+            pool.dispose()
+        return _Sessions({pid: float(age) for _, pid, age in rows}, pooled=rows[0][0] != watch.pid)
 
 
 class _Watch:
-    def __init__(self, patience: float, stopped_at: Callable[[], float]) -> None:
-        self.patience, self.stopped_at = patience, stopped_at
-        self.gave_up = False
+    """Time is counted in looks, so that a pause of this process is not held against the server."""
+
+    def __init__(self, watchdog: Watchdog | None) -> None:
+        """With no watchdog, it is hurried."""
+        self._watchdog = watchdog
+        self._seen = watchdog and watchdog.sessions
+        self.pid, self.gave_up = 0, False
         self._began = time.monotonic()
+        self._silent = self._hurried = 0.0
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._timer: _threads.Timer | None = None
+
+    def __enter__(self) -> _Watch:
+        self._token = _WATCH.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.end()
+        _WATCH.reset(self._token)
+
+    def is_hurried(self) -> bool:
+        return self._watchdog is None or self._watchdog.hurried
 
     def waited(self) -> float:
         return time.monotonic() - self._began
@@ -90,10 +144,11 @@ class _Watch:
     def begin(self, connection: Any) -> None:
         """Keeps a copy of the socket, since the driver may close its own and the number be used again."""
         self.end()
-        with contextlib.suppress(Exception), self._lock:  # if it is closed, its next use fails by itself
+        with contextlib.suppress(Exception):  # if it is closed, its next use fails by itself
+            self.pid, self.gave_up = connection.info.backend_pid, False
+            self._began, self._silent, self._hurried = time.monotonic(), 0.0, 0.0
             self._socket = socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM)
-            self._began, self.gave_up = time.monotonic(), False
-        self._timer = _threads.later(_LOOK_EVERY, self._look)
+            self._look_later(self._socket)
 
     def end(self) -> None:
         with self._lock:
@@ -103,17 +158,28 @@ class _Watch:
                 self._socket.close()
             self._socket = None
 
-    def _look(self) -> None:
-        due = min(self._began + self.patience, max(self._began, self.stopped_at()) + _WHEN_STOPPING)
+    def _look_later(self, sock: socket.socket) -> None:
+        self._timer = _threads.later(_LOOK_EVERY, lambda: self._look(sock))
+
+    def _look(self, sock: socket.socket) -> None:
+        watchdog = self._watchdog
         with self._lock:
-            if self._socket is None:
+            if sock is not self._socket:
                 return
-            if time.monotonic() >= due:
+            self._silent += _LOOK_EVERY
+            self._hurried += _LOOK_EVERY * self.is_hurried()
+            if watchdog is not None and (sessions := watchdog.sessions) is not self._seen:
+                self._seen = sessions
+                if sessions.may_include(self.pid, self.waited()):
+                    self._silent = 0.0
+            if self._silent >= PATIENCE or self._hurried >= _HURRIED:
                 self.gave_up = True
                 with contextlib.suppress(OSError):
-                    self._socket.shutdown(socket.SHUT_RDWR)
+                    sock.shutdown(socket.SHUT_RDWR)
                 return
-        self._timer = _threads.later(_LOOK_EVERY, self._look)
+        if watchdog is not None and self._silent >= _ASK_AFTER * PATIENCE:
+            watchdog.ask()
+        self._look_later(sock)
 
 
 def _hook(dialect: Any) -> None:
@@ -129,8 +195,8 @@ def _hook(dialect: Any) -> None:
         if (watch := _WATCH.get()) is None:
             return connect(*arguments, **named)
         watch.end()
-        if watch.stopped_at() < math.inf:
-            named["connect_timeout"] = _WHEN_STOPPING
+        if watch.is_hurried():
+            named["connect_timeout"] = _HURRIED
         elif "PGCONNECT_TIMEOUT" not in os.environ:
             named.setdefault("connect_timeout", _CONNECT_TIMEOUT)
         watch.begin(connection := connect(*arguments, **named))

@@ -72,11 +72,11 @@ class Rows:
         )
 
     @contextmanager
-    def _transaction(self, *, may_wait: bool = False) -> Iterator[sa.Connection]:
+    def _transaction(self) -> Iterator[sa.Connection]:
         if self._pid != os.getpid():  # after a fork, the pool's connections are the parent's
             self._engine.dispose(close=False)
-            self._pid = os.getpid()
-        with self._engine.begin() if may_wait else self._watchdog.connect("records") as connection:
+            self._pid, self._watchdog = os.getpid(), Watchdog(self._engine)
+        with self._watchdog.connect() as connection:
             try:
                 yield connection
             except sa.exc.DBAPIError as error:
@@ -85,7 +85,7 @@ class Rows:
                 raise
 
     def create(self) -> None:
-        with self._transaction(may_wait=True) as connection:
+        with self._transaction() as connection:
             if self._postgres:  # two CREATE TABLE IF NOT EXISTS at once can fail
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATION_LOCK)))
             # Even with IF NOT EXISTS, DDL needs an owner's rights, and waits for a lock on the table.

@@ -106,7 +106,7 @@ class Relay:
     def stop(self) -> None:
         """Gives the current batch two seconds. After `start()`, waits for the thread and raises its error."""
         self._publisher.hurry(time.monotonic() + _STOP_GRACE)
-        self._store.watchdog.hurry()
+        self._store.watchdog.hurried = True
         self._stopping.set()
         if self._thread:
             self._thread.join()
@@ -192,7 +192,7 @@ class Relay:
 
     def _status(self) -> OutboxStatus | None:
         try:
-            with self._store.connect("status") as connection:
+            with self._store.connect() as connection:
                 return self._outbox.status(connection, limit=0)
         except (sa.exc.SQLAlchemyError, SchemaError):  # the loop reports it
             return None

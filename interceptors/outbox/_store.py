@@ -129,8 +129,8 @@ class Store:
         return {"positions": sorted(positions), "ids": list(ids.values()) if self._sqlite else ids}
 
     @contextmanager
-    def connect(self, job: str) -> Iterator[sa.Connection]:
-        with self.watchdog.connect(job) as connection:
+    def connect(self) -> Iterator[sa.Connection]:
+        with self.watchdog.connect() as connection:
             try:
                 yield connection
             except sa.exc.DBAPIError:
@@ -139,13 +139,13 @@ class Store:
                 raise
 
     def check(self) -> None:
-        with self.connect("check") as connection:
+        with self.connect() as connection:
             self._schema.check(connection)
 
     def claim(self, most: int, hold: float, *, retries: bool = True) -> Batch:
         """Holds the oldest streams that are free. Without `retries`, only those that have not failed."""
         batch = Batch()
-        with self.connect("claim") as connection:
+        with self.connect() as connection:
             limits = {"most": most, "most_failures": 2**31 - 1 if retries else 0}
             streams: dict[int, list[int]] = {}
             room = _BATCH_BYTES
@@ -183,7 +183,7 @@ class Store:
         for position, reason in batch.dead.items():
             dead[reason].append(position)
 
-        with self.connect("settle") as connection:
+        with self.connect() as connection:
 
             def change(statement: sa.Update, positions: Collection[int], **values: object) -> int:
                 if not positions:
@@ -202,5 +202,5 @@ class Store:
 
     def clean(self, keep: float, most: int) -> int:
         """Deletes up to `most` rows that were delivered over `keep` seconds ago."""
-        with self.connect("clean") as connection:
+        with self.connect() as connection:
             return connection.execute(self._clean, {"micros": round(keep * MICROS), "most": most}).rowcount

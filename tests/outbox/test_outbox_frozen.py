@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -39,7 +41,7 @@ def processes(server):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_watchdog, "PATIENCE", 0.5)
+    monkeypatch.setattr(_watchdog, "PATIENCE", 3)
     monkeypatch.setattr(_watchdog, "_CONNECT_TIMEOUT", 2)
 
 
@@ -103,13 +105,68 @@ def test_stop_does_not_wait_for_a_server_that_is_silent(shop, kafka, monkeypatch
     assert "the server gave no answer in" in caplog.text
 
 
-def test_a_slow_job_gets_longer_each_time_and_the_programs_queries_are_left_alone(shop, impatient):
+def test_claims_outlast_a_lock_and_leave_no_session_behind(postgres_url, impatient):
+    engine = sa.create_engine(postgres_url, pool_size=3, max_overflow=0)
+    admin = sa.create_engine(postgres_url, poolclass=sa.NullPool)
+    (store := SqlStore(engine)).create_tables()
+
+    def waiting():
+        return sql(admin, "SELECT pid FROM pg_locks WHERE NOT granted ORDER BY pid")
+
+    with ThreadPoolExecutor() as threads, admin.begin() as migration:
+        migration.execute(sa.text("LOCK guard_idempotency IN SHARE MODE"))
+        claims = [threads.submit(store._claim, claim("first")._replace(key=key)) for key in "abc"]
+        eventually(lambda: len(waiting()) == 3)
+        before = waiting()
+        time.sleep(1.5 * _watchdog.PATIENCE)
+        assert waiting() == before
+    assert [each.result() for each in claims] == [None] * 3
+    engine.dispose()
+
+
+def test_a_commit_may_wait_for_a_synchronous_standby(impatient):
+    def standbys(names):
+        ask(standby.primary, f"ALTER SYSTEM SET synchronous_standby_names = '{names}'")
+        ask(standby.primary, "SELECT pg_reload_conf()")
+        eventually(lambda: ask(standby.primary, "SHOW synchronous_standby_names") == names)
+
+    with replicated() as (standby, url), ThreadPoolExecutor() as threads:
+        (store := SqlStore(url)).create_tables()
+        standbys("absent")
+        try:
+            claimed = threads.submit(store._claim, claim("first"))
+            waits = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+            eventually(lambda: ask(standby.primary, waits))
+            time.sleep(1.5 * _watchdog.PATIENCE)
+        finally:
+            standbys("")
+        assert claimed.result() is None
+        store._rows._engine.dispose()
+
+
+@pytest.mark.parametrize("server", ["direct", "full", "pooled"])
+def test_a_slow_query_is_left_alone(shop, impatient, server, monkeypatch):
     engine, outbox = shop
-    store, given_up = Store(engine, outbox._schema), 0
-    for _ in range(6):
-        with contextlib.suppress(sa.exc.TimeoutError), store.connect("slow") as connection:
-            connection.execute(sa.text("SELECT pg_sleep(1.5)"))
-            break
-        given_up += 1
-    assert 1 <= given_up < 6
-    assert sql(engine, "SELECT 1 FROM pg_sleep(1)") == [(1,)]
+    if server == "pooled":
+        monkeypatch.setattr("psycopg.ConnectionInfo.backend_pid", -1)
+    with Store(engine, outbox._schema).connect() as connection:
+        if server == "full":
+            sa.event.listen(engine, "do_connect", lambda *given: given[-1].update(dbname="absent"))
+        assert connection.scalar(sa.text("SELECT 1 FROM pg_sleep(4.5)")) == 1
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_server_that_answers_others_but_is_not_at_work_is_given_up(shop, impatient, pooled, monkeypatch):
+    engine, outbox = shop
+    [(backend,)] = sql(engine, "SELECT pg_backend_pid()")
+    if pooled:
+        monkeypatch.setattr("psycopg.ConnectionInfo.backend_pid", -1)
+    with frozen(backend), pytest.raises(sa.exc.TimeoutError):
+        Store(engine, outbox._schema).check()
+
+
+def test_the_programs_own_queries_are_not_watched(shop):
+    engine, outbox = shop
+    (store := Store(engine, outbox._schema)).check()
+    store.watchdog.hurried = True
+    assert sql(engine, "SELECT 1 FROM pg_sleep(2.5)") == [(1,)]
