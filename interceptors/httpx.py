@@ -96,7 +96,8 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
 def _adapt(transport: object) -> None:
     """Applies to httpx's own transport, also inside the transports that wrap it."""
     http2.keep_apart(transport)
-    wrap_backend(transport, httpx_connect.bounded)
+    is_async = isinstance(transport, httpx.AsyncBaseTransport)
+    wrap_backend(transport, lambda backend: httpx_connect.bounded(backend, is_async=is_async))
     for inner in getattr(transport, "__dict__", {}).values():
         if isinstance(inner, httpx.BaseTransport | httpx.AsyncBaseTransport):
             _adapt(inner)

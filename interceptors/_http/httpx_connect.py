@@ -11,10 +11,10 @@ import httpcore
 from . import connecting
 
 
-def bounded(backend: Any) -> Any:
+def bounded(backend: Any, *, is_async: bool) -> Any:
     if isinstance(backend, _Backend | _AsyncBackend):
         return backend
-    return _AsyncBackend(backend) if isinstance(backend, httpcore.AsyncNetworkBackend) else _Backend(backend)
+    return _AsyncBackend(backend) if is_async else _Backend(backend)
 
 
 def _check_retry(wait: float) -> None:

@@ -1,9 +1,11 @@
-"""Mixins for an adapter, its pools and their connections, which cap every step of connecting."""
+"""Mixins for an adapter's pools and their connections, which cap every step of connecting."""
 
 from __future__ import annotations
 
 import socket
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from requests.adapters import HTTPAdapter
@@ -18,22 +20,20 @@ from .requests_body import mixed
 
 
 def bound(adapter: HTTPAdapter) -> None:
-    _mix(_Adapter, adapter)
+    """An adapter is often the program's own, so it keeps its class. No cycle may keep its sockets open."""
+    if "get_connection_with_tls_context" not in vars(adapter):
+        vars(adapter)["get_connection_with_tls_context"] = partial(_pool_of, weakref.ref(adapter))
+
+
+def _pool_of(reference: Callable[[], Any], *arguments: Any, **named: Any) -> Any:
+    pool = type(adapter := reference()).get_connection_with_tls_context(adapter, *arguments, **named)
+    if isinstance(pool, HTTPConnectionPool):
+        _mix(_Pool, pool)
+    return pool
 
 
 def _mix(mixin: Any, instance: Any) -> None:
     instance.__class__ = mixed(mixin, instance.__class__)
-
-
-class _Adapter(HTTPAdapter):
-    def get_connection_with_tls_context(self, *arguments: Any, **named: Any) -> Any:
-        pool = super().get_connection_with_tls_context(*arguments, **named)
-        if isinstance(pool, HTTPConnectionPool):
-            _mix(_Pool, pool)
-        return pool
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
 
 class _Pool(PoolHooks):
@@ -62,7 +62,7 @@ class _Connection(ConnectionHooks):
             )
         except socket.gaierror as error:
             raise exceptions.NameResolutionError(self.host, self, error) from error
-        except UnicodeError:  # urllib3 has an error of its own for such a name
+        except (UnicodeError, OSError):  # urllib3 has errors of its own for these
             found = []
         return connecting.in_turn(found, in_time, (exceptions.ConnectTimeoutError,)) if found else connect()
 

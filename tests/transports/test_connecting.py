@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 import ssl
 import time
+import weakref
 
+import httpcore
 import httpx
 import pytest
 import requests
@@ -129,6 +132,45 @@ def test_a_programs_own_way_to_connect_is_given_the_name(kind, module, ports, mo
     monkeypatch.setattr(module, "create_connection", own)
     with deadline.after(100):
         assert get(kind, f"http://{NAME}/echo").status_code == 200
+
+
+def test_a_programs_own_adapter_keeps_its_class_and_is_freed_when_dropped(site):  # noqa: F811
+    class Own(requests.adapters.HTTPAdapter):
+        def send(self, *arguments, **named):
+            return super(self.__class__, self).send(*arguments, **named)
+
+    with session() as http, deadline.after(100):
+        http.mount("http://", DeadlineAdapter(own := Own()))
+        assert http.get(f"{site.url}/echo").status_code == 200
+    gc.disable()
+    try:
+        dropped = weakref.ref(own)
+        del http, own
+        assert dropped() is None
+    finally:
+        gc.enable()
+
+
+def test_a_programs_own_backend_needs_no_base_class(site):  # noqa: F811
+    class Own:
+        connect_tcp = httpcore.AnyIOBackend().connect_tcp
+
+    (transport := httpx.AsyncHTTPTransport())._pool._network_backend = Own()
+
+    async def main():
+        async with obey_deadline(httpx.AsyncClient(transport=transport, trust_env=False)) as client:
+            return await client.get(f"{site.url}/echo")
+
+    assert asyncio.run(main()).status_code == 200
+
+
+def test_a_lookup_that_fails_otherwise_is_still_a_failure_to_connect(monkeypatch):
+    def resolve(*arguments, **named):
+        raise OSError(24, "Too many open files")
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    with deadline.after(100), pytest.raises(requests.ConnectionError, match="NewConnectionError"):
+        get("requests", f"http://{NAME}/")
 
 
 @pytest.mark.parametrize("kind", ["httpx", "async"])
