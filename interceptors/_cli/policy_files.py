@@ -142,7 +142,7 @@ def _settings(
         for name in written:
             yield from _settings(loaded, (*place, name), fields_of(field.table)[name], getattr(value, name))
     else:
-        yield spelling.place(place[2:]), str(loaded.source.where(place)), spelling.setting(field, value)
+        yield spelling.place(place[2:]), str(loaded.source.where(place)), spelling.brief(field, value)
 
 
 def _is_mixed(loaded: Document, place: spelling.Place, written: Mapping[str, object]) -> bool:

@@ -59,6 +59,6 @@ class Origin:
 def in_force(table: Table) -> dict[str, dict[str, str]]:
     fields = fields_of(table.kind)
     return {
-        key: {name: spelling.setting(fields[name], value) for name, value in given(policy).items()}
+        key: {name: spelling.brief(fields[name], value) for name, value in given(policy).items()}
         for key, policy in table.policies.items()
     }

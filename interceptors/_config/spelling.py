@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
 import re
@@ -40,6 +41,14 @@ def key(name: object) -> str:
 
 def place(parts: Place) -> str:
     return "".join(f"[{shown(part)}]" if type(part) is int else f".{key(part)}" for part in parts).lstrip(".")
+
+
+def brief(field: Field, item: object) -> str:
+    """Like `setting`, but a policy with its defaults is `true`."""
+    with contextlib.suppress(TypeError, checks.PolicyError):  # it needs arguments
+        if field.table is not None and item == field.table():
+            return "true"
+    return setting(field, item)
 
 
 def setting(field: Field, item: object) -> str:

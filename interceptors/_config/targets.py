@@ -6,9 +6,11 @@ import fnmatch
 import re
 
 _SCHEME = re.compile(r"^([a-z][a-z0-9+.-]*://[^/]*/|(dns|ipv4|ipv6):)")
-# Lists, quotes and URLs would match no target, and so go unnoticed.
-_NOT_A_TARGET = re.compile(r"""^(?!unix|ipv[46]:).*[\s,;'"]|^https?://""", re.IGNORECASE)
-ALLOWED = "one gRPC target with no quotes or https://, such as *.internal"
+# Lists, quotes, URLs and ranges (`10.0.0.0/8`, `[0-9]`) would match no target, and so go unnoticed.
+_NOT_A_TARGET = re.compile(
+    r"""^(?!unix|ipv[46]:).*[\s,;'"]|^https?://|^[0-9.]+/[0-9]+$|^(?!unix).*\[[^][:*?]*\]""", re.IGNORECASE
+)
+ALLOWED = "one gRPC target with no quotes or https:// and no range, such as *.internal or 10.0.*"
 
 
 def is_pattern(text: str) -> bool:
@@ -16,12 +18,12 @@ def is_pattern(text: str) -> bool:
 
 
 def matches(pattern: str, target: str) -> bool:
-    """A pattern may leave out the target's scheme, and its port. Letter case does not count."""
+    """A pattern may leave out the target's scheme, its port and its final dot. Letter case does not count."""
     address = _SCHEME.sub("", target := target.lower())
     glob = pattern.lower().replace("[", "[[]")  # brackets are IPv6's
-    return any(
-        fnmatch.fnmatchcase(form, glob) for form in (target, address, re.sub(r":[0-9]+$", "", address))
-    )
+    forms = target, address, re.sub(r":[0-9]+$", "", address)
+    undotted = (re.sub(r"\.(?=(:[0-9]+)?$)", "", form) for form in forms)
+    return any(fnmatch.fnmatchcase(form, glob) for form in (*forms, *undotted))
 
 
 def specificity(pattern: str) -> tuple[int, int, str]:

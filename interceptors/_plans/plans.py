@@ -66,16 +66,22 @@ class States:
 
 
 class _StatesApart(States):
-    """Keeps a method's own parts, such as its breaker, under `label`, for targets with keys of their own."""
+    """Keeps a method's own parts, such as its budget, under another name, for targets with keys of their own.
 
-    def __init__(self, states: States, method: str, label: str) -> None:
-        self._states, self._method, self._label = states, method, label
+    A program may hold a breaker and listen to it, so that is set apart only by a key that sets it.
+    """
+
+    def __init__(self, states: States, resolved: Resolved) -> None:
+        self._states, self._method, self._label = states, resolved.method, _label(resolved)
+        self._circuit = resolved.method + resolved.for_targets("breaker")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._states, name)
 
     def _name(self, kind: str, name: str) -> str:
-        return self._label if name == self._method and kind not in _OF_A_KEY else name
+        if name != self._method or kind in _OF_A_KEY:
+            return name
+        return self._circuit if kind == "circuit" else self._label
 
     def get(self, kind: str, name: str, settings: object, make: Callable[[], _T]) -> _T:
         return self._states.get(kind, self._name(kind, name), settings, make)
@@ -223,9 +229,7 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
         resolved = table.resolve(name, target or states.target)
         label = name if target is None else _label(resolved)
         if label not in plans:
-            plans[label] = self._kind(
-                resolved, states if label == name else _StatesApart(states, name, label)
-            )
+            plans[label] = self._kind(resolved, states if label == name else _StatesApart(states, resolved))
         return label, plans[label]
 
     def update_table(self, table: Table) -> None:

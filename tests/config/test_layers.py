@@ -133,6 +133,12 @@ def test_a_reload_follows_each_file_and_clears_the_error(files):
     assert guard.snapshot()["policies"]["files"] == []
 
 
+def test_a_policy_with_its_defaults_is_in_force_as_true():
+    guard = ServerGuard.from_dict({"*": {"shed": True}, "a.B": {"shed": {"min_limit": 2}}})
+    in_force = guard.snapshot()["policies"]["in_force"]
+    assert in_force == {"*": {"shed": "true"}, "a.B": {"shed": "{ min_limit = 2 }"}}
+
+
 def test_the_policies_in_force_hold_no_secret_and_no_address():
     client = redis.Redis(password="hunter2")
     limits = {"a.B": RateLimit(1, redis=client), "a.C": RateLimit(1, redis="redis://:hunter2@127.0.0.1:1")}

@@ -60,6 +60,16 @@ def test_a_target_with_its_own_key_has_its_own_breaker_which_outlives_an_update(
     assert second.call(timeout=WAIT).code is Code.OK
 
 
+def test_a_key_that_sets_no_breaker_leaves_the_programs_own_in_place(rig):
+    server, guard = rig.server(), ClientGuard()
+    client = dial(rig, guard, server.target)
+    (breaker := guard.breaker("rig.Service/UU")).open()
+    guard.update({"*@127.0.0.1": ClientPolicy(timeout=100)})
+    assert refusal(client.call().error).reason == "breaker_open"
+    breaker.close()
+    assert timeout_seen(client, server) == 100
+
+
 def test_a_limit_is_shared_by_the_targets_of_the_key_that_set_it(rig):
     one, two = rig.server(), rig.server()
     limit = ClientPolicy(rate_limit=RateLimit(0.001, burst=1))
@@ -99,6 +109,8 @@ def test_a_guard_that_cannot_see_the_target_skips_the_key_and_says_so(rig, caplo
     [
         ("stock.internal:50051", 4),
         ("DNS:///Stock.Internal", 4),
+        ("stock.internal.:50051", 4),
+        ("orders.internal.", 3),
         ("orders.internal:443", 3),
         ("[::1]:50051", 5),
         ("unix-abstract:@stock", 6),
@@ -118,6 +130,8 @@ def test_the_name_comes_first_and_then_the_longest_pattern(target, timeout, orde
         ("a.B@", "what follows the @"),
         ("a.B@one, two", "one gRPC target"),
         ("a.B@https://stock", "no quotes or https://"),
+        ("a.B@10.0.0.0/8", "no range"),
+        ("a.B@stock-[0-9]", "no range"),
         ("@stock", '"pkg.Service"'),
     ],
 )
