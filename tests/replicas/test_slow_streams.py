@@ -8,6 +8,8 @@ from tests.support.rig import Code
 
 def test_a_replica_that_is_slow_to_its_first_message_is_shunned(fleet, monkeypatch):
     monkeypatch.setattr("interceptors._policies.replicas.load.Load.penalize", lambda *_: None)
-    slow = fleet.rig.server(lambda visit: time.sleep(0.5) or b"late")
-    client = fleet.client([slow, *fleet.servers(2)])
+    slow, *_ = servers = fleet.servers(3)
+    client = fleet.client(servers)
+    until(client, lambda: all(len(server.visits) > 25 for server in servers), "US")  # past their slow starts
+    slow.handler = lambda visit: time.sleep(0.5) or b"late"
     assert set(until(client, lambda: client.replicas()[slow.target] == "shunned", "US")) == {Code.OK}
