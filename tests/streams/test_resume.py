@@ -266,6 +266,8 @@ def test_a_stream_that_waits_for_its_reader_ends_at_its_deadline(clients):
 def test_a_stream_that_waits_for_its_reader_ends_with_its_channel(clients):
     server, client, reader = interrupted(clients, resuming())
     client.close()
+    if clients.client_kind in ("sync", "aio"):  # an interceptor does not see the channel
+        assert reader.do(reader.call.done)
     assert (reader.read() in (Code.CANCELLED, Code.UNAVAILABLE), offsets(server)) == (True, [0])
 
 
@@ -515,10 +517,10 @@ def test_a_request_iterator_that_raises_ends_the_call_as_with_no_guard(clients):
     assert guarded.call("SS", requests()).code == plain.call("SS", requests()).code != Code.OK
 
 
-@pytest.mark.parametrize("value", ["true", '{ function = "tokens.rest" }'])
+@pytest.mark.parametrize("value", ["true", '"offset"', '{ function = "tokens.rest" }'])
 def test_check_explains_that_a_file_cannot_hold_it(tmp_path, value):
     (file := tmp_path / "guards.toml").write_text(f'[client."a.B/C"]\nresume = {value}\n')
     command = [sys.executable, "-m", "interceptors", "check", file]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 1
-    assert "resume: needs a Python function. Set it in code" in run.stderr
+    assert "resume: needs a Python function" in run.stderr and "base=" in run.stderr
