@@ -22,9 +22,11 @@ import queue
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeAlias, TypeVar
 
 from ._exit import EXIT
@@ -34,6 +36,9 @@ _T = TypeVar("_T")
 
 _FORK_POLL, _FORK_PATIENCE = 0.001, 5.0
 _HANDLER_PATIENCE = 0.5
+_BLOCKING_SEND = (
+    "_block"  # it holds none of our locks, and may hold grpcio's, which another thread would await
+)
 _IDLE_LIFE = 60.0
 _STUCK = 0.1  # seconds in which no waiting job got a thread
 _RELIEF = 32  # threads added at a time
@@ -261,13 +266,30 @@ _FORKS = _Forks()
 between_forks = _FORKS.between
 
 
-def safe_in_a_signal_handler(job: Job) -> None:
-    """Runs a job that takes locks, and waits for it a short while at most.
+def _may_hold_a_lock() -> bool:
+    """Whether this library's caller has itself interrupted the library, other than in a blocking send."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    outer = itertools.dropwhile(_is_ours, frames)
+    return (interrupted := next(filter(_is_ours, outer), None)) is not None and (
+        interrupted.f_code.co_name != _BLOCKING_SEND
+    )
 
-    A handler runs on the main thread, in the middle of code that may hold one of those locks. The job then
-    finishes once the handler has returned.
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(f"{__package__}.")
+
+
+def safe_in_a_signal_handler(job: Job) -> None:
+    """Runs a job that may wait for our locks.
+
+    A handler runs on the main thread, in the middle of code that may hold one. The job then gets another
+    thread, is waited for a short while, and finishes once the handler has returned.
     """
-    if threading.current_thread() is threading.main_thread() and not sys.is_finalizing():
+    if (
+        threading.current_thread() is threading.main_thread()
+        and not sys.is_finalizing()
+        and _may_hold_a_lock()
+    ):
         with contextlib.suppress(RuntimeError):  # out of threads, or the interpreter is ending
             return start("guard-closing", functools.partial(_run, job)).join(_HANDLER_PATIENCE)
     job()

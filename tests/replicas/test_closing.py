@@ -52,9 +52,19 @@ def test_a_signal_handler_may_close_a_channel_while_its_thread_chooses_a_replica
     grpc.channel_ready_future(channel).result(WAIT)
     futures = [channel.unary_unary(METHOD).future(b"") for _ in range(in_flight)]
     before = signal.signal(signal.SIGUSR1, lambda *_: channel.close())
-    try:
-        with channel._pool.members.lock:
+    (replica,) = channel._pool.members.replicas
+    ask, main = replica.ask_link, threading.current_thread()
+
+    def interrupted():
+        if threading.current_thread() is main:
+            replica.ask_link = ask
             signal.raise_signal(signal.SIGUSR1)
+        return ask()
+
+    replica.ask_link = interrupted
+    try:
+        with pytest.raises((ValueError, grpc.RpcError), match="closed"):
+            channel.unary_unary(METHOD)(b"")
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert all(future.code() is Code.CANCELLED for future in futures)
@@ -70,3 +80,13 @@ def test_futures_that_wake_together_share_a_few_threads():
             future.add_done_callback(lambda _: ended.release())
     assert all(ended.acquire(timeout=WAIT) for _ in range(1000))
     assert threading.active_count() < before + 100
+
+
+def test_a_close_that_interrupts_a_blocking_send_stays_on_its_thread(rig, monkeypatch):
+    """That thread may hold a lock of grpcio's, which it alone can take again."""
+    inner, threads = grpc.insecure_channel(rig.server().target), []
+    channel, close = ClientGuard().intercept(inner), inner.close
+    monkeypatch.setattr(inner, "close", lambda: (threads.append(threading.current_thread()), close()))
+    with pytest.raises(ValueError, match="closed"):
+        channel.unary_unary(METHOD, lambda request: channel.close() or request)(b"")
+    assert threads == [threading.current_thread()]
