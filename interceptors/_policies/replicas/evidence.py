@@ -8,7 +8,7 @@ just like them. So what all replicas do alike, however bad, is evidence against 
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 
 from .first_messages import FirstMessages
 from .replica import Replica
@@ -45,7 +45,7 @@ class Evidence:
         self.fresh: list[float] = []  # latencies that have yet to join those
         self.batch = _FIRST_SAMPLES
         self.first_messages = FirstMessages()
-        self._records: dict[Replica, _Record] = {}
+        self._records: defaultdict[Replica, _Record] = defaultdict(_Record)
         self._outcomes = self._bad = 0.0
 
     def refresh(self) -> None:
@@ -58,7 +58,7 @@ class Evidence:
         self.batch = min(len(ordered), _REFRESH)
 
     def good(self, replica: Replica) -> None:
-        record = self._records.get(replica) or self._new_record(replica)
+        record = self._records[replica]
         record.outcomes += 1
         self._outcomes += 1
         record.failing = False
@@ -69,7 +69,7 @@ class Evidence:
     def bad(self, replica: Replica, *, failed: bool) -> None:
         if self._outcomes >= _MEMORY:
             self._fade()
-        record = self._records.get(replica) or self._new_record(replica)
+        record = self._records[replica]
         record.outcomes += 1
         self._outcomes += 1
         record.failing = failed
@@ -81,9 +81,6 @@ class Evidence:
         weight = max(0.0, math.log((1 + peers) / (2 * peers)))
         record.suspicion = min(_MOST, record.suspicion + weight)
         replica.suspicion = min(_MOST, replica.suspicion + weight)
-
-    def _new_record(self, replica: Replica) -> _Record:
-        return self._records.setdefault(replica, _Record())
 
     def _fade(self) -> None:
         kept = _MEMORY / 2 / self._outcomes

@@ -9,7 +9,7 @@ from .affinity import Affinity
 from .ejection import Ejector
 from .first_messages import FirstMessages
 from .members import Members
-from .replica import FAILED, READY, Replica
+from .replica import FAILED, READY, READY_CODE, Replica
 
 # In a fleet this large, each call would find its connection gone from the CPU's caches. So there, replicas
 # take turns at a run of calls, for as long as the one whose turn it is has no load.
@@ -38,8 +38,11 @@ class Picker:
                 return None
             else:
                 replica = own
-            if replica.ask_link() != READY:
-                members.ask([replica], now)
+            try:
+                if replica.ask_code() != READY_CODE:
+                    members.ask([replica], now)
+                    return None
+            except ValueError:
                 return None
             replica.load.calls += 1
             replica.attempts += 1
@@ -110,9 +113,7 @@ class Picker:
     def _better_of_two(
         self, among: list[Replica], now: float, stream: bool, firsts: FirstMessages | None
     ) -> Replica:
-        if (count := len(among)) == 1:
-            return among[0]
-        if count >= _LARGE and not stream:
+        if (count := len(among)) >= _LARGE and not stream:
             self._turn += 1
             one = among[self._turn // _RUN % count]
             if not one.load.calls and now >= one.load.steady_at:
@@ -120,7 +121,7 @@ class Picker:
         first = int(self._random() * count)
         one = among[first]
         plain = not stream and now >= one.load.steady_at  # as is usual, its `value` is just its calls
-        if plain and not one.load.calls:
+        if (plain and not one.load.calls) or count == 1:
             return one
         other = among[first - 1 - int(self._random() * (count - 1))]
         if plain and now >= other.load.steady_at:

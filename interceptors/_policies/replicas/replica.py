@@ -17,14 +17,15 @@ Link: TypeAlias = Literal["ready", "connecting", "failed"]
 READY: Link = "ready"
 CONNECTING: Link = "connecting"
 FAILED: Link = "failed"
+READY_CODE = 2  # gRPC's own number for READY
 
 
 class Replica:
-    """Plain data, under the lock of `Members`. Only `ask_link` reaches outside, and it must not block."""
+    """Plain data, under the lock of `Members`. Only `ask_link` and `ask_code` reach out, and never block."""
 
     __slots__ = (
-        "address", "ask_link", "attempts", "baseline", "channel", "cold", "connected_at", "cut_at",
-        "draining_since", "faded", "failure_rate", "failures", "last_probe_due", "latency", "link",
+        "address", "ask_code", "ask_link", "attempts", "baseline", "channel", "cold", "connected_at",
+        "cut_at", "draining_since", "faded", "failure_rate", "failures", "last_probe_due", "latency", "link",
         "listen_at", "load", "marked_at", "probe_at", "probe_every", "process", "removed", "restored_at",
         "serving", "shunned", "shunned_at", "skew", "slot", "slow_at", "slow_keys", "suspicion",
     )  # fmt: skip
@@ -32,6 +33,8 @@ class Replica:
     def __init__(self, address: str, ask_link: Callable[[], Link], channel: Any, random: Random) -> None:
         self.address = address
         self.ask_link = ask_link
+        # Tells READY_CODE, where it can with no Python call between. It may raise ValueError once closed.
+        self.ask_code: Callable[[], int] = lambda: READY_CODE if ask_link() == READY else -1
         self.channel = channel
         self.slot = 0  # its number in the metrics
         self.process: str | None = None  # the id of the process behind its connection, if that has told it
