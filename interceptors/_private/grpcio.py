@@ -25,6 +25,7 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   sequence, which saves making an `aio.Metadata`. If either name goes, it is given one.
 - A sync channel's `_channel` tells its connectivity at once (`connectivity_of`), where `subscribe` takes a
   thread for each channel and lags. If it goes, `guard.channel` raises RuntimeError when it is made.
+  So does an aio channel's (`connectivity_code_of`). If not, each call asks by `get_state`.
 - A sync channel with no interceptor is of a class in `grpc._channel` (`is_plain_channel`). If that moves,
   futures that wake together take a thread each.
 - An older grpcio does a sync channel's I/O only while a thread waits in it, or else every 5 s. So one thread
@@ -93,6 +94,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -402,6 +404,12 @@ def connectivity_of(channel: Any) -> Callable[[], grpc.ChannelConnectivity]:
             return grpc.ChannelConnectivity.SHUTDOWN
 
     return state
+
+
+def connectivity_code_of(channel: Any) -> Callable[[], int] | None:
+    """Like `connectivity_of`, for aio too, and with no Python call. A closed sync one raises ValueError."""
+    check = getattr(getattr(channel, "_channel", None), "check_connectivity_state", None)
+    return None if check is None else partial(check, True)
 
 
 def await_change(channel: Any, state: grpc.ChannelConnectivity, seconds: float) -> bool:

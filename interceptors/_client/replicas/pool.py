@@ -24,6 +24,7 @@ from ..._policies.replicas.ejection import Ejector
 from ..._policies.replicas.members import Members
 from ..._policies.replicas.picker import Picker
 from ..._policies.replicas.replica import CONNECTING, FAILED, READY, Link, Replica
+from ..._private import grpcio
 from ..attempt import Attempt
 from .address import Address
 from .hello import Replies
@@ -228,7 +229,7 @@ class Pool:
             return CONNECTING if now in (_State.IDLE, _State.CONNECTING) else FAILED
 
         replica = Replica(address, ask_link, channel, random.random)
-        replica.slot = -1
+        replica.slot, replica.ask_code = -1, grpcio.connectivity_code_of(channel) or replica.ask_code
         return replica
 
     def greet(self, replica: Replica, times: int, then: Callable[[Replies], object]) -> None:
