@@ -73,7 +73,8 @@ def working(seed):
         job._replace(gaps=tuple(gap / (quicker if job.at < step else 1) for gap in gaps()))
         for job in of(*flows)
     ]
-    return Workload(jobs, {"engine": resource}, 1000, first_message_timeout=own)
+    threads = round(capacity * seconds * _between(draw, 1, 30))
+    return Workload(jobs, {"engine": resource}, threads, first_message_timeout=own)
 
 
 WATCHES = (

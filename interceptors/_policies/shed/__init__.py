@@ -5,5 +5,5 @@ The limit moves by experiment (`limit`), and only makes calls wait (`queues`). `
 is all that a compartment sees. Each special case has a simulated workload that fails without it.
 
 That rule counts a stream until its first message. The work that follows is judged by its messages
-(`progress`), and gets a limit of its own (`streams`, `stream_limit`).
+(`progress`, `pile_up`), and gets a limit of its own (`streams`, `stream_limit`).
 """

@@ -1,10 +1,8 @@
-"""When a method's response streams get a limit, and which of those that wait are refused.
+"""When a method's response streams get a limit, when they lose it, and which of those that wait are refused.
 
-Streams are overloaded when ever more of them are at work, and send no more messages between them than far
-fewer did. That is so whether they queue for a slot or take turns on an engine. Watches and subscriptions do
-not wait for one another, so their messages grow with their number, or come from the newest alone.
-
-Only streams with a near deadline or a `first_message_timeout` are judged. Others may wait for ever.
+Only streams with a near deadline or a `first_message_timeout` are judged: others may wait for ever. A limit
+may start before any has ended, since under heavy overload none would. It lasts only if they then prove to be
+jobs, which end by themselves. It never ends a stream that is open.
 """
 
 from __future__ import annotations
@@ -12,62 +10,36 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable
-from functools import reduce
-from typing import NamedTuple, cast
+from typing import cast
 
 from ..compartment.queue import Queue, Ticket
 from .limit import TINY
+from .pile_up import PileUp
 from .progress import Progress, Span
 from .queues import LONGEST_DEADLINE, time_to_spare
 from .stream_limit import StreamLimit
 from .ticket import ShedTicket
 
 _FEW_STREAMS = 8  # no limit would be much lower
-_RUNG = 1.15  # times the streams of the rung below
-_RUNGS = 4  # over which the number of streams must have been seen to double
-_RUNG_MESSAGES, _RUNG_SECONDS = 8, 10.0  # enough for a rate; and the most that a rung remembers
-_SLOWED = 2.0  # times the gap between messages on the quickest rung
-_HELD_UP = 1.6  # times the least that new streams took to get under way
-_FLAT = 0.5  # how far messages followed the number of streams: 0 if they stayed, and 1 if in proportion
-_NOISE = 1.35  # times the rate of a rung, by which another's may differ by chance
-_OLDEST = 0.25  # of the messages. If the oldest third of the streams sends fewer, those only have less to say
-_DEVIATIONS = 2.5  # of Poisson arrivals, by which their number must have grown
 _AT_RISK = 0.5  # of the deadline, as the time that a new stream would take
-_LATE_WEIGHT, _OFTEN_LATE = (
-    0.1,
-    0.4,
-)  # of each job in the share that ran out of time; and a share that is no chance
-_IDLE = 0.25  # of the streams that send. If more skip a turn, they wait for events of their own
-_NEARLY_FULL = 0.85  # of the present rate; a rung with less had too few streams
-_HEADROOM = 1.25  # times the streams that would send as many messages with none waiting, for a first limit
-_BELIED = 2.5  # times the rate on which a limit began
+_LATE_WEIGHT = 0.1  # of each stream in the share that ran out of time
+_OFTEN_LATE = 0.4  # a share that is no chance
+_HEADROOM = 1.25  # times the streams that would be enough, for a first limit
 _TOO_OFTEN_LATE = 0.2  # of the jobs under a limit, at which speed matters more than throughput
-_NEAR_DEADLINE = 0.75  # of it, as a usual job's duration
+_NEAR_DEADLINE = 0.75  # of it, as a usual job's duration, at which it does too
 
 _MARGIN = 1.2  # times a usual job's duration, which one that has waited must still have left
-_WAIT_WHEN_OVERLOADED, _LASTS = (
-    0.25,
-    2,
-)  # of its deadline; and the deadlines for which a refusal is remembered
+_BEFORE_IT_GIVES_UP = 0.9  # of a stream's useful wait, so that its queue stands while it is still there
+_WAIT_WHEN_OVERLOADED = 0.25  # of its deadline
+_LASTS = 2  # deadlines after the last refusal; a shorter lull is chance
+
+_CALM_SECONDS, _CALM_JOBS = 1.0, 2  # with no wait, which end a limit
 _ARRIVALS, _LATEST = 32, 8  # that give the rate at which streams pile up, and the present one
 _SLOWER = 3  # a fall in that rate which is no chance
 _GROWS_AGAIN = 1.5  # times the streams that are left of a burst, which shows that it was not the end
-_CALM_SECONDS, _CALM_JOBS = 1.0, 2  # with no wait, which end a limit
-_SILENT_LOOKS = 4  # with no message, which end a limit that no finished job has borne out
+_SILENT_LOOKS = 4  # with no message, which end a limit
+_BELIED = 2.5  # times the rate on which a limit began, which ends it unless a job has finished
 _UNPROVEN_SECONDS, _UNPROVEN_DEADLINES = 30.0, 2  # and so does this long a time, or as many deadlines
-
-
-class _Rung(NamedTuple):
-    """What the streams did while there were about so many."""
-
-    span: Span
-    arrivals: int  # until the last look at it
-    start_seconds: float
-
-
-def _in_turn(span: Span) -> bool:
-    """Whatever is saturated serves all that it has begun to serve, and the old ones no less than the new."""
-    return span.from_oldest >= _OLDEST * span.messages and span.idle_seconds <= _IDLE * span.sender_seconds
 
 
 class Streams:
@@ -77,7 +49,7 @@ class Streams:
         self._least, self._on_change = least, on_change
         self.progress = Progress()
         self.limit: StreamLimit | None = None
-        self._rungs: list[_Rung] = []  # the way up to the present number
+        self._pile_up = PileUp()
         self._arrivals = 0
         self._arrived: deque[float] = deque(maxlen=_ARRIVALS)
         self._timeout = self._deadline = math.inf  # of the last stream: to its first message, and to its end
@@ -113,72 +85,32 @@ class Streams:
         if limit is not None:
             self._follow(limit, span, now, waiting)
         elif span is not None:
-            if self._rungs and span.streams > _RUNG * self._rungs[-1].span.streams:
+            if self._pile_up.add(span, self._arrivals, self.progress.start_seconds):
                 self._pile_up_rate = len(self._arrived) / max(now - self._arrived[0], TINY)
-            self._climb(span)
             self._weigh(now, self.progress.working + waiting)
 
-    def _climb(self, span: Span) -> None:
-        rungs = self._rungs
-        while rungs and rungs[-1].span.streams > _RUNG * span.streams:
-            rungs.pop()
-        if rungs and (
-            _RUNG * (top := rungs[-1].span).streams > span.streams or top.messages < _RUNG_MESSAGES
-        ):
-            kept = min(1.0, _RUNG_SECONDS / top.seconds) if top.seconds else 0.0
-            span = Span(*(kept * part for part in rungs.pop().span)).plus(span)
-        rungs.append(_Rung(span, self._arrivals, self.progress.start_seconds))
-
     def _weigh(self, now: float, streams: int) -> None:
-        progress, rungs = self.progress, [rung.span for rung in self._rungs]
+        progress, pile_up, late = self.progress, self._pile_up, self._late > _OFTEN_LATE
         self._tolerated = max(_FEW_STREAMS, min(self._tolerated, _GROWS_AGAIN * streams))
-        if streams <= self._tolerated or len(rungs) < 2 or progress.finished == self._doubted:
+        if streams <= self._tolerated or progress.finished == self._doubted or self._was_a_burst(now):
             return
-        top = rungs[-1].plus(rungs[-2]) if len(rungs) > 2 else rungs[-1]
-        quickest = min((rung.gap for rung in rungs if _in_turn(rung)), default=math.inf)
-        if rungs[-1].gap < _SLOWED * quickest or not _in_turn(top):
+        in_time = 0 < progress.job_seconds(streams) < min(self._timeout, _AT_RISK * self._deadline)
+        if in_time and not late:
             return
-        if self._was_a_burst(now):
+        if pile_up.are_slowed() and ((late and progress.finished) or pile_up.has_doubled(streams, late=late)):
+            slots = min(_HEADROOM * pile_up.enough(), progress.working)
+        elif progress.finished and streams > 2 * progress.working:
+            slots = progress.working  # threads or another limit hold jobs back, and may still let too many run
+        else:
             return
-        late = self._late > _OFTEN_LATE
-        if not (late and progress.finished) and not self._piles_up(streams, late=late):
-            return
-        lower = (rung for rung in rungs if _NOISE * rung.streams < top.streams)
-        too_few = max((rung.streams for rung in lower if rung.rate < _NEARLY_FULL * top.rate), default=0.0)
-        served = (top.sender_seconds + top.idle_seconds) / top.seconds
-        enough = min(served, max(top.rate * quickest, too_few))
-        self.limit = StreamLimit(min(_HEADROOM * enough, progress.working), self._least)
-        self._began, self._needed_at, self._late = now, now, 0.0
+        self.limit = StreamLimit(slots, self._least)
+        self._began, self._needed_at, self._late, top = now, now, 0.0, pile_up.top
         self._first_rate, self._finished_before = top.rate, progress.finished
         figures = (
             f"{streams} streams send {top.rate:.0f} messages a second, "
-            f"so each takes {rungs[-1].gap * 1000:.0f} ms where it took {quickest * 1000:.0f} ms"
+            f"so each takes {top.gap * 1000:.0f} ms where it took {min(top.gap, pile_up.quickest) * 1000:.0f} ms"
         )
         self._on_change(self.limit.slots, "streams_compete", figures)
-
-    def _piles_up(self, streams: int, *, late: bool) -> bool:
-        """Whether their number has doubled, beyond chance, while messages came steadily and no faster."""
-        top, far_enough = self._rungs[-1].span, self._rungs[: 1 + late - _RUNGS]
-        lower = [at for at, rung in enumerate(far_enough) if 2 * rung.span.streams <= top.streams]
-        if not lower:
-            return False
-        first, arrivals, _ = self._rungs[lower[-1]]
-        if self.progress.start_seconds < _HELD_UP * min(rung.start_seconds for rung in self._rungs):
-            return False
-        above = [rung.span for rung in self._rungs[lower[-1] + 1 :]]
-        if any(span.silences for span in (above[-1:] if late else above)):
-            return False
-        # In halves, since an engine that sends in batches makes single rungs uneven.
-        middle, top = (
-            reduce(Span.plus, half) for half in (above[: len(above) // 2], above[len(above) // 2 :])
-        )
-        if _NOISE * top.rate < first.rate or not (late or 1 / _NOISE < top.rate / middle.rate < _NOISE):
-            return False
-        if math.log(top.rate / first.rate) > _FLAT * math.log(top.streams / first.streams):
-            return False
-        beyond_chance = streams - first.streams > _DEVIATIONS * math.sqrt(self._arrivals - arrivals)
-        bearable = min(self._timeout, _AT_RISK * self._deadline)
-        return late or (beyond_chance and not 0 < self.progress.job_seconds(streams) < bearable)
 
     def _follow(self, limit: StreamLimit, span: Span | None, now: float, waiting: int) -> None:
         progress = self.progress
@@ -209,7 +141,7 @@ class Streams:
 
     def lift(self, evidence: str, figures: str) -> None:
         assert self.limit is not None
-        self._rungs = [rung for rung in self._rungs if rung.span.streams <= self.limit.slots]
+        self._pile_up.forget_above(self.limit.slots)
         self.limit, self._late, self._overloaded_until = None, 0.0, -math.inf
         self._on_change(None, evidence, figures)
 
@@ -234,7 +166,8 @@ class Streams:
     def stale(self, queue: Queue, priority: int, now: float) -> Ticket | None:
         """A stream to refuse. Once one has waited in vain, the newest go first and the others hear soon."""
         oldest = cast(ShedTicket, queue.oldest(priority))
-        if now >= self._overloaded_until and now - oldest.arrived <= self.useful_wait(oldest, now, _MARGIN):
+        bearable = _BEFORE_IT_GIVES_UP * self.useful_wait(oldest, now, _MARGIN)
+        if now >= self._overloaded_until and now - oldest.arrived <= bearable:
             return None
         queue.stand(priority)
         for ticket in cast(list[ShedTicket], queue.oldest_few(priority)):
