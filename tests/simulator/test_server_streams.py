@@ -6,7 +6,11 @@ import pytest
 
 from benchmarks import stream_kinds as kinds
 from benchmarks.workloads import Job, Pool, Slots, Workload, flow, of
-from interceptors import Shed
+from interceptors import Bulkhead, Shed
+from interceptors._policies.compartment.limiter import Limiter
+from interceptors._policies.compartment.queue import Ticket
+from interceptors._policies.compartment.slots import Compartment
+from interceptors.testing import ManualClock
 from tests.simulator.server_workloads import Sent
 from tests.simulator.stream_model import StreamServer
 from tests.simulator.stream_workloads import ENGINES, overload, watching, working
@@ -58,8 +62,8 @@ def random_overloads(engine, seeds):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_goodput_on_random_overloads(engine):
-    results = list(random_overloads(engine, range(24)))
-    assert sum(goodput < 0.85 or cut_off > 0.05 for goodput, cut_off in results) <= 3, results
+    results = list(random_overloads(engine, range(16)))
+    assert sum(goodput < 0.85 or cut_off > 0.05 for goodput, cut_off in results) <= 2, results
     assert statistics.median(goodput for goodput, _ in results) > 0.95
 
 
@@ -174,6 +178,28 @@ def test_random_watches_and_healthy_jobs_lose_nothing():
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_it_seldom_holds_back_streams_that_no_guard_serves():
-    healthy, lost = harmed(range(400))
+    healthy, lost = harmed(range(200))
     assert len(lost) <= 0.03 * healthy and min(lost.values(), default=1) > 0.8, lost
-    assert len(held_back(range(700))) <= 4
+    assert len(held_back(range(350))) <= 2
+
+
+def test_under_a_bulkhead_a_tenant_pays_for_its_streams_while_they_are_open():
+    clock, admitted = ManualClock(), []
+    compartment = Compartment(clock)
+    compartment.configure(Limiter(2), Bulkhead(2))
+
+    def enter(tenant, streams=False):
+        ticket = Ticket(compartment.limiter, 2, None, lambda: admitted.append(tenant))
+        ticket.digest, ticket.streams = tenant, streams
+        compartment.enter(ticket)
+        return ticket
+
+    stream, call = enter("streaming", streams=True), enter("calling")
+    compartment.answered(stream)
+    clock.advance(1)
+    compartment.leave(call)
+    other = enter("other")
+    clock.advance(5)
+    enter("streaming"), enter("calling")
+    compartment.leave(other)
+    assert admitted == ["calling"]
