@@ -100,9 +100,7 @@ class Streams:
         if pile_up.are_slowed() and ((late and progress.finished) or pile_up.has_doubled(streams, late=late)):
             slots = min(_HEADROOM * pile_up.enough(), progress.working)
         elif progress.finished and streams > 2 * progress.working:
-            slots = (
-                progress.working
-            )  # threads or another limit hold jobs back, and may still let too many run
+            slots = progress.working  # threads or another limit hold jobs back, but may let too many run
         else:
             return
         self.limit = StreamLimit(slots, self._least)
