@@ -66,11 +66,14 @@ def test_a_call_has_one_span_on_each_side(any_rig, sdk, shape):
     own = {"guard.name": "stock", "guard.deadline.source": "call", "guard.attempts": 1}
     if any_rig.client_kind in ("sync", "aio"):  # an interceptor is not told the target
         own |= {"server.address": "127.0.0.1", "server.port": int(server.target.partition(":")[2])}
+    first = {"guard.time_to_first_message": pytest.approx(5, abs=5)}
+    if shape == "US" and first.keys() <= sent.attributes.keys():  # a reader that came late cannot tell
+        own |= first
     assert dict(sent.attributes) == {**common, **own}
     assert served.attributes["guard.deadline.source"] in ("relative", "absolute")
     own = {"guard.attempt": 1, "guard.queue_wait": pytest.approx(5, abs=5)}
     own["guard.deadline.source"] = served.attributes["guard.deadline.source"]
-    assert dict(served.attributes) == {**common, **own}
+    assert dict(served.attributes) == {**common, **own, **(first if shape in ("US", "SS") else {})}
     (attempt,) = events(sent, "guard.attempt")
     assert attempt == {"guard.attempt": 1, "rpc.status_code": "OK", "guard.duration": pytest.approx(5, abs=5)}
 
