@@ -22,6 +22,7 @@ from .. import _threads
 from .._client.attempt import REQUEST_STREAM, Attempt
 from .._client.call import ClientCall
 from .._client.idle import is_needed
+from .._client.resuming import TRIAL
 from .._policies.skew import Skew
 from .._private import grpcio
 from .._refusals import Refusal, refusal
@@ -126,7 +127,7 @@ class Driver:
         call, request = self.call, self._request
         if call.shape and call.plan.watches_streams:
             if call.resumer is not None:
-                request, self.status = call.resumer.next_request(request), None
+                request, self.status = call.resumer.next_request(request, attempt), None
             if is_needed(call, attempt):
                 send = partial(send_watched, call, attempt, self._loop, send)
         if self.options is None:
@@ -147,7 +148,8 @@ class Driver:
         if self.call.shape and not attempt.settled:
             if attempt.wants_headers:
                 self._spawn(self._listen(attempt, rpc))
-            if self.call.plan.compartment:  # a loop that shuts down cancels the task, and frees the slot
+            # A loop that shuts down cancels the task, and frees the slot. Later attempts have `_send_later`.
+            if self.call.plan.compartment and attempt.number == 1:
                 self._spawn(self.final())
         if self.call.wants_more and not self.over:  # most calls end first, and a timer costs less than a task
             self._hedge_timer = self._loop.call_later(self.call.due_in(), self._resume)
@@ -189,12 +191,29 @@ class Driver:
             elif not isinstance(step, Attempt):
                 await signal.wait(step)
             else:
-                try:
-                    rpc = self.send(step)
-                    rpc = await rpc if inspect.iscoroutine(rpc) else rpc
-                except Exception as fault:
-                    rpc = Ended(fault)
-                self.follow(step, rpc)
+                await self._send_and_follow(step)
+
+    async def _send_and_follow(self, attempt: Attempt) -> None:
+        try:
+            rpc = self.send(attempt)
+            rpc = await rpc if inspect.iscoroutine(rpc) else rpc
+        except Exception as fault:
+            rpc = Ended(fault)
+        self.follow(attempt, rpc)
+
+    def send_trial(self, old: Attempt, rest: Any) -> None:
+        if not self.over and (trial := self.call.trial(old, rest)) is not None:
+            self._spawn(self._try(trial))
+
+    async def _try(self, trial: Attempt) -> None:
+        await self._send_and_follow(trial)
+        await asyncio.sleep(TRIAL)
+        self._end_trial(trial)
+
+    def _end_trial(self, attempt: Attempt) -> None:
+        if attempt.replaces is not None and not (self.over or self._stopping):
+            self.call.end_trial(attempt)
+            self._turn_to_running()
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         task = self._loop.create_task(coroutine, context=self._variables.copy())
@@ -271,7 +290,7 @@ class Driver:
             self._give_up(step)
             return
         rpc.cancel()  # still running if it was an interceptor beneath us that raised
-        self._turn_to(*next(iter(self._rpcs.items()), (None, None)))
+        self._turn_to_running()
         if call.wants_more:
             self._resume()
 
@@ -366,6 +385,12 @@ class Driver:
         self.attempt, self.rpc = attempt, rpc
         self.notify()
 
+    def _turn_to_running(self) -> None:
+        """Of a trial and the attempt beside it, this also cancels the one that lost."""
+        for attempt in [each for each in self._rpcs if each.settled]:
+            self._rpcs.pop(attempt).cancel()
+        self._turn_to(*next(iter(self._rpcs.items()), (None, None)))
+
     def notify(self) -> None:
         changed, self._changed = self._changed, None
         if changed is not None:
@@ -385,7 +410,7 @@ class Driver:
         """After empty headers, waits for the status that may have come with them."""
         try:
             async with asyncio.timeout(grpcio.STATUS_LAG):
-                while attempt is self.attempt and attempt.latency is None:
+                while attempt in self._rpcs and attempt.latency is None:
                     await self.changed()
         except TimeoutError:
             pass
@@ -399,3 +424,4 @@ class Driver:
             await self.await_status(attempt)
         if headers or not rpc.done():
             self.call.heard(attempt)
+            self._end_trial(attempt)

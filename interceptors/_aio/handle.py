@@ -18,6 +18,7 @@ from .outcomes import noted
 from .status import error_of
 
 _MISUSE = (aio.UsageError, asyncio.InvalidStateError)  # these say nothing of the attempt
+_READ = methodcaller("read")
 
 
 class _Handle:
@@ -94,7 +95,8 @@ class _Handle:
         while True:
             attempt, rpc = driver.attempt, driver.rpc
             if rpc is None:
-                await self._next_attempt()
+                driver.want_the_rest(reads=True)
+                await self._change()
                 continue
             first = reads and attempt is not None and attempt.latency is None
             if first:
@@ -117,12 +119,19 @@ class _Handle:
                         driver.first_to_answer = rpc
                 if rpc.done():
                     driver.ended(attempt)
-            if call.resumer is None or not reads or result is aio.EOF or call.resumer.take(attempt, result):
+            if (resumer := call.resumer) is None or not reads:
+                return result
+            if result is aio.EOF:
+                if rpc is driver.rpc or attempt is None or not attempt.moved:
+                    return result
+                continue
+            while (taken := resumer.take(attempt, result)) is None and not driver.over:
+                await self._change()
+            if taken:
                 return result
 
-    async def _next_attempt(self) -> None:
+    async def _change(self) -> None:
         """As with grpcio's own calls, cancelling a task that reads, writes or awaits cancels the call."""
-        self._driver.want_the_rest(reads=True)
         try:
             await self._driver.changed()
         except asyncio.CancelledError:
@@ -138,7 +147,8 @@ class _Handle:
             raise error
         if isinstance(error, asyncio.CancelledError):
             task = asyncio.current_task()
-            if driver.over and rpc is not driver.rpc and task is not None and not task.cancelling():
+            lost = rpc is not driver.rpc and (driver.over or (attempt is not None and attempt.moved))
+            if lost and task is not None and not task.cancelling():
                 return  # it lost to another attempt
             # grpcio cancels the call in these cases too, but leaves it hanging if it has yet to begin.
             if (reads or driver.call.shape != REQUEST_STREAM or rpc.done()) and not driver.over:
@@ -193,7 +203,7 @@ class _StreamResponse(_Handle):
             self._driver.cancel()
 
     async def read(self) -> Any:
-        return await self._do(methodcaller("read"), reads=True)
+        return await self._do(_READ, reads=True)
 
     def __aiter__(self) -> AsyncIterator[Any]:
         if self._driver.rpc is not None:
@@ -203,12 +213,14 @@ class _StreamResponse(_Handle):
         return self._messages
 
     async def _read_all(self) -> AsyncIterator[Any]:
-        iterators: dict[Any, Any] = {}
+        source: Any = None
+        messages: Any = None
 
         def read(rpc: Any) -> Any:
-            if rpc not in iterators:
-                iterators[rpc] = aiter(rpc)
-            return anext(iterators[rpc], aio.EOF)
+            nonlocal source, messages
+            if rpc is not source:
+                source, messages = rpc, aiter(rpc)
+            return anext(messages, aio.EOF)
 
         while (message := await self._do(read, reads=True)) is not aio.EOF:
             yield message

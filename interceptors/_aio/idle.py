@@ -47,6 +47,7 @@ class _Watch(Watch):
     writes = False  # the caller uses `write`, and not an iterator
     reader: asyncio.Task[Any] | None = None  # the task that read last
     writer: asyncio.Task[Any] | None = None  # the task that waits in `write`
+    is_over = False  # nothing can cut it any more, so reads go straight to grpcio
 
     def follow(self, rpc: Any, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> Any:
         self.rpc, self.responds_once = rpc, isinstance(rpc, aio.StreamUnaryCall)
@@ -89,12 +90,14 @@ class _Watch(Watch):
         if self.writes:
             self.reader = asyncio.current_task()
         try:
-            return await read()
+            message = await read()
         except (Exception, asyncio.CancelledError):
             self.raise_if_cut()
             raise
         finally:
             self.reading = False
+        self.is_over = self.only_until_first and self.failure is None
+        return message
 
     async def wait(self, operation: Awaitable[Any]) -> Any:
         try:
@@ -128,7 +131,9 @@ class _Watched:
         return _Messages(self._watch)
 
     def read(self) -> Awaitable[Any]:
-        return self._watch.read(self._watch.rpc.read)
+        watch = self._watch
+        reading: Awaitable[Any] = watch.rpc.read() if watch.is_over else watch.read(watch.rpc.read)
+        return reading
 
     async def write(self, request: Any) -> None:
         watch = self._watch
@@ -161,11 +166,12 @@ class _Watched:
 
 class _Messages:
     def __init__(self, watch: _Watch) -> None:
-        self._read = watch.read
+        self._watch = watch
         self._next = aiter(watch.rpc).__anext__
 
     def __aiter__(self) -> Self:
         return self
 
     def __anext__(self) -> Awaitable[Any]:
-        return self._read(self._next)
+        watch = self._watch
+        return self._next() if watch.is_over else watch.read(self._next)

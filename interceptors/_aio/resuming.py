@@ -30,6 +30,7 @@ def prepare(driver: Driver, request: Any, loop: asyncio.AbstractEventLoop) -> An
         request = _Requests(request)
         driver.add_callback(request.close)
     call.resumer = Resumer(call.plan, call.plan.resume, request, soon)
+    call.resumer.send_trial = driver.send_trial
     return StreamStreamCall if call.shape == REQUEST_STREAM else handle.UnaryStreamCall
 
 

@@ -67,6 +67,9 @@ class Attempt:
     replica: Replica | None = None
     draining = False  # its trailers had the drain mark
     moved = False  # we ended it, to resume its stream on a replica that is not draining
+    rest: Any = None  # the request of a trial, which is sent beside a stream's attempt in order to move it
+    replaces: Attempt | None = None  # that attempt, until the trial has been taken
+    was_tried = False  # a trial has been sent beside it
     cut_short = False  # its timeout is `Retry.attempt_timeout`, which ends before the deadline
     shift = math.inf  # seconds of clock-skew correction in its absolute deadline, if it carries one
     wants_headers = False  # a stage sets it to have `heard` called, which costs a task or a thread

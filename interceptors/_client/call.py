@@ -175,6 +175,33 @@ class ClientCall:
         if not self.shape and self.plan.enforce:
             self._due, self.wants_more = self.clock() + delay, True
 
+    def trial(self, old: Attempt, rest: Any) -> Attempt | None:
+        """An attempt to send beside `old` for a move, if one can go at once. Else the hold is over."""
+        assert self.resumer is not None
+        if not old.settled:
+            self._due, self.wants_more = self.clock(), True
+            if isinstance(attempt := self.next(), Attempt):
+                if attempt.replica is not None:
+                    attempt.rest, attempt.replaces = rest, old
+                    attempt.wants_headers = old.was_tried = True
+                    self._get_retries().tried()
+                    return attempt
+                self._settle(attempt)  # the channel has closed
+        self.resumer.release()
+        return None
+
+    def end_trial(self, attempt: Attempt) -> None:
+        """Settles either it or the attempt beside it. Does nothing to one that is no open trial."""
+        if (old := attempt.replaces) is None or self.resumer is None:
+            return
+        if self.resumer.keeps_back and not attempt.has_headers and attempt.latency is None:
+            self._settle(attempt)
+        else:
+            attempt.replaces, old.moved, old.draining, old.code = None, True, True, "CANCELLED"
+            self._settle(old)
+            self._get_retries().moved(attempt)
+            self.resumer.release(attempt)
+
     # What to do
 
     def next(self) -> Attempt | float | BaseException:
@@ -192,7 +219,7 @@ class ClientCall:
             self._unsent = attempt = Attempt(self, now)
             self.wants_more = False
             if self._running:
-                attempt.is_hedge = True
+                attempt.is_hedge = not self.shape
         route = self.method.route
         if route is not None and (unrouted := route.admit(attempt, now)) is not None:
             return self._no_replica(unrouted)
@@ -380,7 +407,8 @@ class ClientCall:
             return
         attempt.error = error
         attempt.failure = failure = Failure.of(error, self.method.name, attempt.metadata)
-        if self._is_answered() and (attempt.is_hedge or failure is None or failure.outage):
+        is_trial = attempt.replaces is not None
+        if is_trial or (self._is_answered() and (attempt.is_hedge or failure is None or failure.outage)):
             may_retry = False
         else:
             self._error, self._failure, self.limit = error, failure, self._limit_reached(attempt)
@@ -393,9 +421,11 @@ class ClientCall:
         self._settle(attempt)
         attempt.error = None  # its traceback leads back to the attempt
         self._drop_unsent()
-        self._retries = retries = self._retries or Retries(
-            self.plan, self.method.route, self.report, self._random, self.resumer
-        )
+        if is_trial:
+            return
+        if self._running and self.shape:  # its trial, which gives way to the usual rules
+            self._settle(self._running[0])
+        retries = self._get_retries()
         if self._running:
             retries.keep_pushback(attempt)
         elif may_retry:
@@ -405,6 +435,11 @@ class ClientCall:
                 self._will_wait()
                 if self.resumer is not None and self.resumer.due:  # only the deadline comes before `resume`
                     self._resume_at, self._due = self._due, math.inf if self.at is None else self.at
+
+    def _get_retries(self) -> Retries:
+        if self._retries is None:
+            self._retries = Retries(self.plan, self.method.route, self.report, self._random, self.resumer)
+        return self._retries
 
     def resume(self, has_request: bool) -> None:
         """Takes the answer of `resumer.ask`. With no request, the caller gets the error."""
@@ -544,6 +579,8 @@ class ClientCall:
             self._settle(self._running[-1])
         if self._retries is not None:
             self._retries.finish()
+        if self.resumer is not None:
+            self.resumer.close()
         if not self.plan.enforce:
             self._count_overrun()
         failure = self._failure

@@ -21,7 +21,7 @@ from .. import _wire
 from .._plans import stalls
 from .._policies.idle import CLIENT, SERVER, IdleTimer, Later
 from .._refusals import Metadatum
-from .attempt import Attempt
+from .attempt import REQUEST_STREAM, Attempt
 from .call import ClientCall
 
 _END = object()
@@ -29,8 +29,8 @@ _END = object()
 
 def is_needed(call: ClientCall, attempt: Attempt) -> bool:
     plan = call.plan
-    may_move = call.resumer is not None and attempt.replica is not None
-    return may_move or plan.idle_timeout is not None or plan.first_message_timeout is not None
+    may_leave = call.resumer is not None and call.shape == REQUEST_STREAM and attempt.replica is not None
+    return may_leave or plan.idle_timeout is not None or plan.first_message_timeout is not None
 
 
 class _FirstMessage(IdleTimer):
@@ -66,8 +66,9 @@ class Watch(IdleTimer):
     def __init__(self, call: ClientCall) -> None:
         self._plan = call.plan
         self._report = call.report
-        if call.resumer is not None:
-            call.resumer.running = self
+        self.only_until_first = call.plan.idle_timeout is None  # no later read can be cut
+        if call.resumer is not None and call.shape == REQUEST_STREAM:
+            call.resumer.running, self.only_until_first = self, False
 
     def _cut(self, code: grpc.StatusCode, details: str, mark: Metadatum) -> bool:
         """Sets `failure` and cancels the rpc. False if that had ended already."""

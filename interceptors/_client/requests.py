@@ -7,7 +7,7 @@ from typing import Any
 
 
 def copy_of(request: Any) -> Any:
-    """A caller may reuse a request that it has passed."""
+    """A caller may reuse a request that it has passed, or change a response."""
     if type(request) is bytes:
         return request
     try:

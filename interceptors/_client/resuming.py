@@ -6,6 +6,10 @@ Two rules keep the seam free of gaps and repeats.
   earlier attempts still deliver, since the next attempt brings it again.
 - A stream that has given a message goes on only when its caller asks for another. gRPC drops the unread
   messages of a stream that fails, so attempts made for a reader that is away could never show progress.
+
+A move off a draining replica must not lose a stream that could have finished there. So the rest is first
+asked for in a trial, beside the attempt that runs, whose messages are `held` meanwhile. If the trial fails,
+they go to the caller after all. A stream of requests can feed only one attempt, which ends first.
 """
 
 from __future__ import annotations
@@ -28,6 +32,8 @@ UNAVAILABLE, IDLE, DRAIN = "unavailable", "idle", "drain"
 # A quiet watch shows no progress, but must outlive any number of restarts. So an attempt that stayed open for
 # this many seconds counts as one that worked. The second outlasts gRPC's 20 s for making a connection.
 _OPEN_BEFORE = {DRAIN: 1.0, UNAVAILABLE: 60.0}
+# A trial that is silent for this many seconds is taken if the stream is too, as a quiet watch would be.
+TRIAL = 2.0
 
 
 def cause_of(attempt: Attempt) -> str | None:
@@ -61,6 +67,10 @@ class Resumer:
     """`due` and `wanted` are under the adapter's lock. The user's function never runs under that one."""
 
     running: Running | None = None
+    send_trial: Callable[[Attempt, Any], None] | None = None  # the adapter's, while the call lasts
+    on_release: Callable[[], object] | None = None
+    held = False
+    keeps_back = False  # a message has come during the hold
 
     def __init__(
         self, plan: Plan, policy: Resume, request: Any, soon: Callable[[Callable[[], object]], None]
@@ -86,12 +96,15 @@ class Resumer:
     def possible(self) -> bool:
         return self.requests is None or self.requests.sent == 1
 
-    def take(self, attempt: Attempt | None, message: Any) -> bool:
-        """Whether the caller is to get this message."""
+    def take(self, attempt: Attempt | None, message: Any) -> bool | None:
+        """Whether the caller is to get this message. None while it is `held`."""
         with self._lock:
+            if self.held:
+                self.keeps_back = True
+                return None
             if attempt is not None and attempt.number <= self._spent:
                 return False
-            self._last, self._is_current = message, False
+            self._last, self._is_current = copy_of(message), False  # the caller may change its own
             return True
 
     def claim(self) -> bool:
@@ -103,14 +116,15 @@ class Resumer:
     def ask(self, sent: int, leave: Callable[[], bool] = lambda: True) -> bool:
         """Whether there is a request for the rest. If so, the `sent` attempts so far give no more."""
         with self._lock:
-            if not self.possible:
-                return False
-            if not self._is_current:
-                self._rest, self._is_current = self._call_function(), True
-            if self._rest is None or not (self.requests is None or self.requests.hold()) or not leave():
+            if not self._has_rest() or not (self.requests is None or self.requests.hold()) or not leave():
                 return False
             self._request, self._spent, self.has_asked = self._rest, sent, True
             return True
+
+    def _has_rest(self) -> bool:
+        if self.possible and not self._is_current:
+            self._rest, self._is_current = self._call_function(), True
+        return self.possible and self._rest is not None
 
     def _call_function(self) -> Any:
         request = self._request if self.requests is None or self.has_asked else self.requests.first
@@ -124,12 +138,34 @@ class Resumer:
             return None
 
     def move(self, attempt: Attempt) -> None:
-        """Ends a healthy attempt so that another follows, but only once the function has said how."""
-        if (running := self.running) is not None and running.attempt is attempt and not attempt.moved:
-            self.ask(attempt.number, running.leave)
+        """Has another attempt follow a healthy one, but only once the function has said how."""
+        if self.requests is not None:
+            if (running := self.running) is not None and running.attempt is attempt and not attempt.moved:
+                self.ask(attempt.number, running.leave)
+            return
+        with self._lock:
+            send = self.send_trial
+            if send is None or self.held or attempt.settled or attempt.was_tried or not self._has_rest():
+                return
+            self.held, self.keeps_back, rest = True, False, self._rest
+        send(attempt, rest)
 
-    def next_request(self, original: Any) -> Any:
+    def release(self, taken: Attempt | None = None) -> None:
+        """Ends the hold, with the trial if it was taken. It needs no lock, as `take` tests `held` first."""
+        if taken is not None:
+            self._request, self._spent, self.has_asked = taken.rest, taken.number - 1, True
+        self.held = False
+        if (on_release := self.on_release) is not None:
+            on_release()
+
+    def close(self) -> None:
+        """Drops what leads back to the call."""
+        self.send_trial = None
+
+    def next_request(self, original: Any, attempt: Attempt) -> Any:
         """What an attempt sends."""
+        if attempt.rest is not None:
+            return attempt.rest
         if self.requests is not None:
             return self.requests.feed(self._request)
         return self._request if self.has_asked else original

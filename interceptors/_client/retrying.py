@@ -103,11 +103,23 @@ class Retries:
             self._report.retried()
         cause, self._cause = self._cause, None
         if cause is not None:
-            self._resumes += 1
             self.free_resumes += not unsent
-            self._plan.counts["resumes"] += 1
-            if self._report is not None:
-                self._report.resumed(cause, self._resumes)
+            self._count_resume(cause)
+
+    def tried(self) -> None:
+        """A trial was sent, which is no retry."""
+        self._before += 1
+        self.free_resumes += 1
+
+    def moved(self, trial: Attempt) -> None:
+        self._before, self._skew_repeats, trial.call.tried = trial.number - 1, 0, trial.call.tried[-1:]
+        self._count_resume(resuming.DRAIN)
+
+    def _count_resume(self, cause: str) -> None:
+        self._resumes += 1
+        self._plan.counts["resumes"] += 1
+        if self._report is not None:
+            self._report.resumed(cause, self._resumes)
 
     def finish(self) -> None:
         if self._unsent:

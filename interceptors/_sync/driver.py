@@ -15,7 +15,7 @@ from opentelemetry import context as otel
 from .. import _threads
 from .._client.attempt import Attempt
 from .._client.call import ClientCall
-from .._client.resuming import Resumer
+from .._client.resuming import TRIAL, Resumer
 from .._log import LOGGER
 from .._private import grpcio
 from .outcomes import Cancelled, Ended, as_call
@@ -25,6 +25,8 @@ Send: TypeAlias = Callable[[Any, Attempt], Any]
 
 # Thousands of futures may wake together, and each has only microseconds of work.
 _QUICK = _threads.Workers("guard-background", most=8, if_stuck=1000, daemon=True)
+# The trial of a quiet watch waits for its headers until the watch's next message.
+_TRIALS = _threads.Workers("guard-trials", most=1000, daemon=True)
 
 
 def closed_channel() -> Ended:
@@ -56,7 +58,8 @@ class Driver:
         self._rpcs: dict[Attempt, Any] = {}  # under way
         self._failed: Any = None  # the last rpc that failed
         self._timer: _threads.Timer | None = None
-        self._reading = self._cancelling = self._given_up = False
+        self._reading: Attempt | None = None  # the caller is in its first read
+        self._cancelling = self._given_up = False
         self._callbacks: list[Callable[[], object]] = []
 
     # Sending
@@ -98,17 +101,37 @@ class Driver:
             rpc = Ended.raising(fault)
         with self.changed:
             self._rpcs[step] = rpc
+            self._drop_settled()
             self.changed.notify_all()
         if step.settled:  # the caller cancelled while it was being sent
             self._announce()
             return
         rpc.add_done_callback(lambda _: self.settle(step, on_callers_thread=False))
         if step.wants_headers and call.shape:
-            _threads.BACKGROUND.run(partial(self._listen, step, rpc))
+            (_threads.BACKGROUND if step.rest is None else _TRIALS).run(partial(self._listen, step, rpc))
         if call.wants_more:
             with self.changed:
                 if call.wants_more:
                     self._wait(call.due_in())
+
+    def send_trial(self, old: Attempt, rest: Any) -> None:
+        with self.changed:
+            trial = self.call.trial(old, rest)
+        if trial is not None:
+            self.send(trial, rest, first=False)
+            _threads.later(TRIAL, partial(_QUICK.run, partial(self._end_trial, trial)))
+
+    def _end_trial(self, attempt: Attempt) -> None:
+        with self.changed:
+            if not self._cancelling:
+                self.call.end_trial(attempt)
+                self._drop_settled()
+
+    def _drop_settled(self) -> None:
+        """Of a trial and the attempt beside it, cancels the one that lost. The lock must be held."""
+        if self.call.resumer is not None:
+            for attempt in [each for each in self._rpcs if each.settled]:
+                _QUICK.run(self._rpcs.pop(attempt).cancel)
 
     def _resume(self) -> None:
         """Sending may block, and this may be the timers' thread or the channel's."""
@@ -128,7 +151,7 @@ class Driver:
         call = self.call
         with self.changed:
             # Only a reader in the middle of its first read knows whether a message came before the end.
-            if attempt.settled or (self._reading and not self._cancelling):
+            if attempt.settled or (self._reading is attempt and not self._cancelling):
                 return
             rpc = self._rpcs.pop(attempt)
             if rpc.code() is grpc.StatusCode.OK:
@@ -141,6 +164,7 @@ class Driver:
                 error = rpc.exception()
                 if report_failure(call, attempt, error, not self._cancelling) and call.would_raise(error):
                     self._failed = rpc
+                self._drop_settled()
                 self.changed.notify_all()
                 if call.wants_more:
                     self._resume()
@@ -245,6 +269,7 @@ class Driver:
                 self._await_status(attempt)
             if headers or not (rpc.done() or isinstance(rpc, Ended)):
                 self.call.heard(attempt)
+                self._end_trial(attempt)
 
     def _await_status(self, attempt: Attempt) -> None:
         self.changed.wait_for(lambda: attempt.settled or attempt.latency is not None, grpcio.STATUS_LAG)
@@ -258,21 +283,21 @@ class Driver:
                     if resumer.due:
                         self._resume()
                 attempt, rpc = self._current()
-                self._reading = attempt is not None
+                self._reading = attempt
             if attempt is None:
                 return None, rpc, next(rpc)
             asked_at = self.call.clock()
             try:
                 message = next(rpc)
             except BaseException as error:
-                self._reading = False
+                self._reading = None
                 if not rpc.done() or not isinstance(error, Exception):
                     raise
                 error.__traceback__ = None  # we keep the error, and its frames would keep the caller's handle
                 self.settle(attempt)
                 continue
             with self.changed:
-                self._reading = False
+                self._reading = None
                 self.call.answered(attempt, asked_at)
                 self.changed.notify_all()
             if rpc.done():

@@ -31,7 +31,9 @@ def start(call: ClientCall, send: Send, request: Any) -> Handle:
 
     call.resumer = resumer = Resumer(call.plan, call.plan.resume, requests or request, soon)
     watched = watching(call, send, responds_once=False)
-    driver = Driver(call, lambda original, attempt: watched(resumer.next_request(original), attempt), request)
+    driver = Driver(call, lambda own, attempt: watched(resumer.next_request(own, attempt), attempt), request)
+    resumer.send_trial = driver.send_trial
+    resumer.on_release = driver.changed.notify_all
     if requests is not None:
         driver.add_callback(requests.close)
     driver.advance(request, first=True)
@@ -60,7 +62,10 @@ class _Resuming(Handle):
                     self._driver.settle(self._attempt)
                     self._stream = None  # `first_message` raises the final status, if this is it
                     continue
-            if self._resumer.take(self._attempt, message):
+            while (taken := self._resumer.take(self._attempt, message)) is None:
+                with self._driver.changed:
+                    self._driver.changed.wait_for(lambda: not self._resumer.held)
+            if taken:
                 return message
 
     next = __next__

@@ -332,6 +332,24 @@ def test_the_function_gets_the_request_as_it_was_sent(spread):
     assert (reader.rest(), seen) == ([*ALL[1:], Code.OK], [[0], [1]])
 
 
+def test_the_function_gets_the_response_as_it_came(spread):
+    fail = spread.event()
+
+    def handler(visit):
+        yield visit.requests[0]
+        if visit.number == 1 and fail.wait(WAIT):
+            raise Abort(Code.UNAVAILABLE)
+
+    policies = resuming(lambda request, last: by_offset(request, last[0]))
+    client = spread.client(spread.server(handler), policies)
+    stub = client.channel.unary_stream("/rig.Service/US", None, lambda response: [response])
+    client.stub = lambda shape: stub
+    reader = Reader(spread, client)
+    reader.read()[0] = b"99"
+    fail.set()
+    assert reader.read() == [b"1"]
+
+
 @pytest.mark.parametrize("shape", ["US", "SS"])
 @pytest.mark.parametrize("seed", range(3))
 def test_the_seam_under_random_failures_moves_slow_readers_and_cancels(spread, monkeypatch, shape, seed):
@@ -424,6 +442,96 @@ def test_a_stream_that_cannot_move_may_finish_where_it_is(spread, replicas, func
     release.set()
     assert (call.result().messages, call.result().code, draining.result(WAIT)) == (ALL, Code.OK, 0)
     assert client.state("US")["resumes"] == 0
+
+
+def moving(rig, on_trial):
+    """A stream on a draining replica, which sends the rest once a trial has reached `on_trial` elsewhere."""
+    tried, fleet = rig.event(), Fleet(rig)
+
+    def handler(visit):
+        if int(visit.requests[0]):
+            tried.set()
+            yield from on_trial(visit)
+            return
+        yield from ALL[:2]
+        tried.wait(WAIT)
+        yield from ALL[2:]
+
+    servers = fleet.servers(2, handler)
+    client = fleet.client(servers, resuming(retry=NO_BUDGET, bulkhead=Bulkhead(2)))
+    call = client.start("US", b"0")
+    eventually(lambda: len(call.messages) == 2)
+    server = next(server for server in servers if server.visits)
+    rig.threads.submit(server.guard.drain, server.native, notice=0, grace=WAIT)
+    return servers, client, call
+
+
+@pytest.mark.parametrize("code", [Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE, Code.NOT_FOUND])
+def test_a_stream_whose_move_is_refused_finishes_where_it_is(spread, code):
+    def refuse(visit):
+        time.sleep(0.1)  # in which the first replica's messages arrive
+        raise Abort(code)
+
+    servers, client, call = moving(spread, refuse)
+    assert (call.result().messages, call.result().code, sorted(offsets(*servers))) == (ALL, Code.OK, [0, 2])
+    assert (client.state("US")["resumes"], client.state("US")["retry_budget"]) == (0, 1)
+    eventually(lambda: client.guard.snapshot()["compartments"]["rig.Service/US"]["in_use"] == 0)
+    eventually(lambda: not any(client.replicas("in_flight").values()))
+
+
+@pytest.mark.parametrize("rest", [[b"other", b"words"], []])
+def test_messages_that_come_during_a_move_give_way_to_the_rest(spread, rest):
+    _, client, call = moving(spread, lambda visit: time.sleep(0.1) or rest)
+    assert (call.result().messages, call.result().code) == ([*ALL[:2], *rest], Code.OK)
+    assert client.state("US")["resumes"] == 1
+
+
+def test_a_stream_that_sends_is_not_given_up_for_a_silent_trial(spread):
+    never = spread.event()
+    servers, _, call = moving(spread, lambda visit: never.wait(3 * WAIT) and [])
+    assert (call.result().messages, call.result().code) == (ALL, Code.OK)
+    assert all(server.visits[0].ended.wait(WAIT) for server in servers)
+
+
+def test_a_quiet_stream_moves_if_it_is_not_refused(spread):
+    release, fleet = spread.event(), Fleet(spread)
+
+    def handler(visit):
+        offset = int(visit.requests[0])
+        yield from ALL[offset:2]
+        while not (release.is_set() or visit.ended.wait(0.01)):
+            pass
+        yield from ALL[2:]
+
+    servers = fleet.servers(2, handler)
+    call = fleet.client(servers, resuming()).start("US", b"0")
+    eventually(lambda: len(call.messages) == 2)
+    server = next(server for server in servers if server.visits)
+    assert server.guard.drain(server.native, notice=0, grace=WAIT) == 0
+    release.set()
+    assert (call.result().messages, call.result().code) == (ALL, Code.OK)
+
+
+def test_a_stream_that_is_cut_during_its_trial_is_resumed(spread):
+    tried, never, fleet = spread.event(), spread.event(), Fleet(spread)
+
+    def handler(visit):
+        if not int(visit.requests[0]):
+            yield from ALL[:2]
+            tried.wait(WAIT)
+            raise Abort(Code.UNAVAILABLE)
+        if not tried.is_set():
+            tried.set()
+            never.wait(3 * WAIT)
+        yield from ALL[2:]
+
+    servers = fleet.servers(2, handler)
+    call = fleet.client(servers, resuming(retry=None)).start("US", b"0")
+    eventually(lambda: len(call.messages) == 2)
+    server, other = sorted(servers, key=lambda each: not each.visits)
+    server.guard.drain(server.native, notice=0, grace=WAIT)
+    assert (call.result().messages, call.result().code) == (ALL, Code.OK)
+    assert other.visits[0].ended.wait(WAIT)
 
 
 # Streams of requests

@@ -2,7 +2,8 @@
 
 An open stream hears nothing of a drain. The signs are the drain mark on another call's answer, and the GOAWAY
 with which a server begins its grace, which leaves the connection no longer ready. A stream moves only while
-some replica is in service, since it may otherwise still finish where it is.
+some replica is in service, since it may otherwise still finish where it is. It makes one trial;
+if that fails it stays, and is resumed like any other should the drain cut it.
 """
 
 from __future__ import annotations
@@ -67,7 +68,16 @@ class MoveStage(Stage):
         if connection is made:
             self._look_later(made)
 
+    def answered(self, attempt: Attempt, permit: _Connection) -> None:
+        """A trial gets here by ending well with no message."""
+        call: Any = attempt.call
+        call.end_trial(attempt)
+
     def settle(self, attempt: Attempt, permit: _Connection) -> None:
+        if attempt.replaces is not None:
+            call: Any = attempt.call
+            attempt.replaces = None
+            call.resumer.release()
         with self._lock:
             permit.attempts.discard(attempt)
             if not permit.attempts:
