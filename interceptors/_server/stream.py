@@ -71,7 +71,7 @@ class Stream(IdleTimer):
         if plan.enforce:
             topic = plan.telemetry.log_owner, plan.name, "first message"
             log.sparingly(topic, logging.INFO, "The server ended a stream of %r: %s", plan.name, why)
-            self.cut(grpc.StatusCode.DEADLINE_EXCEEDED, f"/{plan.name} sent {why}", ())
+            self.cut(grpc.StatusCode.DEADLINE_EXCEEDED, f"/{plan.name} sent {why}", ((_wire.IDLE, SERVER),))
 
     def awaited(self) -> str | None:
         return None if self.writing else CLIENT if self.reading else SERVER

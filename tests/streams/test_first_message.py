@@ -4,14 +4,14 @@ import time
 
 import pytest
 
-from interceptors import Breaker, ClientGuard, ClientPolicy, Retry
+from interceptors import Breaker, ClientGuard, ClientPolicy, Retry, ServerPolicy
 from interceptors._client.attempt import RESPONSE_STREAM, Stage
 from interceptors._client.call import ClientCall
 from interceptors._client.outgoing import Method
 from interceptors.testing import ManualClock
 from tests.client.test_machine import ERRORS, PATH, refusing
 from tests.replicas.fleet import Fleet
-from tests.streams.test_resume import Reader
+from tests.streams.test_resume import Reader, resuming
 from tests.streams.tools import IDLE, ROOMY, stalling, steady
 from tests.support.rig import WAIT, Code, failing
 
@@ -90,6 +90,24 @@ def test_one_that_is_safe_to_repeat_goes_to_another_replica(rig):
     servers = fleet.servers(2, handler)
     assert fleet.client(servers, within(ROOMY, "rig.Reads/US")).call("rig.Reads/US").messages == [b"ok"]
     assert [len(server.visits) for server in servers] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("method", "policies", "code"),
+    [
+        ("rig.Reads/US", {}, Code.OK),
+        ("rig.Service/US", resuming(), Code.OK),
+        ("rig.Service/US", {}, Code.DEADLINE_EXCEEDED),
+    ],
+)
+def test_a_servers_own_limit_is_taken_as_the_clients_would_be(servers, method, policies, code):
+    never = servers.event()
+
+    def handler(visit):
+        return b"ok" if visit.number > 1 or never.wait(3 * WAIT) else b""
+
+    server = servers.server(handler, {method: ServerPolicy(first_message_timeout=ROOMY)})
+    assert servers.client(server, policies).call(method).code == code
 
 
 def test_it_says_nothing_of_later_messages(clients):
