@@ -92,7 +92,7 @@ class ShedLimiter(Limiter):
 
     def _streams_changed(self, method: MethodState, slots: int | None, evidence: str, figures: str) -> None:
         if method.limit is not None:  # it counted them only until their first message
-            self._rule.lift(method, evidence, figures)
+            self._rule.lift(method, "replaced", "a limit on its working streams takes over")
         self._on_change(Change(method.name, slots, evidence, figures))
 
     def _add(self, ticket: ShedTicket, now: float) -> MethodState:

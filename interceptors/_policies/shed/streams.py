@@ -106,9 +106,10 @@ class Streams:
         self.limit = StreamLimit(slots, self._least)
         self._began, self._needed_at, self._late, top = now, now, 0.0, pile_up.top
         self._first_rate, self._finished_before = top.rate, progress.finished
+        quickest = min(top.gap, pile_up.quickest)
         figures = (
             f"{streams} streams send {top.rate:.0f} messages a second, "
-            f"so each takes {top.gap * 1000:.0f} ms where it took {min(top.gap, pile_up.quickest) * 1000:.0f} ms"
+            f"so each takes {top.gap * 1000:.0f} ms where it took {quickest * 1000:.0f} ms"
         )
         self._on_change(self.limit.slots, "streams_compete", figures)
 
