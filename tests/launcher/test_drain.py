@@ -152,3 +152,36 @@ def serve():
 """
     program = launch(source, "[server]", options=DRAIN)
     assert program.wait() == 0 and "will NOT drain" in program.errors
+
+
+@pytest.mark.parametrize("how", ["fork", "spawn"])
+def test_a_process_with_no_server_ends_at_once_as_it_always_did(launch, how):
+    """A handler in Python would wait for native code, and would miss a signal that comes during a fork."""
+    source = """
+import ctypes, multiprocessing
+def compute(began):
+    began.send(1)
+    ctypes.PyDLL(None).sigwait(ctypes.create_string_buffer(128), ctypes.byref(ctypes.c_int()))  # for ever
+
+def ended(worker):
+    worker.terminate(), worker.join(10)
+    code = worker.exitcode
+    worker.kill()
+    return code
+
+if __name__ == "__main__":
+    server = grpc.server(ThreadPoolExecutor(1))
+    server.start()
+    context, codes = multiprocessing.get_context(sys.argv[1]), set()
+    ours, theirs = context.Pipe()
+    (worker := context.Process(target=compute, args=[theirs])).start()
+    ours.recv(), time.sleep(0.1)
+    codes.add(ended(worker))
+    for _ in range(10 if None not in codes else 0):
+        (worker := context.Process(target=time.sleep, args=[100])).start()
+        codes.add(ended(worker))
+    say(list(codes))
+    server.stop(0).wait()
+"""
+    program = launch(HANDLERS + source, "[server]", how, options=DRAIN, GRPC_ENABLE_FORK_SUPPORT="0")
+    assert (program.next(), program.wait()) == ([KILLED], 0)
