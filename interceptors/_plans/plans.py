@@ -6,7 +6,7 @@ import logging
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 from .. import _log as log
@@ -27,6 +27,7 @@ from .._wire import BULKHEAD_FULL, parse_priority
 MAX_METHODS = 2000
 _LONGEST_NAME = 256
 _OTHER = "_OTHER"
+_STOCK_SERVICES = ("grpc.", "grpc_guards.")  # health, reflection and status, which any program may have
 _OF_A_KEY = ("buckets", "pacer", "compartment", "limiter")  # parts that all the calls under one key share
 
 _T = TypeVar("_T")
@@ -219,7 +220,7 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
         label, plan = self._planned(self._by_name, self.table, self.states, name, target)
         self._made_for.setdefault(label, (name, target))
         if not self._keys_reported:
-            self._report_keys()
+            self._report_keys([name])
         return plan
 
     def _planned(
@@ -254,8 +255,7 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
             self.table, self.states, self._keys_reported = table, states, False
             for cache in (self, *self._views.values()):
                 cache.clear()
-            if self._by_name:
-                self._report_keys()
+            self._report_keys(plan.name for plan in plans.values())
 
     def plan_again(self) -> None:
         with self._lock:
@@ -285,8 +285,11 @@ class Plans(dict[str | bytes, _P], Generic[_P]):
             topic = (self.states.telemetry.log_owner, "no target")
             log.sparingly(topic, logging.WARNING, message, method, ", ".join(skipped))
 
-    def _report_keys(self) -> None:
-        """Waits for the first call, by when a program has imported its protos."""
+    def _report_keys(self, called: Iterable[str]) -> None:
+        """Waits for a call to a service of the program's protos. Until then, right keys look wrong too."""
+        services = {name.partition("/")[0] for name in called if not name.startswith(_STOCK_SERVICES)}
+        if self.table.policies.keys() - {EVERYTHING} and not any(map(protos.is_imported, services)):
+            return
         self._keys_reported = True
         if unknown := self.unknown_keys():
             message = "These policy keys match no method of any imported proto; check their spelling: %s"

@@ -1,8 +1,10 @@
 """Several policy files under the launcher."""
 
+import pytest
+
 from interceptors.launcher._prepare import prepare
 from interceptors.launcher._registry import Registry
-from tests.launcher.apps import ASK, TIMEOUT
+from tests.launcher.apps import ASK, HANDLERS, TIMEOUT
 
 
 def test_later_files_win_and_a_key_can_name_targets(launch, backend, tmp_path):
@@ -50,3 +52,27 @@ def test_observing_covers_keys_that_name_targets(tmp_path):
     (file := tmp_path / "p.toml").write_text('[client."a.B@a"]\nenforce = true\ntimeout = 5')
     plan = Registry(prepare(file, observe=True)[0], lambda: None).client("a:1")._plans["/a.B/C"]
     assert not plan.enforce
+
+
+@pytest.mark.parametrize("protos", [False, True])
+def test_keys_are_called_misspelt_only_where_the_programs_protos_can_tell(launch, tmp_path, protos):
+    source = """
+from google.protobuf import descriptor_pb2, descriptor_pool
+from grpc_health.v1 import health, health_pb2_grpc
+if sys.argv[1] == "True":
+    file = descriptor_pb2.FileDescriptorProto(name="a.proto", package="a", message_type=[{"name": "M"}])
+    file.service.add(name="B", method=[dict(name=name, input_type="M", output_type="M") for name in "CD"])
+    descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+server = grpc.server(ThreadPoolExecutor(1))
+health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+target = listen(server, C=lambda *_: b"")
+server.start()
+with grpc.insecure_channel(target) as channel:
+    channel.unary_unary("/grpc.health.v1.Health/Check")(b""), channel.unary_unary("/a.B/C")(b"")
+server.stop(0).wait()
+"""
+    program = launch(
+        HANDLERS + source, '[server."a.B/D"]\ntimeout = 9\n[server."a.B/E"]\ntimeout = 9', protos
+    )
+    assert program.wait() == 0
+    assert [line.partition("spelling: ")[2] for line in program.errors.splitlines()] == ["a.B/E"] * protos

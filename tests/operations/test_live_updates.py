@@ -225,7 +225,7 @@ def test_a_key_that_matches_no_method_is_reported(live, caplog):
     live.guard.update_from_dict({SERVICE: {"timeout": 30}, "ops.Ecko": {"timeout": 30}})
     live.call()
     assert json.loads(json.dumps(live.guard.snapshot()))["unknown_keys"] == ["ops.Ecko"]
-    assert any(message.endswith("spelling: ops.Ecko") for message in caplog.messages)
+    assert "spelling" not in caplog.text  # the service has no proto, so the key may be for a method to come
 
 
 def test_a_breaker_that_is_switched_off_and_on_starts_closed_with_its_listeners(ops):
