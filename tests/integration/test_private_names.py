@@ -55,7 +55,8 @@ def test_calls_are_served_and_the_log_and_the_status_say_what_is_lost(nothing_lo
         client = rig.client(rig.server(policies={"*": ServerPolicy(shed=Shed())}))
         assert [client.call().code for _ in range(3)] == [Code.OK] * 3
     assert caplog.text.count("RPCState is missing. Without it, a plain def handler's waiting call") == 1
-    assert "RPCState is missing, so a plain def handler's" in status_table.render(report([]))
+    shown = status_table.render([report([]) | {"address": "127.0.0.1:9000"}])
+    assert "RPCState is missing, so a plain def handler's" in shown
 
 
 def test_no_other_module_imports_one():

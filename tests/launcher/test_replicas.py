@@ -118,47 +118,57 @@ def replica(launch, port, health="well", options=()):
     return program
 
 
-def caller(launch, ports, kind, *options):
+def caller(launch, ports, kind, *options, spread=True):
     target = "ipv4:" + ",".join(f"127.0.0.1:{port}" for port in ports)
-    return launch(HANDLERS + CALLER, None, target, kind, options=["--replicas", "ipv4:*", *options])
+    return launch(
+        HANDLERS + CALLER, None, target, kind, options=["--replicas", "ipv4:*"] * spread + [*options]
+    )
 
 
 def reaches(calling, server, times=100):
     eventually(lambda: calling.ask().get(str(server.process.pid), 0) >= times, 60)
 
 
-def failures(seen):
-    return sum(count for answer, count in seen.items() if not answer.isdigit())
+def failed_share(calling):
+    seen = calling.ask("stop")
+    failures = sum(count for answer, count in seen.items() if not answer.isdigit())
+    print(f"{failures} of {sum(seen.values())} calls failed: {seen}")
+    return failures / sum(seen.values())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sync", "aio"])
-def test_safe_calls_are_answered_with_one_replica_of_two_failing(launch, tmp_path, kind):
+@pytest.mark.parametrize("spread", [True, False], ids=["with the option", "control"])
+def test_safe_calls_are_answered_with_one_replica_of_two_failing(launch, tmp_path, kind, spread):
+    """Without the option, gRPC keeps to the first address. So of two callers, one has each replica."""
     (tmp_path / "policies.toml").write_text(RETRY)
     ports = free_port(), free_port()
     replica(launch, ports[0], "failing")
-    well = replica(launch, ports[1])
-    reaches(calling := caller(launch, ports, kind), well, 3000)
-    seen = calling.ask("stop")
-    print(f"{failures(seen)} of {sum(seen.values())} calls failed")
-    assert failures(seen) <= sum(seen.values()) / 1000, seen
+    replica(launch, ports[1])
+    shares = []
+    for order in (ports, ports[::-1]):
+        calling = caller(launch, order, kind, spread=spread)
+        eventually(lambda calling=calling: sum(calling.ask().values()) >= 2000, 60)
+        shares.append(failed_share(calling))
+    assert max(shares) <= 0.001 if spread else shares == [1, 0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sync", "aio"])
-def test_a_rolling_restart_loses_no_call_even_with_no_retries(launch, tmp_path, kind):
+@pytest.mark.parametrize("options", [True, False], ids=["with the options", "control"])
+def test_a_rolling_restart_loses_no_call_even_with_no_retries(launch, tmp_path, kind, options):
     (tmp_path / "policies.toml").write_text('[client."*"]\nretry = false')
-    ports, drain = (free_port(), free_port()), ["--drain", "--drain-notice", "1s"]
+    ports, drain = (free_port(), free_port()), ["--drain", "--drain-notice", "1s"] * options
     servers = [replica(launch, port, options=drain) for port in ports]
-    calling = caller(launch, ports, kind)
-    for server in servers:
-        reaches(calling, server)
+    calling = caller(launch, ports, kind, spread=options)
     for port, server in zip(ports, servers, strict=True):
+        reaches(calling, server)
         server.stop()
-        reaches(calling, replica(launch, port, options=drain))
-    seen = calling.ask("stop")
-    print(f"{failures(seen)} of {sum(seen.values())} calls failed")
-    assert failures(seen) == 0 and len(seen) == 4, seen
+        new = replica(launch, port, options=drain)
+        if options:
+            reaches(calling, new)
+    eventually(lambda: sum(map(str.isdigit, calling.ask())) >= 3 + options, 60)
+    assert (failed_share(calling) == 0) == options
 
 
 @pytest.mark.slow

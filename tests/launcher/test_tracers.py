@@ -1,4 +1,7 @@
-"""Beside the real ddtrace-run and Sentry. All that they report goes to a stub on loopback, or is off."""
+"""Beside the real ddtrace-run and Sentry. All that they report goes to a stub on loopback, or is off.
+
+They are not marked `slow`, since CI runs those only on the newest Python, which has no ddtrace.
+"""
 
 import http.server
 import importlib.util
@@ -10,9 +13,7 @@ import pytest
 
 from tests.launcher.apps import HANDLERS
 from tests.launcher.conftest import RUN
-from tests.support.components import eventually
-
-pytestmark = pytest.mark.slow
+from tests.support.components import eventually, missing
 
 POLICIES = """
 [server."a.B/Once"]
@@ -120,7 +121,7 @@ def stub():
 def needs(module):
     """It is not imported here, since ddtrace would start its reporting in the tests' own process."""
     if importlib.util.find_spec(module) is None:
-        pytest.skip(f"{module} is not installed")
+        missing(module)
 
 
 def check(program):
@@ -131,6 +132,7 @@ def check(program):
 
 
 @pytest.mark.parametrize("order", ["launcher first", "ddtrace first"])
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="the test group has no ddtrace there")
 def test_beside_ddtrace_run(launch, stub, order):
     needs("ddtrace")
     tracer, run = [Path(sys.executable).with_name("ddtrace-run")], [*RUN, "--replicas", "ipv4:*", "--"]
