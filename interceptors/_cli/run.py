@@ -69,7 +69,7 @@ def _run(given: argparse.Namespace) -> int:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, {**os.environ, **settings.environment(os.environ)})
+        os.execvpe(command[0], command, {**os.environ, **settings.begun().environment(os.environ)})
     except OSError as error:
         print(f"error: {_why_not(command[0], error)}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does

@@ -42,8 +42,8 @@ class _Running:
 
 
 class Drainer:
-    def __init__(self, notice: float, grace: float) -> None:
-        self._notice, self._grace = notice, grace
+    def __init__(self, notice: float, grace: float, on_drained: Callable[[], None]) -> None:
+        self._notice, self._grace, self._on_drained = notice, grace, on_drained
         self._health: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
         self.after_fork()
         self._signal = signals.HeldSignal(signal.SIGTERM, self._on_signal)
@@ -61,6 +61,9 @@ class Drainer:
         self._draining = self._drained = False
 
     def started(self, server: object, plans: object, loop: asyncio.AbstractEventLoop | None) -> None:
+        if self._drained:  # the program outlived its signal, and serves again
+            self._running.clear()
+            self._drained = False
         self._running[server] = _Running(plans, loop)
         if not self._signal.hold():
             _notices.once(
@@ -83,6 +86,7 @@ class Drainer:
             servers = filter(None, (ref() for ref in self._running.keyrefs()))
             drains = list(filter(None, map(self._begin, servers)))
             wait(drains, self._notice + self._grace + _OVERRUN)
+            self._on_drained()
         finally:
             self._drained, self._draining = True, False
             os.kill(os.getpid(), signal.SIGTERM)
@@ -122,6 +126,10 @@ class Drainer:
     def _stop(self, original: Any, /, server: Any, *arguments: Any, **named: Any) -> Any:
         if not self._draining:
             self._running.pop(server, None)
+            if not self._running:
+                self._signal.release()
+                if self._running:  # another thread has just started one
+                    self._signal.hold()
         return original(server, *arguments, **named)
 
     def _seems_to_run(self, server: Any, until: float) -> bool:

@@ -16,7 +16,7 @@ from .. import _threads
 from .._config import source
 from .._guards import _GUARDS
 from .._log import LOGGER, harmless, sparingly
-from .._private import classes
+from .._private import classes, executors
 from .._telemetry.providers import Telemetry
 from ..status import _service
 from . import _executors, _notices, _patches, _registry
@@ -42,13 +42,16 @@ class _Process:
         if self._listener is not None:
             _service.count_calls()
         self._metrics = None if settings.metrics is None else self._endpoint()
-        self._drainer = None if settings.drain is None else Drainer(*settings.drain)
+        self._drainer = (
+            None if settings.drain is None else Drainer(settings.drain[0], settings.drain[1], self._save)
+        )
         self._record_metrics()
         _patches.guard_servers(self._registry, self._on_server, self._drainer)
         _patches.guard_channels(settings, self._registry)
         _executors.apply(deadlines=settings.executor_deadlines)
         _notices.watch_subprocesses()
         atexit.register(self._end)
+        executors.before_atexit(self._save)  # multiprocessing's workers run these, and no atexit function
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
                 before=self._before_fork, after_in_parent=self._in_parent, after_in_child=self._in_child
@@ -98,6 +101,8 @@ class _Process:
         with self._busy:
             self._listen()
             harmless(self._registry.follow_file)()
+            if self._metrics is not None:
+                harmless(self._metrics.save_if_due)()
         _threads.later(_POLL_EVERY, self._start_poll)
 
     @harmless
@@ -134,7 +139,14 @@ class _Process:
                 part.after_fork()
         self._record_metrics()
 
+    @harmless
+    def _save(self) -> None:
+        if self._metrics is not None and self._busy is not None:
+            with contextlib.suppress(OSError):  # the poll has said so
+                self._metrics.save()
+
     def _end(self) -> None:
+        self._save()
         listener, self._listener = self._listener, None
         if listener is not None:
             listener.end()
@@ -168,7 +180,7 @@ def install(
         for warning in warnings:
             LOGGER.warning("%s", warning)
         _notices.report_earlier([*filter(None, classes.servers()), *classes.channels()])
-        _Process.current = _Process(settings)
+        _Process.current = _Process(settings := settings.begun())
         os.environ.update(settings.environment(os.environ))
     elif _Process.current.settings != settings:
         files = ", ".join(_Process.current.settings.policies)

@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import _checks as checks
 from .._config import targets
+from . import _ledger
 
 VARIABLE = "GRPC_GUARDS_LAUNCH"  # _boot/sitecustomize.py names it too
 BOOT = str(Path(__file__).absolute().with_name("_boot"))
@@ -35,6 +36,8 @@ class Settings:
     executor_deadlines: bool
     launch: str = dataclasses.field(default_factory=lambda: os.urandom(8).hex(), compare=False)
     """The same in all the processes of one launch."""
+    ledger: list[int] | None = dataclasses.field(default=None, compare=False)
+    """Where the workers keep their metrics' totals."""
     started_with: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
     """The parsed files, for a worker that starts while one has a mistake."""
     sections: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict, compare=False)
@@ -45,6 +48,10 @@ class Settings:
 
     def spreads(self, target: str) -> bool:
         return _matches(self.replicas, target)
+
+    def begun(self) -> Settings:
+        """For the first process of a launch, which then holds what the others share."""
+        return self if self.metrics is None else dataclasses.replace(self, ledger=_ledger.create())
 
     def environment(self, before: Mapping[str, str]) -> dict[str, str]:
         """The variables to set."""

@@ -13,6 +13,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from interceptors import PolicyError
+from interceptors.launcher import _ledger
+from interceptors.launcher._ledger import Ledger
 from interceptors.launcher._prepare import prepare
 from tests.interop.test_monitoring import DASHBOARD, RULES, Prometheus
 from tests.launcher.apps import HANDLERS
@@ -65,7 +67,7 @@ def address():
     return f"127.0.0.1:{free_port()}"
 
 
-def test_the_port_and_a_workers_number_outlive_the_worker(launch, address):
+def test_the_port_and_a_workers_number_and_totals_outlive_the_worker(launch, address):
     program = launch(HANDLERS + WORKERS, "[server]", options=["--metrics", address])
     first, target = program.ask("fork")
     eventually(lambda: by_worker(address, "guard_server_utilization_ratio") == {"0": 0})
@@ -73,10 +75,73 @@ def test_the_port_and_a_workers_number_outlive_the_worker(launch, address):
     codes(program.ask("fork")[1], 5)
     eventually(lambda: by_worker(address) == {"0": 3, "1": 5})
     os.kill(first, signal.SIGKILL)
-    eventually(lambda: by_worker(address) == {"1": 5})
+    eventually(lambda: by_worker(address, "guard_server_utilization_ratio").keys() == {"1"})
+    assert by_worker(address) == {"0": 3, "1": 5}
     codes(program.ask("spawn")[1], 1)
-    eventually(lambda: by_worker(address) == {"0": 1, "1": 5})
+    eventually(lambda: by_worker(address) == {"0": 4, "1": 5})
     assert program.errors.count("serves the metrics") == len(program.errors.splitlines()) == 2
+
+
+@pytest.mark.parametrize("how", ["fork", "spawn"])
+def test_workers_that_no_scrape_ever_saw_are_counted(launch, address, how):
+    """Their parent serves nothing, and each is gone before the next begins."""
+    source = """
+import multiprocessing
+
+def work(end):
+    server = grpc.server(ThreadPoolExecutor(1))
+    target = listen(server, C=lambda *_: b"")
+    server.start()
+    with grpc.insecure_channel(target) as channel:
+        channel.unary_unary("/a.B/C")(b""), channel.unary_unary("/a.B/C")(b"")
+    if end == "returns":
+        return server.stop(5).wait()
+    if end == "is drained":
+        os.kill(os.getpid(), signal.SIGTERM)
+    server.wait_for_termination()
+
+if __name__ == "__main__":
+    for end in "returns", "is drained", "returns", "stays":
+        worker = multiprocessing.get_context(sys.argv[1]).Process(target=work, args=[end], daemon=True)
+        worker.start()
+        if end == "stays":
+            say("the last"), sys.stdin.read()
+        else:
+            worker.join()
+"""
+    options = ["--metrics", address, "--drain", "--drain-notice", "0"]
+    program = launch(HANDLERS + source, "[server]", how, options=options)
+    assert program.next() == "the last"
+    eventually(lambda: by_worker(address) == {"0": 8})
+    assert by_worker(address, "guard_server_no_deadline_total") == {"0": 8}
+    assert program.wait() == 0 and "NO" not in program.errors
+
+
+def test_a_record_that_is_half_written_or_too_long_is_not_read():
+    ledger = Ledger(place := _ledger.create())
+    try:
+        assert all(ledger.write(3, record) for record in (b"first", b"second", b"third"))
+        assert ledger.read([2, 3, 4]) == {3: b"third"}
+        os.pwrite(place[1], b"?", 7 * _ledger._PLACE + _ledger._HEADER.size)
+        assert ledger.read([3]) == {3: b"second"}
+        assert not ledger.write(3, bytes(_ledger._PLACE)) and ledger.read([3]) == {}
+    finally:
+        os.close(place[1])
+
+
+def test_a_file_of_the_programs_that_takes_the_ledgers_descriptor_is_left_alone(launch, address, tmp_path):
+    source = """
+mine = open("mine", "wb")
+os.dup2(mine.fileno(), json.loads(os.environ["GRPC_GUARDS_LAUNCH"])["ledger"][1])
+server = grpc.server(ThreadPoolExecutor(1))
+target = listen(server, C=lambda *_: b"")
+server.start(), say(target), sys.stdin.read()
+"""
+    program = launch(HANDLERS + source, "[server]", options=["--metrics", address])
+    codes(program.next(), 2)
+    eventually(lambda: by_worker(address) == {"0": 2})
+    assert program.wait() == 0 and program.errors.count("will NOT outlive") == 1
+    assert (tmp_path / "mine").stat().st_size == 0
 
 
 def test_a_child_does_not_repeat_its_parents_counts(launch, address, backend):
@@ -152,7 +217,7 @@ def test_without_the_extra_the_launch_stops(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_frozen_worker_is_left_out(launch, address):
+def test_a_frozen_worker_keeps_its_totals(launch, address):
     program = launch(HANDLERS + WORKERS, "[server]", options=["--metrics", address])
     workers = []
     for count in (1, 2, 3):
@@ -161,7 +226,7 @@ def test_a_frozen_worker_is_left_out(launch, address):
         eventually(lambda count=count: len(by_worker(address)) == count)
     os.kill(workers[1][0], signal.SIGSTOP)
     try:
-        assert by_worker(address) == {"0": 1, "2": 1}
+        assert by_worker(address) == {"0": 1, "1": 1, "2": 1}
     finally:
         os.kill(workers[1][0], signal.SIGCONT)
 
