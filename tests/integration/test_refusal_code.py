@@ -15,6 +15,7 @@ from interceptors import (
     refusal,
 )
 from tests.streams.tools import Rig
+from tests.support.components import eventually
 from tests.support.rig import SHAPES, WAIT, Code
 
 FULL = Bulkhead(1, max_queue=0)
@@ -70,7 +71,7 @@ def test_refusals_do_not_open_a_breaker(rig, code, breaker):
 @each_code
 def test_refusals_start_a_throttle(rig, code):
     client = rig.client(full_server(rig, code)[0], {"*": ClientPolicy(retry=None, throttle=Throttle())})
-    assert any(refusal(client.call().error).reason == "throttled" for _ in range(500))
+    eventually(lambda: any(refusal(client.call().error).reason == "throttled" for _ in range(20)))
 
 
 @each_code
