@@ -59,23 +59,26 @@ class HeldSignal:
         self._wanted = True
         self._stand_first()
         self._switch()
-        return self._get(self._number) in (self._first, _signal.SIG_IGN)
+        return self._get(self._number) in (self._first, _signal.SIG_IGN) and not self._handled_in_c()
 
     def release(self) -> None:
         self._wanted = False
         self._switch()
 
     def _stand_first(self) -> None:
-        if self._own is not None and self._get(self._number) is not self._first:
+        if self._own is not None and self._get(self._number) is not self._first and not self._handled_in_c():
             with contextlib.suppress(ValueError):
                 self._signal(self._number, self._own)
 
+    def _handled_in_c(self) -> bool:
+        """As by gevent or faulthandler, while Python believes that the default is in force."""
+        if self._native is None or self._own != _signal.SIG_DFL:
+            return False
+        return self._native[0](self._number) not in (self._pythons, _signal.SIG_DFL)
+
     def _switch(self) -> None:
-        """A handler that native code has set is left as it is."""
-        if self._native and self._pythons is not None and self._own == _signal.SIG_DFL:
-            get, put = self._native
-            if get(self._number) in (self._pythons, _signal.SIG_DFL):
-                put(self._number, self._pythons if self._wanted else _signal.SIG_DFL)
+        if self._native and self._pythons and self._own == _signal.SIG_DFL and not self._handled_in_c():
+            self._native[1](self._number, self._pythons if self._wanted else _signal.SIG_DFL)
 
     def _block(self) -> None:
         """Until the child has its default back."""

@@ -185,3 +185,16 @@ if __name__ == "__main__":
 """
     program = launch(HANDLERS + source, "[server]", how, options=DRAIN, GRPC_ENABLE_FORK_SUPPORT="0")
     assert (program.next(), program.wait()) == ([KILLED], 0)
+
+
+@pytest.mark.parametrize("when", ["before the import", "after it"])
+def test_a_handler_in_c_is_kept_and_reported(launch, when):
+    handler = "\nimport faulthandler, signal\nfaulthandler.register(signal.SIGTERM, all_threads=False)\n"
+    source = """
+server = grpc.server(ThreadPoolExecutor(1))
+server.start(), signal.raise_signal(signal.SIGTERM), server.stop(0).wait()
+"""
+    start = handler + HANDLERS if when == "before the import" else HANDLERS + handler
+    program = launch(start + source, "[server]", options=DRAIN)
+    assert program.wait() == 0 and "most recent call first" in program.errors
+    assert "will NOT drain" in program.errors
