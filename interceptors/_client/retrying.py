@@ -54,7 +54,9 @@ class Retries:
         `committed` that the caller has seen a part of this attempt.
         """
         failure, attempt.call.same_replica = attempt.failure, False
-        if failure is None or not (failure.outage or failure.code in self._plan.safe_codes):
+        if failure is None or not (
+            failure.outage or failure.code in self._plan.safe_codes or self._grpc_retries(attempt, failure)
+        ):
             return None
         resumer, replaceable = self._resumer, not committed and attempt.call.shape != REQUEST_STREAM
         if resumer is None or not resumer.possible:
@@ -127,8 +129,17 @@ class Retries:
             if self._plan.budget is not None:
                 self._plan.budget.refund()
 
+    def _grpc_retries(self, attempt: Attempt, failure: Failure) -> bool:
+        """Whether a plain channel, under the same service config, would have gone on to another replica."""
+        route = self._route
+        return (
+            route is not None and failure.code in route.retry_codes and route.goes_elsewhere(attempt, failure)
+        )
+
     def _safe(self, attempt: Attempt, failure: Failure) -> bool:
         if self._cause is not None:  # `Resume.function` will say what may be sent
+            return True
+        if self._grpc_retries(attempt, failure):
             return True
         codes = self._plan.safe_codes
         like_an_outage = failure.refused is not None or _cut_short(attempt)

@@ -30,6 +30,8 @@ class ReplicaStage(Stage):
     Its permit is the hash of the call's affinity key, or None.
     """
 
+    retry_codes: frozenset[str] = frozenset()  # of the method's `retryPolicy` in the channel's service config
+
     def __init__(self, pool: Pool, make: Callable[[Any], Any]) -> None:
         """`make` gives the method's multicallable on a replica's channel."""
         self._pool = pool
@@ -158,9 +160,15 @@ class ReplicaStage(Stage):
                 self._affinity.failed(key)
 
     def goes_elsewhere(self, attempt: Attempt, failure: Failure) -> bool:
-        """Whether one replica refused it for overload, and the call has yet to try another."""
+        """Whether the call has yet to try a replica, and this failure is a reason to do so at once.
+
+        Either it was refused for overload, or gRPC could only retry it on a replica that fails alone.
+        """
         tried = attempt.call.tried
-        return failure.refused in _wire.OVERLOADS and any(each not in tried for each in self._members.serving)
+        return (
+            failure.refused in _wire.OVERLOADS
+            or (failure.code in self.retry_codes and self.others_answer(attempt))
+        ) and any(each not in tried for each in self._members.serving)
 
     def others_answer(self, attempt: Attempt) -> bool:
         return attempt.replica is not None and self._ejector.others_answer(
