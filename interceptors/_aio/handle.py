@@ -125,10 +125,15 @@ class _Handle:
                 if rpc is driver.rpc or attempt is None or not attempt.moved:
                     return result
                 continue
-            while (taken := resumer.take(attempt, result)) is None and not driver.over:
-                await self._change()
-            if taken:
+            if resumer.take(attempt, result) or await self._takes(attempt, result):
                 return result
+
+    async def _takes(self, attempt: Attempt | None, message: Any) -> bool:
+        """Whether the caller gets a message of a stream under `Resume`, once it is no longer held."""
+        resumer: Any = self._driver.call.resumer
+        while (taken := resumer.take(attempt, message)) is None and not self._driver.over:
+            await self._change()
+        return bool(taken)
 
     async def _change(self) -> None:
         """As with grpcio's own calls, cancelling a task that reads, writes or awaits cancels the call."""
@@ -222,10 +227,22 @@ class _StreamResponse(_Handle):
                 source, messages = rpc, aiter(rpc)
             return anext(messages, aio.EOF)
 
+        driver = self._driver
+        resumer = driver.call.resumer
         while (message := await self._do(read, reads=True)) is not aio.EOF:
             yield message
+            # As `_do`, but cheaper for the later messages of an attempt.
+            while (attempt := driver.attempt) is not None and driver.rpc is source:
+                try:
+                    message = await messages.__anext__()
+                except StopAsyncIteration:
+                    break
+                except BaseException as fault:
+                    await self._recover(attempt, source, fault, reads=True)
+                    break
+                if resumer is None or resumer.take(attempt, message) or await self._takes(attempt, message):
+                    yield message
         # An iterator raises only once, and its error may since have become the call's: no other attempt went.
-        driver = self._driver
         failed = driver.over and driver.call.status != "OK" and not driver.rpc.cancelled()
         if failed and (error := await error_of(driver.status or driver.rpc, writes=False)) is not None:
             grpcio.set_details(error, await self.details())

@@ -19,6 +19,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from google.protobuf.message import Message
+
 from .. import _log as log
 from .. import _wire
 from .._plans.plans import Plan
@@ -88,6 +90,7 @@ class Resumer:
         self.has_asked = False
         self._lock = threading.Lock()
         self._last: Any = None
+        self._kind: Any = object  # of `_last`
         self._rest: Any = None
         self._is_current = False  # `_rest` is the function's answer for `_last`
         self._spent = 0  # the number of the last attempt whose messages are refused
@@ -104,7 +107,11 @@ class Resumer:
                 return None
             if attempt is not None and attempt.number <= self._spent:
                 return False
-            self._last, self._is_current = copy_of(message), False  # the caller may change its own
+            # The caller may change its own. For a protobuf, serializing is the cheapest copy.
+            self._is_current, self._kind = False, message.__class__
+            self._last = (
+                message.SerializePartialToString() if isinstance(message, Message) else copy_of(message)
+            )
             return True
 
     def claim(self) -> bool:
@@ -129,7 +136,8 @@ class Resumer:
     def _call_function(self) -> Any:
         request = self._request if self.requests is None or self.has_asked else self.requests.first
         try:
-            return self._function(copy_of(request), self._last)
+            last = self._kind.FromString(self._last) if issubclass(self._kind, Message) else self._last
+            return self._function(copy_of(request), last)
         except Exception:
             given = "" if self._last is not None else ", given None as no response had come"
             message = "The Resume function of %r failed%s; the stream is not resumed"

@@ -40,6 +40,11 @@ def watching(call: ClientCall, send: Send, *, responds_once: bool) -> Send:
     return send_watched
 
 
+def unwatched(rpc: Any) -> Any:
+    """What is cheapest to read after the first message. Its errors may not be the attempt's status."""
+    return rpc._watch.rpc if isinstance(rpc, _Watched) and rpc._watch.only_until_first else rpc
+
+
 class _Watch(Watch):
     def aside(self, job: Callable[[], object]) -> None:
         EXPIRIES.run(job)

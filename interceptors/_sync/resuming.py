@@ -16,7 +16,7 @@ from .._client.requests import Requests
 from .._client.resuming import Resumer
 from .driver import Driver, Send
 from .handle import Handle
-from .idle import watching
+from .idle import unwatched, watching
 
 _END = object()
 
@@ -51,6 +51,8 @@ class _Resuming(Handle):
             if self._stream is None:
                 self._attempt, self._stream, message = self._driver.first_message()
                 self._first = self._stream if self._first is None else self._first
+                if self._attempt is not None:
+                    self._stream = unwatched(self._stream)
             else:
                 try:
                     message = next(self._stream)

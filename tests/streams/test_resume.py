@@ -9,9 +9,11 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from interceptors import (
     Bulkhead,
@@ -76,6 +78,8 @@ def offsets(*servers):
 class Reader:
     """Reads a call one message at a time."""
 
+    iterates = False  # on aio
+
     def __init__(self, rig, client, shape="US", request=b"0", **options):
         self._rig, self._aio = rig, client.kind == "aio"
         request = iter([request]) if shape == "SS" and isinstance(request, bytes) else request
@@ -92,7 +96,8 @@ class Reader:
 
         async def read():
             try:
-                return await self.call.read() or await self.call.code()
+                message = await (anext(aiter(self.call), None) if self.iterates else self.call.read())
+                return message or await self.call.code()
             except (grpc.RpcError, asyncio.CancelledError):
                 return await self.call.code()
 
@@ -332,7 +337,10 @@ def test_the_function_gets_the_request_as_it_was_sent(spread):
     assert (reader.rest(), seen) == ([*ALL[1:], Code.OK], [[0], [1]])
 
 
-def test_the_function_gets_the_response_as_it_came(spread):
+@pytest.mark.parametrize(
+    "wrap", [lambda value: BytesValue(value=value), lambda value: SimpleNamespace(value=value)]
+)
+def test_the_function_gets_the_response_as_it_came(spread, wrap):
     fail = spread.event()
 
     def handler(visit):
@@ -340,14 +348,14 @@ def test_the_function_gets_the_response_as_it_came(spread):
         if visit.number == 1 and fail.wait(WAIT):
             raise Abort(Code.UNAVAILABLE)
 
-    policies = resuming(lambda request, last: by_offset(request, last[0]))
+    policies = resuming(lambda request, last: by_offset(request, last.value))
     client = spread.client(spread.server(handler), policies)
-    stub = client.channel.unary_stream("/rig.Service/US", None, lambda response: [response])
+    stub = client.channel.unary_stream("/rig.Service/US", None, wrap)
     client.stub = lambda shape: stub
     reader = Reader(spread, client)
-    reader.read()[0] = b"99"
+    reader.read().value = b"99"
     fail.set()
-    assert reader.read() == [b"1"]
+    assert reader.read().value == b"1"
 
 
 @pytest.mark.parametrize("shape", ["US", "SS"])
@@ -377,6 +385,7 @@ def test_the_seam_under_random_failures_moves_slow_readers_and_cancels(spread, m
 
     def read(own):
         reader, got, slow = Reader(spread, client, shape), [], own.random() < 0.5
+        reader.iterates = own.random() < 0.5
         canceller = threading.Timer(own.random() * 0.1, reader.do, [reader.call.cancel])
         if cancels := own.random() < 0.3:
             canceller.start()
