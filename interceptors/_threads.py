@@ -252,6 +252,10 @@ class _Forks:
         finally:
             inside.discard(thread)
 
+    def is_forking(self) -> bool:
+        """A longer job asks this often, and ends if so."""
+        return bool(self._forking)
+
     def begin(self) -> None:
         self._forking.add(threading.get_ident())
         until = time.monotonic() + _FORK_PATIENCE
@@ -263,7 +267,7 @@ class _Forks:
 
 
 _FORKS = _Forks()
-between_forks = _FORKS.between
+between_forks, is_forking = _FORKS.between, _FORKS.is_forking
 
 
 def _may_hold_a_lock() -> bool:

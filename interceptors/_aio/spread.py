@@ -78,7 +78,7 @@ class _Transport:
     def greet(self, channel: aio.Channel, replies: hello.Replies, then: _threads.Job) -> None:
         async def greet() -> None:
             while replies.wanted:
-                await _send_hello(channel, replies)
+                await _ask(channel, replies)
             then()
 
         self._spawn(greet(), _GREETING)
@@ -96,16 +96,15 @@ class _Transport:
             self._loop.call_soon_threadsafe(job, context=contextvars.Context())
 
 
-async def _send_hello(channel: aio.Channel, replies: hello.Replies) -> None:
+async def _ask(channel: aio.Channel, replies: hello.Replies) -> None:
+    method, request, pairs = replies.question
     try:
-        send: Any = channel.unary_unary(hello.METHOD)
-        metadata = aio.Metadata(*hello.METADATA)
-        await (call := send(hello.REQUEST, timeout=hello.PATIENCE, metadata=metadata, wait_for_ready=False))
-        replies.add("OK", await call.trailing_metadata())
-    except aio.AioRpcError as error:
-        replies.add(error.code().name, error.trailing_metadata())
-    except Exception:  # one of the program's interceptors cannot handle it
-        replies.add("UNKNOWN", None)
+        send = grpcio.without_interceptors(channel.unary_unary(method))
+        call = send(request, timeout=hello.PATIENCE, metadata=aio.Metadata(*pairs), wait_for_ready=False)
+    except Exception:  # the channel has closed
+        replies.add("CANCELLED", None)
+    else:
+        replies.add((await call.code()).name, await call.trailing_metadata())
 
 
 class SpreadChannel(service_config.Configured, Channel):

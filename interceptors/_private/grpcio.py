@@ -28,6 +28,8 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   So does an aio channel's (`connectivity_code_of`). If not, each call asks by `get_state`.
 - A sync channel with no interceptor is of a class in `grpc._channel` (`is_plain_channel`). If that moves,
   futures that wake together take a thread each.
+- A wrapper keeps a sync channel as `_channel`, and an aio multicallable has `_interceptors`. If not, hellos
+  and pings pass through the program's interceptors (`beneath_interceptors`, `without_interceptors`).
 - An older grpcio does a sync channel's I/O only while a thread waits in it, or else every 5 s. So one thread
   waits (`await_change`) while a replica is not connected.
 - A closed channel raises with a fixed text (`is_closed_channel`). If it changes, a call that was waiting
@@ -383,6 +385,21 @@ def is_closed_channel(error: BaseException) -> bool:
 
 def is_plain_channel(channel: object) -> bool:
     return type(channel).__module__ == "grpc._channel"
+
+
+def beneath_interceptors(channel: Any) -> Any:
+    """The plain sync channel that instrumentation has wrapped, or else the channel itself."""
+    inner = channel
+    while inner is not None and not is_plain_channel(inner):
+        inner = getattr(inner, "_channel", None)
+    return channel if inner is None else inner
+
+
+def without_interceptors(multicallable: Any) -> Any:
+    """Takes an aio one that nothing else uses."""
+    if type(multicallable) is _AIO_UNARY:
+        multicallable._interceptors = []
+    return multicallable
 
 
 def _core_channel(channel: Any) -> Any:

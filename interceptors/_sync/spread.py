@@ -26,6 +26,7 @@ _Subscriber: TypeAlias = Callable[[_State], object]
 
 _POLL_CONNECTING, _POLL = 0.005, 0.05
 _WATCH = 0.01  # seconds for which a thread waits in gRPC at a time, and so may hold up a fork
+_CANCELLING = 0.1  # seconds in which gRPC finishes with a call that was cancelled
 _GREETERS = _threads.Workers("guard-dial", most=16, if_stuck=256, daemon=True)
 
 
@@ -86,7 +87,11 @@ class _Transport:
     def greet(self, channel: grpc.Channel, replies: hello.Replies, then: _threads.Job) -> None:
         def greet() -> None:
             while replies.wanted:
-                _threads.between_forks(partial(_send_hello, channel, replies))
+                ask = partial(
+                    _ask, grpcio.beneath_interceptors(channel), replies, monotonic() + hello.PATIENCE
+                )
+                while not _threads.between_forks(ask):
+                    pass
             _threads.between_forks(then)
 
         _GREETERS.run(greet)
@@ -98,17 +103,22 @@ class _Transport:
         _threads.BACKGROUND.run(partial(_threads.between_forks, job))
 
 
-def _send_hello(channel: grpc.Channel, replies: hello.Replies) -> None:
-    ended: Any
+def _ask(channel: grpc.Channel, replies: hello.Replies, until: float) -> bool:
+    """False if it made way for a fork, and must be run again."""
+    (method, request, metadata), ended = replies.question, threading.Event()
     try:
-        send: Any = channel.unary_unary(hello.METHOD)
-        _, ended = send.with_call(hello.REQUEST, hello.PATIENCE, hello.METADATA, wait_for_ready=False)
-    except Exception as error:
-        ended = error
-    if isinstance(ended, grpc.Call):
-        replies.add(ended.code().name, ended.trailing_metadata())
-    else:  # the channel has closed
+        send: Any = channel.unary_unary(method)
+        call = send.future(request, until - monotonic(), metadata, wait_for_ready=False)
+    except Exception:  # the channel has closed
         replies.add("CANCELLED", None)
+        return True
+    if call.add_callback(ended.set):
+        while not ended.wait(_WATCH) and not call.done():
+            if _threads.is_forking() and call.cancel():
+                ended.wait(_CANCELLING)
+                return False
+    replies.add(call.code().name, call.trailing_metadata())
+    return True
 
 
 class SpreadChannel(service_config.Configured, Channel):

@@ -1,4 +1,4 @@
-"""`connections=`: each process behind an address is a replica. And a silent connection is replaced."""
+"""`connections=`: each process behind an address is a replica."""
 
 import itertools
 import random
@@ -11,12 +11,12 @@ import grpc
 import pytest
 
 from interceptors import ClientPolicy, ServerGuard
-from interceptors._client.replicas import address, hello, pool
+from interceptors._client.replicas import hello, pool
 from interceptors._client.replicas.search import Search
 from tests.replicas.test_spread_calls import until
 from tests.replicas.workers import Wire, Workers
 from tests.support.components import eventually
-from tests.support.rig import Code
+from tests.support.rig import Code, aio_interceptors
 
 
 @pytest.fixture
@@ -161,25 +161,23 @@ def test_a_hello_waits_for_none_of_the_servers_threads(fleet):
     named(fleet.open(target, connections=2), 1)
 
 
-@pytest.mark.parametrize("connections", [1, 2])
-def test_a_connection_that_goes_silent_is_replaced(fleet, monkeypatch, brisk, connections):
-    monkeypatch.setattr(hello, "PATIENCE", 0.3)
-    monkeypatch.setattr(address, "HELLO_EVERY", 0.05)
-    wire = Wire(fleet.rig.stack, fleet.rig.server().target)
-    client = fleet.open(wire.target, {"*": ClientPolicy(breaker=None)}, connections=connections)
-    assert client.call().code is Code.OK
-    wire.silence()
-    eventually(lambda: client.call(timeout=0.2).code is Code.OK)
-    assert len(members(client)) == 1
+def test_hellos_pass_through_none_of_the_programs_interceptors(fleet, monkeypatch):
+    seen, plain = [], grpc.insecure_channel
 
+    class Noting(grpc.UnaryUnaryClientInterceptor):
+        def intercept_unary_unary(self, continuation, details, request):
+            seen.append(details.method)
+            return continuation(details, request)
 
-def test_a_connection_to_a_server_that_is_only_slow_is_kept(fleet, monkeypatch, brisk):
-    greeted, reply = [], address.Address._greeted
-    monkeypatch.setattr(address.Address, "_greeted", lambda *given: greeted.append(reply(*given)))
-    made, server = dials(monkeypatch), fleet.rig.server(fleet.rig.holding()[0])
-    assert fleet.client([server]).call(timeout=0.05).code is Code.DEADLINE_EXCEEDED
-    eventually(lambda: greeted)
-    assert len(made) == 1
+    async def noting(continuation, details, request):
+        return await Noting().intercept_unary_unary(continuation, details, request)
+
+    monkeypatch.setattr(
+        grpc, "insecure_channel", lambda *given: grpc.intercept_channel(plain(*given), Noting())
+    )
+    own = {"interceptors": aio_interceptors(noting)} if fleet.rig.client_kind == "aio" else {}
+    client = named(fleet.open(fleet.rig.server().target, connections=2, **own), 1)
+    assert client.call().code is Code.OK and len(seen) == 1
 
 
 @pytest.mark.parametrize(
@@ -193,13 +191,16 @@ def test_an_id_that_changes_once_is_a_new_connection_and_twice_a_proxy(ids, proc
     assert (replies.wanted, replies.answered, replies.process) == (0, True, process)
 
 
-def searched(workers, seconds, seed):
-    """The times of the dials, and of each worker's finding. `workers` gives those that run at a time."""
+def searched(workers, seconds, seed, calls=0, failures=0):
+    """The times of the dials, and of each worker's finding. `workers` gives those that run at a time.
+
+    The calls and failures are a second's.
+    """
     draw = random.Random(seed)
     search, dialled, found, now = Search(draw.random), [], {}, 0.0
     while now < seconds:
         found = {name: at for name, at in found.items() if name in workers(now)}
-        search.update(frozenset(found), now)
+        search.update(frozenset(found), now, int(calls * now), int(failures * now))
         if search.dials:
             search.dials -= 1
             dialled.append(now)
@@ -210,16 +211,27 @@ def searched(workers, seconds, seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_with_one_process_dialling_falls_under_one_a_minute(seed):
-    dialled, _ = searched(lambda now: "a", 1000, seed)
+    dialled, _ = searched(lambda now: "a", 1000, seed, calls=1000)
     late = [at for at in dialled if at > 50]
     assert len(dialled) - len(late) < 40 and late
     assert all(after - before > 60 for before, after in itertools.pairwise(late))
 
 
-def test_a_search_finds_workers_at_once_a_successor_soon_and_an_added_one_in_minutes():
-    def found_by(workers, seconds):
-        return sum(len(searched(workers, seconds, seed)[1]) == len(workers(seconds)) for seed in range(100))
+def found_by(workers, seconds, **traffic):
+    """Of 100 searches, how many have found them all."""
+    ends = (searched(workers, seconds, seed, **traffic)[1] for seed in range(100))
+    return sum(len(found) == len(workers(seconds)) for found in ends)
 
+
+def test_traffic_pays_for_finding_an_added_worker_in_seconds():
+    assert found_by(lambda now: "abcd" if now < 200 else "abcde", 215, calls=200) >= 95
+    assert found_by(lambda now: "a" if now < 200 else "ab", 215, calls=200, failures=5) >= 95
+    for calls in (10, 100, 10_000):
+        dialled, _ = searched(lambda now: "abcd", 1100, 0, calls=calls)
+        assert sum(at > 100 for at in dialled) <= min(10 * calls + 70, 1700)
+
+
+def test_a_search_finds_workers_at_once_a_successor_soon_and_an_added_one_in_minutes():
     assert found_by(lambda now: "abcd", 2) == 100
     assert found_by(lambda now: "abcd" if now < 100 else "abc" if now < 105 else "abce", 112) >= 98
     assert found_by(lambda now: "abcd" if now < 100 else "abcde", 520) >= 95

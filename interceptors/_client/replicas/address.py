@@ -4,8 +4,9 @@ The first is a replica from the start, and gRPC reconnects it. With `connections
 and sent a hello. Each is kept only if it leads to a process that has no connection yet, so a duplicate never
 gets a call. Where processes cannot be told apart, that many connections are simply kept.
 
-A connection whose calls go unanswered is sent a hello too. If that gets no answer and a new connection's
-does, the old one has gone silent, as when a NAT forgets it, and is replaced.
+A connection on which two calls in a row go unanswered is pinged. If that gets no answer either, it and a new
+connection are asked together, so that a server that is paused answers both or neither. If only the new one
+answers, the old one has gone silent, as when a NAT forgets it, and is replaced. No call on it is ended.
 
 All of this runs under the lock of `Pools`, where channels may be opened.
 """
@@ -25,7 +26,7 @@ from ... import _threads
 from ..._policies.replicas.load import WARM_UP
 from ..._policies.replicas.members import Members
 from ..._policies.replicas.replica import FAILED, READY, Replica
-from .hello import Replies
+from .hello import HELLO, PING, Replies
 from .search import Search
 
 # Seconds between hellos on a connection that is in use. gRPC may have renewed it unseen, to another process.
@@ -48,7 +49,7 @@ class Owner(Protocol):
     def dial(self, address: str, *, shared: bool) -> Replica:
         """Not yet a member. Unless it is `shared`, no other channel of the process has its connection."""
 
-    def greet(self, replica: Replica, times: int, then: Callable[[Replies], object]) -> None: ...
+    def greet(self, replica: Replica, replies: Replies, then: Callable[[Replies], object]) -> None: ...
 
     def change(self, new: list[Replica], gone: list[Replica]) -> None:
         """`gone` are closed once their calls have finished, and need not have been members."""
@@ -62,6 +63,7 @@ class _Connection:
         self.greeting = False
         self.greeted_at = -math.inf
         self.attempts = -1  # its replica's, at the last hello that was answered
+        self.missed_with: float | None = math.nan  # its replica's latency when a call last went unanswered
 
 
 class Address:
@@ -72,7 +74,7 @@ class Address:
         self._most = most
         self._connections = [_Connection(owner.dial(name, shared=most == 1))]
         self.dialling: set[Replica] = set()
-        self.doubted: dict[Replica, float | None] = {}  # each with its latency, which any answer would move
+        self._doubted: dict[Replica, float | None] = {}  # each with its latency, which any answer would move
         self._search = Search(random.random)
         self._nameless = most == 1  # as it also is with an unguarded server, or behind an HTTP/2 proxy
 
@@ -80,10 +82,18 @@ class Address:
     def replicas(self) -> list[Replica]:
         return [each.replica for each in self._connections]
 
+    def unanswered(self, replica: Replica) -> None:
+        """Any thread may tell it, with no lock."""
+        for each in self._connections:
+            if each.replica is replica:
+                if each.missed_with == replica.latency:
+                    self._doubted[replica] = each.missed_with
+                each.missed_with = replica.latency
+
     def tend(self, owner: Owner, now: float) -> None:
-        if self._most == 1 and not self.doubted:
+        if self._most == 1 and not self._doubted:
             return
-        doubted, self.doubted = self.doubted, {}
+        doubted, self._doubted = self._doubted, {}
         for each in list(self._connections):
             replica = each.replica
             if each.connected_at not in (math.inf, replica.connected_at):  # it was lost, and may be renewed
@@ -95,11 +105,12 @@ class Address:
                     self._drop(owner, each)
             elif each.greeting or now < each.greeted_at + HELLO_EVERY:
                 if silent:
-                    self.doubted[replica] = replica.latency
+                    self._doubted[replica] = replica.latency
             elif silent or self._needs_checking(each):
                 each.greeting, each.greeted_at = True, now
-                times = 1 if self._most == 1 else _TO_SEE_A_PROXY
-                owner.greet(replica, times, partial(self._greeted, owner, each, replica.latency))
+                ping = self._nameless and not self._needs_checking(each)
+                replies = Replies(1, PING) if ping else Replies(_TO_SEE_A_PROXY, HELLO)
+                owner.greet(replica, replies, partial(self._greeted, owner, each, replica.latency))
         if not self._nameless:
             self._dial_more(owner, now)
 
@@ -114,16 +125,32 @@ class Address:
         if unknown or all(replica.link != READY for replica in replicas):
             return
         staying = [each for each in replicas if each.draining_since is None or each.process is None]
-        self._search.update(frozenset(each.process for each in staying if each.process), now)
+        found = frozenset(each.process for each in staying if each.process)
+        calls, failures = sum(each.attempts for each in replicas), sum(each.failures for each in replicas)
+        self._search.update(found, now, calls, failures)
         room = min(self._most - len(staying), 2 * self._most - len(replicas), _MOST_DIALLING)
         for _ in range(min(room - len(self.dialling), self._search.dials)):
             self._search.dials -= 1
-            self._dial(owner, None, None)
+            self.dialling.add(new := owner.dial(self.name, shared=False))
+            owner.greet(new, Replies(1, HELLO), partial(self._dialled, owner, new))
 
-    def _dial(self, owner: Owner, silent: _Connection | None, latency: float | None) -> None:
-        replica = owner.dial(self.name, shared=False)
-        self.dialling.add(replica)
-        owner.greet(replica, 1, partial(self._dialled, owner, replica, silent, latency))
+    def _compare(self, owner: Owner, each: _Connection) -> None:
+        """Asks a connection that may be silent, and a new one, at the same time."""
+        question, latency = PING if self._nameless else HELLO, each.replica.latency
+        of_old, of_new, ended = Replies(1, question), Replies(1, question), []
+
+        def then(replies: Replies) -> None:
+            ended.append(replies)
+            if len(ended) == 2:
+                each.greeting = False
+                silent = of_old.timed_out and each.replica.latency == latency and each in self._connections
+                gone = [each.replica] if silent and of_new.answered else []
+                self._take(owner, new, of_new, gone, wanted=bool(gone))
+
+        each.greeting = True
+        self.dialling.add(new := owner.dial(self.name, shared=False))
+        owner.greet(each.replica, of_old, then)
+        owner.greet(new, of_new, then)
 
     # Replies
 
@@ -136,10 +163,10 @@ class Address:
             members.ask([replica], now)
         if replies.answered:
             each.attempts, each.connected_at = replica.attempts, replica.connected_at
-            if self._most > 1:
+            if replies.question is HELLO:
                 self._identify(owner, each, replies, now)
-        elif replies.busy and replica.link == READY and replica.latency == latency:
-            self._dial(owner, each, latency)
+        elif replies.timed_out and replica.link == READY and replica.latency == latency:
+            self._compare(owner, each)
         elif replica.link != READY:
             if self._nameless or len(self._connections) == 1:
                 each.greeted_at = -math.inf
@@ -171,26 +198,19 @@ class Address:
         sent_at = now if replies.draining else each.greeted_at
         owner.members.marked(replica, sent_at, now, draining=replies.draining)
 
-    def _dialled(
-        self,
-        owner: Owner,
-        replica: Replica,
-        silent: _Connection | None,
-        latency: float | None,
-        replies: Replies,
+    def _dialled(self, owner: Owner, replica: Replica, replies: Replies) -> None:
+        wanted = (replies.answered or replies.busy) and not (replies.draining or self._nameless)
+        self._take(owner, replica, replies, [], wanted=wanted)
+
+    def _take(
+        self, owner: Owner, replica: Replica, replies: Replies, gone: list[Replica], *, wanted: bool
     ) -> None:
+        """Keeps or closes a connection that was dialled."""
         if replica not in self.dialling:  # the address has gone
             return
         self.dialling.remove(replica)
         process, now = replies.process if replies.answered else None, monotonic()
-        gone = []
-        if silent in self._connections and silent.replica.latency == latency and replies.answered:
-            gone = [silent.replica]
         staying = [each for each in self.replicas if each not in gone]
-        if self._nameless or silent is not None:
-            wanted = bool(gone)
-        else:
-            wanted = (replies.answered or replies.busy) and not replies.draining
         wanted &= process is None or all(each.process != process for each in staying)
         self._connections = [each for each in self._connections if each.replica not in gone]
         if wanted and (replica.ask_link() == READY or not staying):

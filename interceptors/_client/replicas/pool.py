@@ -56,7 +56,7 @@ class Transport(Protocol):
         """A channel, and a function that gives its state and has it connect."""
 
     def greet(self, channel: Any, replies: Replies, then: _threads.Job) -> None:
-        """Sends hellos while replies are wanted, and has `then` run as by `soon`. It does not block."""
+        """Asks while replies are wanted, and has `then` run as by `soon`. It does not block."""
 
     def close(self, channel: Any) -> None: ...
 
@@ -232,9 +232,7 @@ class Pool:
         replica.slot, replica.ask_code = -1, grpcio.connectivity_code_of(channel) or replica.ask_code
         return replica
 
-    def greet(self, replica: Replica, times: int, then: Callable[[Replies], object]) -> None:
-        replies = Replies(times)
-
+    def greet(self, replica: Replica, replies: Replies, then: Callable[[Replies], object]) -> None:
         def report() -> None:
             with self._pools.lock:
                 if not self.closed:
@@ -259,7 +257,7 @@ class Pool:
     def unanswered(self, replica: Replica) -> None:
         """An attempt has timed out or was given up, so its connection may have gone silent."""
         if (address := self._in_use.get(replica.address)) is not None:
-            address.doubted.setdefault(replica, replica.latency)
+            address.unanswered(replica)
 
     def _tend_soon(self) -> None:
         if self._connections > 1 and not self.closed:
