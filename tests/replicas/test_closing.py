@@ -53,15 +53,15 @@ def test_a_signal_handler_may_close_a_channel_while_its_thread_chooses_a_replica
     futures = [channel.unary_unary(METHOD).future(b"") for _ in range(in_flight)]
     before = signal.signal(signal.SIGUSR1, lambda *_: channel.close())
     (replica,) = channel._pool.members.replicas
-    ask, main = replica.ask_link, threading.current_thread()
+    ask, main = replica.ask_code, threading.current_thread()
 
     def interrupted():
         if threading.current_thread() is main:
-            replica.ask_link = ask
+            replica.ask_code = ask
             signal.raise_signal(signal.SIGUSR1)
         return ask()
 
-    replica.ask_link = interrupted
+    replica.ask_code = interrupted
     try:
         with pytest.raises((ValueError, grpc.RpcError), match="closed"):
             channel.unary_unary(METHOD)(b"")

@@ -67,6 +67,43 @@ def test_a_service_configs_wait_for_ready_waits_for_any_replica_unless_the_call_
     assert {call.result().code for call in waiting} == {Code.OK}
 
 
+def retrying(code):
+    """With a backoff of a millisecond, a plain channel too may hang."""
+    backoff = {"initialBackoff": "0.05s", "maxBackoff": "0.05s", "backoffMultiplier": 1}
+    policy = {"maxAttempts": 2, "retryableStatusCodes": [code.name], **backoff}
+    return config(methodConfig=[{"name": [{}], "retryPolicy": policy}])
+
+
+def refusing(fleet, code):
+    """A server that fails every call before it sends headers, and the calls that it has had."""
+    calls = []
+    _, port = native_server(
+        fleet.rig, "127.0.0.1:0", handler=lambda _, call: calls.append(1) or call.abort(code, "")
+    )
+    return f"127.0.0.1:{port}", calls
+
+
+@pytest.mark.parametrize("code", [Code.UNAVAILABLE, Code.ABORTED])
+def test_a_service_configs_retry_policy_goes_on_to_another_replica(fleet, code):
+    (bad, calls), good = refusing(fleet, code), fleet.rig.server().target
+    client = fleet.open([bad, good], options=retrying(code)).connected(2)
+    while not calls:
+        assert client.call().code is Code.OK
+    for options in (retrying(Code.INTERNAL), [*retrying(code), ("grpc.enable_retries", 0)]):
+        client = fleet.open([bad, good], options=options).connected(2)
+        eventually(lambda client=client: client.call().code is code)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_retry_policy_is_not_multiplied_when_every_replica_fails(fleet, replicas):
+    addresses, calls = zip(*(refusing(fleet, Code.UNAVAILABLE) for _ in range(replicas)), strict=True)
+    client = fleet.open(addresses, options=retrying(Code.UNAVAILABLE)).connected(replicas)
+    assert client.call().code is Code.UNAVAILABLE
+    before = sum(map(len, calls))
+    assert client.call().code is Code.UNAVAILABLE
+    assert sum(map(len, calls)) - before == 2
+
+
 def test_a_service_config_that_does_not_parse_gets_grpcs_error(fleet):
     client = fleet.open(fleet.rig.server().target, options=[("grpc.service_config", '{"methodConfig": 1}')])
     assert client.call().code is Code.INVALID_ARGUMENT

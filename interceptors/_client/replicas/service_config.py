@@ -1,20 +1,20 @@
 """Keeps the meaning of a gRPC service config in a channel's `options`.
 
 Each replica's channel gets the config, but a call reaches one only once it is connected. So a method's
-`timeout` and `waitForReady` are given to each call here. A config that does not parse is left to gRPC, which
-fails every call with its own account.
+`timeout` and `waitForReady` are given to each call here. And gRPC can follow a `retryPolicy` only on one
+replica, so its codes also let the guard go on to another. The policy stays with gRPC, which retries where the
+guard does not, as with a request stream. A config that does not parse is left to gRPC, which fails every call
+with its own account.
 """
 
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from ... import _checks as checks
-from ... import _log as log
 from .targets import Options
 
 _CONFIG, _BALANCER = "grpc.service_config", "grpc.lb_policy_name"
@@ -23,22 +23,19 @@ _INSTEAD = (
     '"round_robin" or "pick_first", since guard.channel chooses the replica itself. To keep a key\'s calls '
     "together, set ClientPolicy(affinity=). To have gRPC choose, use guard.intercept"
 )
-_RETRIES = (
-    "gRPC repeats a call under the retryPolicy in grpc.service_config on the same replica. To retry on "
-    "another, remove it from options, and make the guard with ClientGuard.from_service_config"
-)
 _ARGUMENTS = ("timeout", "metadata", "credentials", "wait_for_ready", "compression")
 
 
 class Defaults(NamedTuple):
     timeout: float | None
     wait_for_ready: bool | None
+    retry_codes: frozenset[str]
 
 
 def read(options: Options) -> dict[tuple[str, str], Defaults]:
     """By service and method, either of which is empty where it stands for all."""
     given = dict(reversed(options))  # the first of a name counts
-    balancers, found, retries = {_BALANCER: given.get(_BALANCER)}, {}, False
+    balancers, found, retries = {_BALANCER: given.get(_BALANCER)}, {}, given.get("grpc.enable_retries", True)
     try:
         config = json.loads(given.get(_CONFIG, "{}"))
         balancers["loadBalancingPolicy"] = config.get("loadBalancingPolicy")
@@ -46,17 +43,16 @@ def read(options: Options) -> dict[tuple[str, str], Defaults]:
             (balancers["loadBalancingConfig"],) = choice
         for entry in config.get("methodConfig") or []:
             timeout = float((entry.get("timeout") or "0s").removesuffix("s")) or None
-            retries |= "retryPolicy" in entry
+            policy = entry.get("retryPolicy") if retries else None
+            codes = frozenset((policy or {}).get("retryableStatusCodes") or ())
             for name in entry.get("name") or []:
                 key = name.get("service") or "", name.get("method") or ""
-                found[key] = Defaults(timeout, entry.get("waitForReady"))
+                found[key] = Defaults(timeout, entry.get("waitForReady"), codes)
     except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
         found = {}
     for setting, balancer in balancers.items():
         if balancer and _text(balancer).lower() not in _HARMLESS:
             raise checks.wrong(f"options: {setting}", balancer, _INSTEAD)
-    if retries and given.get("grpc.enable_retries", True):
-        log.sparingly(_RETRIES, logging.WARNING, _RETRIES)
     return found
 
 
@@ -68,7 +64,7 @@ def _with_defaults(send: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(send)
     def sending(self: Any, *arguments: Any, **named: Any) -> Any:
         named = dict(zip(_ARGUMENTS, arguments[1:], strict=False), **named)
-        timeout, wait_for_ready = self._defaults
+        timeout, wait_for_ready, _ = self._defaults
         if timeout is not None and (named.get("timeout") is None or named["timeout"] > timeout):
             named["timeout"] = timeout
         if named.get("wait_for_ready") is None:
@@ -93,8 +89,10 @@ class Configured:
         made = getattr(super(), shape)(method, *arguments, **named)
         service, _, name = _text(method).removeprefix("/").rpartition("/")
         found = self._guard_defaults.get
-        if any(defaults := found((service, name)) or found((service, "")) or found(("", "")) or ()):
-            made.__class__, made._defaults = _subclass(made.__class__), defaults
+        if defaults := found((service, name)) or found((service, "")) or found(("", "")):
+            made._method.route.retry_codes = defaults.retry_codes
+            if defaults.timeout or defaults.wait_for_ready:
+                made.__class__, made._defaults = _subclass(made.__class__), defaults
         return made
 
     def unary_unary(self, method: str, *arguments: Any, **named: Any) -> Any:
