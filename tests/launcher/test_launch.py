@@ -162,11 +162,12 @@ def test_the_program_keeps_its_arguments_path_signals_and_exit_code(launch, tmp_
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text("MINE = True")
     source = """
-import os, signal, sitecustomize
+import os, signal, sitecustomize, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
 loaded = [name for name in sys.modules if name.startswith(("grpc", "interceptors"))]
 say([sys.argv[1:], os.getpid(), sitecustomize.MINE, loaded, [each for each in sys.path if "_boot" in each]])
-input()
+while True:  # Python misses a signal that comes just before a blocking read
+    time.sleep(0.05)
 """
     arguments = ["--observe", "--", "-h", "two words", ""]
     program = launch(source, TIMEOUT.format(100), *arguments, path=[site])
