@@ -36,6 +36,7 @@ _BY_HAND = {sender: Sender(sender.client) for sender in _ours(2)}
 
 REACHED = Column("all reached after", "{:.1f} s", -1, 0.5)
 FAILED, NEW = Column("calls failed", "{:.0f}", -1), Column("new workers reached", "{:.0f}", 1)
+TIMED_OUT = Column("of them, too slow", "{:.0f}")
 RATE, TO_BY_HAND = Column("calls a second", "{:.0f}"), Column("to addresses by hand", "{:.1%}")
 DIALS, LAST_DIALS = Column("dials in all", "{:.0f}"), Column("a minute, at the end", "{:.2f}")
 
@@ -74,7 +75,7 @@ async def _reach(lab: Lab, setup: str, contenders: list[Sender], seed: int) -> d
 
 
 async def _restart(lab: Lab, contenders: list[Sender]) -> dict[Sender, Record]:
-    """The work does not queue, so that a call fails only by a restart."""
+    """The work does not queue, so a call fails by a restart, or is too slow because the machine is busy."""
     async with working(lab, _SIZE) as crew:
         await asyncio.gather(*(lab.hosts[_SIZE + n](senders.prepare) for n in range(_SIZE)))
         began = await crew.prepare(len(contenders))
@@ -127,15 +128,17 @@ async def burning(lab: Lab) -> list[Record]:
 def tables(cells: dict[Key, Rounds]) -> list[Table]:
     ours, others = [each.name for each in _ours(_SIZE)], (PLAIN, MANY, HAPROXY)
     reach = Table("Workers behind one address", [SUCCESS, P99, UNEVEN, REACHED, LATENESS], ours, others)
-    restart = Table("Restarting workers", [FAILED, NEW], ours, others)
+    restart = Table("Restarting workers", [FAILED, TIMED_OUT, NEW, LATENESS], ours, others)
     burn, dials = Table("Workers that burn CPU", [RATE, TO_BY_HAND]), Table("Dialling", [DIALS, LAST_DIALS])
     for (setup, contender, *_), rounds in sorted(cells.items(), key=lambda cell: cell[0][1] == PLAIN):
         if setup in (ONE_PORT, PROXIED):
             reach.put(setup, contender, outcomes(rounds.calls(), rounds) | _spread(rounds))
         elif setup == RESTARTED:
             new = min(sum(map(bool, run[_SIZE:])) for run in rounds.each("arrivals"))
+            codes = [call.code for call in rounds.calls() if call.code != "OK"]
+            slow = sum(code in ("DEADLINE_EXCEEDED", "LATE") for code in codes)
             restart.put(
-                setup, contender, {FAILED: sum(call.code != "OK" for call in rounds.calls()), NEW: new}
+                setup, contender, {FAILED: len(codes), TIMED_OUT: slow, NEW: new, LATENESS: rounds.lateness()}
             )
         elif setup == BURNING:
             burn.put(setup, *_burnt(contender, cells))
