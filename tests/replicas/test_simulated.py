@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import itertools
 import math
 
 import pytest
 
 from interceptors import Bulkhead, ClientPolicy, Hedge
+from interceptors._client.call import ClientCall
 from tests.replicas.model import READ, WRITE, Neighbour, Server, World, fails, refuses, slower, usual
 
 HEDGED = ClientPolicy(hedge=Hedge())
@@ -312,3 +314,26 @@ def test_timeouts_in_a_queue_are_not_taken_for_a_hang(seed):
     full = {"rate": 115, "deadline": 0.5, "neighbour": Neighbour(3, heavy=10)}
     guarded, plain = (World(seed, fleet(3, workers=1), each, **full) for each in (NO_BREAKER, None))
     assert guarded.success() >= plain.success() - 0.03
+
+
+@pytest.mark.parametrize(("size", "rate"), [(20, 50), (100, 120), (100, 1000)])
+def test_each_replica_of_a_large_fleet_is_called_often_enough_to_give_notice(size, rate):
+    world = World(0, fleet(size, workers=10), rate=rate, seconds=6000 / rate, handler=lambda _: 0.001)
+    gaps = [later - at for server in world.servers for at, later in itertools.pairwise(server.arrivals)]
+    assert max(gaps) < 0.3 + 2 * size / rate
+
+
+@pytest.mark.parametrize("size", [3, 100])
+def test_a_call_looks_for_the_drain_mark_as_often_in_a_large_fleet(size, monkeypatch):
+    looks, succeeded = {}, ClientCall.succeeded
+
+    def noting(call, attempt, *rest):
+        if attempt.wants_trailers:
+            looks[attempt.replica] = attempt.sent_at
+        assert attempt.sent_at - looks[attempt.replica] < 0.1
+        succeeded(call, attempt, *rest)
+
+    monkeypatch.setattr(ClientCall, "succeeded", noting)
+    monkeypatch.setattr("interceptors._client.outgoing.LISTEN_EVERY", math.inf)  # as with no deadline
+    World(0, fleet(size, workers=10), rate=1000, seconds=3, handler=lambda _: 0.001)
+    assert len(looks) == size

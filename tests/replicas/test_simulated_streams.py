@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.replicas.model import STREAM, Server, World, slower, usual
+from tests.replicas.model import STREAM, Server, World, fails, refuses, slower, usual
 from tests.replicas.test_simulated import fleet, over_seeds
 
 TOKENS = {"methods": [STREAM], "rate": 20, "deadline": 60, "handler": lambda rng: 5 * usual(rng)}
@@ -53,3 +53,12 @@ def test_watches_that_speak_when_they_like_shun_no_replica(seed, kind, rate, pat
     settings = {"rate": rate, "seconds": 150 / rate, "deadline": 1e5, "lasts": 10, "patience": patience}
     world = World(seed, fleet(3), methods=[STREAM], handler=WATCHES[kind], **settings)
     assert not world.clients[0].changes
+
+
+@pytest.mark.parametrize("fault", [fails(), refuses], ids=["fails", "refuses"])
+@over_seeds
+def test_a_stream_that_ends_unanswered_is_not_taken_to_be_still_waiting(seed, fault):
+    faults = iter([fault])
+    once = Server(lambda *attempt: next(faults, slower(1))(*attempt), (5, math.inf))
+    world = World(seed, [once, *fleet(2)], seconds=10, **TOKENS | {"rate": 10}, lasts=0.5)
+    assert world.shares(7, 10)[0] > 0.6

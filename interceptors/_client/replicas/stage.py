@@ -18,6 +18,9 @@ _FAULTS = (
     "UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN", "DATA_LOSS", "RESOURCE_EXHAUSTED",
     "UNIMPLEMENTED",
 )  # fmt: skip
+# Seconds between looks for the drain mark in one replica's good unary answers. Fetching trailers costs CPU,
+# but a drain's notice is in effect shorter by this much, whatever the size of the fleet.
+_LISTEN_EVERY = 0.05
 _FIRST_CHECK = 0.5  # seconds until a call that waits for a connection checks on its own caller; it doubles
 # A channel's connections open one by one, and a key must not go to whichever is first. So for this many
 # seconds a call waits for its key's own, looking this often, for up to this share of the time that it has.
@@ -49,7 +52,7 @@ class ReplicaStage(Stage):
             return self._admit_any(attempt, key, now)
         attempt.permits[self], attempt.replica = key, replica
         if now >= replica.listen_at:
-            replica.listen_at, attempt.wants_trailers = now + self._members.listen_every, True
+            replica.listen_at, attempt.wants_trailers = now + _LISTEN_EVERY, True
         attempt.via = self._made.get(replica) or self._first_use(replica)
         return None
 
@@ -85,7 +88,7 @@ class ReplicaStage(Stage):
             return max(_FIRST_CHECK, now - attempt.began)
         attempt.permits[self], attempt.replica = key, replica
         if stream or now >= replica.listen_at or replica.draining_since is not None:
-            replica.listen_at, attempt.wants_trailers = now + self._members.listen_every, True
+            replica.listen_at, attempt.wants_trailers = now + _LISTEN_EVERY, True
         attempt.via = self._made.get(replica) or self._first_use(replica)
         return None
 
@@ -125,6 +128,9 @@ class ReplicaStage(Stage):
             return
         stream = call.shape > 0
         self._picker.release(replica, stream, permit, sent=attempt.number > 0)
+        if call.shape == RESPONSE_STREAM and attempt.latency is None:  # however it ended, it waits no more
+            with self._members.lock:
+                self._members.evidence[call.plan.name].first_messages.heard(replica)
         if attempt.code == "DEADLINE_EXCEEDED" or (
             attempt.number and not attempt.code and not attempt.latency
         ):

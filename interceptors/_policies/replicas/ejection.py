@@ -108,7 +108,6 @@ class Ejector:
             evidence, waited = self._members.evidence[method], now - sent_at
             if stream:
                 firsts = evidence.first_messages
-                firsts.heard(replica)
                 slow = waited > firsts.overdue and firsts.is_late(replica, waited)
             else:
                 slow = waited > evidence.slow

@@ -17,9 +17,6 @@ _ASK_CONNECTING, _ASK_FAILED = 0.002, 0.05
 # checked by a probe after the first of these many seconds, and lapses after the second if none repeats it.
 # No usual notice ends at that time, for a call that meets a server just as it stops may be lost.
 _MARK_CHECKED, _MARK_LAPSES = 2.6, 30.0
-# Seconds between looks for the drain mark in one replica's good unary answers. Fetching trailers costs CPU,
-# and in a large fleet nearly every call would. So it is at least the first, and the second for each replica.
-_LISTEN_EVERY, _LISTEN_FOR_EACH, _RAREST_LISTEN = 0.05, 0.01, 1.0
 _SHARE_FADES = 10.0  # seconds for which an attempt counts toward the share that is reported
 
 
@@ -38,7 +35,6 @@ class Members:
         self.failing_keys: dict[int, int] = {}  # how many attempts of each have failed in a row
         self.evidence: defaultdict[str, Evidence] = defaultdict(Evidence)  # by method
         self.ask_at = self.probe_at = math.inf
-        self.listen_every = _LISTEN_EVERY
         self._faded_at = 0.0
 
     def replace(self, replicas: list[Replica]) -> None:
@@ -49,7 +45,6 @@ class Members:
             for new in set(replicas) - set(self.replicas):
                 new.cold = bool(self.serving)
             self.replicas = replicas
-            self.listen_every = min(_RAREST_LISTEN, max(_LISTEN_EVERY, _LISTEN_FOR_EACH * len(replicas)))
             self.sort()
             self.ask_at = -math.inf
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from .. import Random
@@ -12,8 +13,9 @@ from .members import Members
 from .replica import FAILED, READY, READY_CODE, Replica
 
 # In a fleet this large, each call would find its connection gone from the CPU's caches. So there, replicas
-# take turns at a run of calls, for as long as the one whose turn it is has no load.
-_LARGE, _RUN = 16, 16
+# take turns at a run of calls, for as long as the one whose turn it is has no load. All their turns together
+# last this many seconds, as a replica that gets no call during its drain's notice cannot give that notice.
+_LARGE, _ALL_TURNS = 16, 0.2
 _FEW = 10  # replicas that are compared at most, so that a call's cost does not follow the fleet's size
 _FIRST_TURNS = 1_000_000  # each client starts at a random one of these, so that they do not move together
 
@@ -24,7 +26,7 @@ class Picker:
         self._ejector = ejector
         self._random = random
         self.affinity = Affinity(members)
-        self._turn = int(random() * _FIRST_TURNS)
+        self._turn, self._turn_ends = int(random() * _FIRST_TURNS), -math.inf
 
     def pick_usual(self, now: float, key: int | None) -> Replica | None:
         """The same as `pick` for a unary call's first attempt, at less cost. None if it needs more care."""
@@ -114,8 +116,9 @@ class Picker:
         self, among: list[Replica], now: float, stream: bool, firsts: FirstMessages | None
     ) -> Replica:
         if (count := len(among)) >= _LARGE and not stream:
-            self._turn += 1
-            one = among[self._turn // _RUN % count]
+            if now >= self._turn_ends:
+                self._turn, self._turn_ends = self._turn + 1, now + _ALL_TURNS / count
+            one = among[self._turn % count]
             if not one.load.calls and now >= one.load.steady_at:
                 return one
         first = int(self._random() * count)
