@@ -316,11 +316,18 @@ def test_timeouts_in_a_queue_are_not_taken_for_a_hang(seed):
     assert guarded.success() >= plain.success() - 0.03
 
 
-@pytest.mark.parametrize(("size", "rate"), [(20, 50), (100, 120), (100, 1000)])
+@pytest.mark.parametrize(("size", "rate"), [(20, 50), (100, 150), (100, 1000)])
 def test_each_replica_of_a_large_fleet_is_called_often_enough_to_give_notice(size, rate):
     world = World(0, fleet(size, workers=10), rate=rate, seconds=6000 / rate, handler=lambda _: 0.001)
     gaps = [later - at for server in world.servers for at, later in itertools.pairwise(server.arrivals)]
     assert max(gaps) < 0.3 + 2 * size / rate
+
+
+@pytest.mark.parametrize(("size", "rate"), [(20, 2), (100, 10)])
+def test_where_calls_are_too_sparse_for_that_few_follow_a_silence(size, rate):
+    world = World(0, fleet(size, workers=10), rate=rate, seconds=6000 / rate, handler=lambda _: 0.001)
+    gaps = [later - at for server in world.servers for at, later in itertools.pairwise(server.arrivals)]
+    assert sum(gap > 5 for gap in gaps) / len(gaps) < 0.1
 
 
 @pytest.mark.parametrize("size", [3, 100])

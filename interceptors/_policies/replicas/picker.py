@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from .. import Random
@@ -11,13 +10,10 @@ from .ejection import Ejector
 from .first_messages import FirstMessages
 from .members import Members
 from .replica import FAILED, READY, READY_CODE, Replica
+from .turns import Turns
 
-# In a fleet this large, each call would find its connection gone from the CPU's caches. So there, replicas
-# take turns at a run of calls, for as long as the one whose turn it is has no load. All their turns together
-# last this many seconds, as a replica that gets no call during its drain's notice cannot give that notice.
-_LARGE, _ALL_TURNS = 16, 0.2
+_LARGE = 16  # replicas, from which they take turns for as long as the one whose turn it is has no load
 _FEW = 10  # replicas that are compared at most, so that a call's cost does not follow the fleet's size
-_FIRST_TURNS = 1_000_000  # each client starts at a random one of these, so that they do not move together
 
 
 class Picker:
@@ -26,7 +22,7 @@ class Picker:
         self._ejector = ejector
         self._random = random
         self.affinity = Affinity(members)
-        self._turn, self._turn_ends = int(random() * _FIRST_TURNS), -math.inf
+        self._turns = Turns(random)
 
     def pick_usual(self, now: float, key: int | None) -> Replica | None:
         """The same as `pick` for a unary call's first attempt, at less cost. None if it needs more care."""
@@ -116,9 +112,7 @@ class Picker:
         self, among: list[Replica], now: float, stream: bool, firsts: FirstMessages | None
     ) -> Replica:
         if (count := len(among)) >= _LARGE and not stream:
-            if now >= self._turn_ends:
-                self._turn, self._turn_ends = self._turn + 1, now + _ALL_TURNS / count
-            one = among[self._turn % count]
+            one = among[self._turns.take(now, count)]
             if not one.load.calls and now >= one.load.steady_at:
                 return one
         first = int(self._random() * count)
