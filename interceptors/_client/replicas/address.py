@@ -33,6 +33,9 @@ from .search import Search
 HELLO_EVERY = 5.0
 _TO_SEE_A_PROXY = 3  # hellos in a row, which a proxy that balances calls gives to different processes
 _MOST_DIALLING = 8  # at once
+# Duplicates that stay open until a round of dials ends. A balancer that picks the process with the fewest
+# connections would otherwise give every dial to the same one.
+_MOST_DUPLICATES = 32
 
 
 def _warn_of_denial(address: str) -> None:
@@ -74,6 +77,7 @@ class Address:
         self._most = most
         self._connections = [_Connection(owner.dial(name, shared=most == 1))]
         self.dialling: set[Replica] = set()
+        self._duplicates: set[Replica] = set()  # of those
         self._doubted: dict[Replica, float | None] = {}  # each with its latency, which any answer would move
         self._search = Search(random.random)
         self._nameless = most == 1  # as it also is with an unguarded server, or behind an HTTP/2 proxy
@@ -113,6 +117,10 @@ class Address:
                 owner.greet(replica, replies, partial(self._greeted, owner, each, replica.latency))
         if not self._nameless:
             self._dial_more(owner, now)
+        if self._duplicates and self._duplicates == self.dialling:
+            self.dialling.clear()
+            owner.change([], [*self._duplicates])
+            self._duplicates.clear()
 
     def _needs_checking(self, each: _Connection) -> bool:
         if self._nameless:
@@ -129,7 +137,7 @@ class Address:
         calls, failures = sum(each.attempts for each in replicas), sum(each.failures for each in replicas)
         self._search.update(found, now, calls, failures)
         room = min(self._most - len(staying), 2 * self._most - len(replicas), _MOST_DIALLING)
-        for _ in range(min(room - len(self.dialling), self._search.dials)):
+        for _ in range(min(room - len(self.dialling - self._duplicates), self._search.dials)):
             self._search.dials -= 1
             self.dialling.add(new := owner.dial(self.name, shared=False))
             owner.greet(new, Replies(1, HELLO), partial(self._dialled, owner, new))
@@ -211,12 +219,15 @@ class Address:
         self.dialling.remove(replica)
         process, now = replies.process if replies.answered else None, monotonic()
         staying = [each for each in self.replicas if each not in gone]
-        wanted &= process is None or all(each.process != process for each in staying)
+        duplicate = process is not None and any(each.process == process for each in staying)
         self._connections = [each for each in self._connections if each.replica not in gone]
-        if wanted and (replica.ask_link() == READY or not staying):
+        if wanted and not duplicate and (replica.ask_link() == READY or not staying):
             replica.link, replica.connected_at = READY, now
             replica.process = None if self._nameless else process
             self._add(owner, [replica], gone)
+        elif duplicate and not gone and len(self._duplicates) < _MOST_DUPLICATES:
+            self.dialling.add(replica)
+            self._duplicates.add(replica)
         else:
             owner.change([], [replica, *gone])
         self.tend(owner, now)
