@@ -23,7 +23,7 @@ from .workloads import Batcher, Job, Pool, Slots, Workload
 
 _SERVICE = "/bench.Replay/"
 _LARGE = bytes(1 << 16)  # for a slow reader, so that its stream has to wait for it
-_PROMPT = 1.0  # seconds within which a stream that stays open must have been opened
+_PROMPT = 0.5  # seconds within which a stream that stays open must have been opened
 
 
 class _Batches:
