@@ -31,7 +31,7 @@ def overload(seed: int, engine: str, bound: str, factor: float, seconds: float) 
     )
 
 
-def _on_events(jobs: Iterable[Job], times: Iterable[float], snapshot: int = 1) -> Iterable[Job]:
+def on_events(jobs: Iterable[Job], times: Iterable[float], snapshot: int = 1) -> Iterable[Job]:
     """Each stream sends a snapshot, and then a message at each of the times that are yet to come."""
     times = list(times)
     for job in jobs:
@@ -54,7 +54,7 @@ def healthy(seed: int) -> dict[str, Workload]:
     burst = [_TOKENS._replace(timeout=None, at=1 + number / 100) for number in range(40)]
     flows = {
         "watches: a snapshot, then rare events": map(own_events, watches(20)),
-        "subscriptions to one feed": _on_events(watches(15), stats.arrivals([(9, 2)], f"feed {seed}")),
+        "subscriptions to one feed": on_events(watches(15), stats.arrivals([(9, 2)], f"feed {seed}")),
         "subscriptions with heartbeats": (job._replace(gaps=(0,) + (0.5,) * 12) for job in watches(15)),
         "long downloads": flow(seed, 0, 6, 5, download),
         "slow readers": flow(seed, 0, 5, 8, download._replace(gaps=(0,) * 30, reads=0.2)),

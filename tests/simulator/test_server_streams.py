@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+from benchmarks import stats
 from benchmarks import stream_kinds as kinds
 from benchmarks.workloads import Job, Pool, Slots, Workload, flow, of
 from interceptors import Bulkhead, Shed
@@ -121,7 +122,7 @@ def test_tenants_share_by_the_time_for_which_their_streams_run(kind):
 
 
 def test_a_burst_of_streams_with_no_deadline_is_served_whole():
-    burst = flow(1, 0, 2, 25, TOKENS._replace(timeout=None))
+    burst = flow(1, 0, 2.5, 25, TOKENS._replace(timeout=None))
     server = serve("aio", burst, engine="a shared engine", first_message_timeout=2)
     assert evidence(server) == ["streams_compete", "burst"] and server.success() == 1
 
@@ -145,6 +146,14 @@ def test_each_healthy_kind_is_served_as_with_no_guard(kind, name):
         workload = kinds.healthy(seed)[name]
         plain, guarded = (StreamServer(workload, kind, shed).run() for shed in (None, Shed()))
         assert [call.sent for call in guarded.calls] == [call.sent for call in plain.calls]
+
+
+def test_subscriptions_get_no_limit_when_their_feed_slows_by_chance_as_they_join():
+    for seed in range(120):
+        events = stats.arrivals([(9, (2, 3, 5)[seed % 3])], f"feed {seed}")
+        jobs = kinds.on_events(flow(seed, 0, 6, 15, Job(0, "Watch", 3, 30, stream=True)), events)
+        greeted = of(job._replace(gaps=(0.015, *job.gaps[1:])) for job in jobs)
+        assert not StreamServer(Workload(greeted, {}), "aio", Shed()).run().changes, seed
 
 
 def held_back(seeds):
@@ -175,11 +184,15 @@ def test_random_watches_and_healthy_jobs_lose_nothing():
     assert held_back(range(42)) == [] and healthy > 15 and lost == {}
 
 
+def test_a_burst_that_a_batching_engine_clears_in_time_is_served_whole():
+    assert harmed([21, 141, 353]) == (3, {})
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_it_seldom_holds_back_streams_that_no_guard_serves():
     healthy, lost = harmed(range(200))
-    assert len(lost) <= 0.03 * healthy and min(lost.values(), default=1) > 0.8, lost
+    assert len(lost) <= 0.02 * healthy and min(lost.values(), default=1) > 0.9, lost
     assert len(held_back(range(350))) <= 2
 
 

@@ -19,6 +19,8 @@ _RUNG_MESSAGES, _RUNG_SECONDS = 8, 10.0  # enough for a rate; and the most that 
 _SLOWED = 2.0  # times the gap between messages on the quickest rung
 _HELD_UP = 1.6  # times the least that new streams took to get under way
 _OF_THE_GAP = 0.25  # which they must have lost at least, so that the jitter of a quick start does not count
+_OF_A_TURN = 0.5  # of the gap, which all but a stray one of the new streams must take to get under way
+_JUST_CAME = 1.4  # times the streams of the top rung
 _FLAT = 0.5  # how far messages followed the number of streams: 0 if they stayed, and 1 if in proportion
 _NOISE = 1.35  # times the rate of a rung, by which another's may differ by chance
 _OLDEST = 0.25  # of the messages. If the oldest third of the streams sends fewer, those only have less to say
@@ -75,8 +77,16 @@ class PileUp:
     def are_slowed(self) -> bool:
         return self._rungs[-1].span.gap >= _SLOWED * self.quickest and _in_turn(self.top)
 
-    def has_doubled(self, streams: int, *, late: bool) -> bool:
-        """Whether their number has, beyond chance, while messages came steadily and no faster.
+    def lags(self, streams: int) -> bool:
+        """Whether so many have just come that it is not yet known what they will send."""
+        return streams > _JUST_CAME * self._rungs[-1].span.streams
+
+    def can_be_jumped(self, quick_start: float) -> bool:
+        """Whether some new streams wait for no turn, as those do that join a feed just before an event."""
+        return quick_start < _OF_A_TURN * self._rungs[-1].span.gap
+
+    def has_grown(self, streams: int, times: int, *, late: bool) -> bool:
+        """Whether their number has, by `times` and not by chance, as messages came steadily and no faster.
 
         Less is asked if many are `late` already, since their deadlines then stop the growth.
         """
@@ -87,7 +97,7 @@ class PileUp:
         ):
             return False
         far_enough = enumerate(rungs[: 1 + late - _RUNGS])
-        lower = [at for at, rung in far_enough if 2 * rung.span.streams <= last.span.streams]
+        lower = [at for at, rung in far_enough if times * rung.span.streams <= last.span.streams]
         if not lower:
             return False
         (first, arrivals, _), above = rungs[lower[-1]], [rung.span for rung in rungs[lower[-1] + 1 :]]

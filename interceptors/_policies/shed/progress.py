@@ -91,6 +91,11 @@ class Progress:
         """From the arrival of the latest streams until their second message."""
         return max(statistics.median_high(self._starts or [0.0]), _AT_ONCE)
 
+    @property
+    def quick_start(self) -> float:
+        """The second least of those times, since one may be a stray watch among jobs."""
+        return max(sorted(self._starts)[:2], default=0.0)
+
     def oldest_age(self, now: float) -> float:
         return now - next(iter(self.open)).since if self.open else 0.0
 

@@ -22,6 +22,7 @@ from .ticket import ShedTicket
 
 _FEW_STREAMS = 8  # no limit would be much lower
 _AT_RISK = 0.5  # of the deadline, as the time that a new stream would take
+_HOPELESS = 1.5  # the same, beyond what a batching engine's gain could make up
 _LATE_WEIGHT = 0.1  # of each stream in the share that ran out of time
 _OFTEN_LATE = 0.4  # a share that is no chance
 _HEADROOM = 1.25  # times the streams that would be enough, for a first limit
@@ -97,12 +98,14 @@ class Streams:
         in_time = 0 < progress.job_seconds(streams) < min(self._timeout, _AT_RISK * self._deadline)
         if in_time and not late:
             return
-        if pile_up.are_slowed() and ((late and progress.finished) or pile_up.has_doubled(streams, late=late)):
+        if self._compete(streams, late=late):
             slots = min(_HEADROOM * pile_up.enough(), progress.working)
         elif progress.finished and streams > 2 * progress.working:
             slots = progress.working  # threads or another limit hold jobs back, but may let too many run
         else:
             return
+        if progress.finished:
+            slots = min(slots, _NEAR_DEADLINE * self._deadline / progress.job_seconds(1))
         self.limit = StreamLimit(slots, self._least)
         self._began, self._needed_at, self._late, top = now, now, 0.0, pile_up.top
         self._first_rate, self._finished_before = top.rate, progress.finished
@@ -112,6 +115,20 @@ class Streams:
             f"so each takes {top.gap * 1000:.0f} ms where it took {quickest * 1000:.0f} ms"
         )
         self._on_change(self.limit.slots, "streams_compete", figures)
+
+    def _compete(self, streams: int, *, late: bool) -> bool:
+        """Whether they slow each other down. The less is at stake, the more evidence it takes."""
+        progress, pile_up = self.progress, self._pile_up
+        if not pile_up.are_slowed():
+            return False
+        if late:
+            return progress.finished > 0 or pile_up.has_grown(streams, 2, late=True)
+        if pile_up.lags(streams) or pile_up.can_be_jumped(progress.quick_start):
+            return False
+        # An engine that works in batches gains less and less from more streams, but may yet clear a burst.
+        deadline = self._deadline
+        can_wait = deadline > LONGEST_DEADLINE or 0 < progress.job_seconds(streams) < _HOPELESS * deadline
+        return all(pile_up.has_grown(streams, times, late=False) for times in ((2, 4) if can_wait else (2,)))
 
     def _follow(self, limit: StreamLimit, span: Span | None, now: float, waiting: int) -> None:
         progress = self.progress
