@@ -21,7 +21,7 @@ def matches(pattern, value):
 
 def test_every_parser_is_tested_here():
     parsers = {name.removeprefix("parse_") for name in vars(_wire) if name.startswith("parse_")}
-    assert parsers == {"time", "timeout", "attempt", "priority", "pushback", "reason", "refused"}
+    assert parsers == {"time", "timeout", "attempt", "priority", "pushback", "reason", "refused", "id"}
 
 
 @given(ANYTHING | st.text("0123456789 _٣", min_size=16, max_size=16))
@@ -47,6 +47,11 @@ def test_a_time_in_another_unit_is_ignored(seconds, unit):
 @example("9999")
 def test_an_attempt_is_a_small_number(value):
     assert _wire.parse_attempt(value) == (int(value) if matches("[0-9]{1,4}", value) else 0)
+
+
+@given(ANYTHING | st.text("aZ09", max_size=40))
+def test_a_process_id_is_a_few_letters_and_digits(value):
+    assert _wire.parse_id(value) == (value if matches("[0-9A-Za-z]{1,32}", value) else None)
 
 
 @given(ANYTHING | st.sampled_from(["critical", "high", "normal", "low", "LOW", " low", b"low"]))

@@ -9,6 +9,7 @@ from tests.support.certificates import certificates  # noqa: F401
 @pytest.fixture(autouse=True)
 def status_is_off_at_first(monkeypatch):
     monkeypatch.setattr(Traffic, "wanted", False)
+    monkeypatch.setattr("interceptors.status._service.LOST", {})  # by other tests in this process
 
 
 @pytest.fixture

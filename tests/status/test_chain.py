@@ -8,6 +8,7 @@ import json
 import re
 import threading
 import time
+from unittest import mock
 
 import grpc
 import pytest
@@ -29,7 +30,9 @@ HOSTILE = "x</b></style><script>document.title=1</script><img src=x onerror=aler
 
 
 @pytest.fixture
-def demo():
+def demo(monkeypatch):
+    for name in ("Telemetry", "start_logging"):  # they would set this process's tracer and log level for good
+        monkeypatch.setattr(f"demo_chain.chain.{name}", mock.Mock())
     with Chain("CRITICAL") as chain:
         yield chain
 

@@ -272,7 +272,7 @@ def test_a_stream_that_waits_for_its_reader_ends_with_its_channel(clients):
     server, client, reader = interrupted(clients, resuming())
     client.close()
     if clients.client_kind in ("sync", "aio"):  # an interceptor does not see the channel
-        assert reader.do(reader.call.done)
+        eventually(lambda: reader.do(reader.call.done))
     assert (reader.read() in (Code.CANCELLED, Code.UNAVAILABLE), offsets(server)) == (True, [0])
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 
 import grpc
@@ -29,6 +30,8 @@ def policies(idle=IDLE, **more):
 
 @pytest.mark.parametrize("shape", STREAMS)
 def test_a_stalled_handler_is_cut_and_holds_its_slot_only_while_it_blocks_a_thread(servers, shape, caplog):
+    gc.collect()  # asyncio logs other tests' dropped futures when they are collected
+    caplog.clear()
     handler, release = stalling(servers)
     server = servers.server(handler, policies())
     outcome = servers.client(server, guard=None).call(shape)
