@@ -148,11 +148,12 @@ def test_each_healthy_kind_is_served_as_with_no_guard(kind, name):
         assert [call.sent for call in guarded.calls] == [call.sent for call in plain.calls]
 
 
-def test_subscriptions_get_no_limit_when_their_feed_slows_by_chance_as_they_join():
-    for seed in range(120):
+@pytest.mark.parametrize(("greeting", "seeds"), [((0.015,), range(120)), ((), range(2000, 2070))])
+def test_subscriptions_get_no_limit_when_their_feed_slows_by_chance_as_they_join(greeting, seeds):
+    for seed in seeds:
         events = stats.arrivals([(9, (2, 3, 5)[seed % 3])], f"feed {seed}")
         jobs = kinds.on_events(flow(seed, 0, 6, 15, Job(0, "Watch", 3, 30, stream=True)), events)
-        greeted = of(job._replace(gaps=(0.015, *job.gaps[1:])) for job in jobs)
+        greeted = of(job._replace(gaps=(*greeting, *job.gaps[1:])) for job in jobs)
         assert not StreamServer(Workload(greeted, {}), "aio", Shed()).run().changes, seed
 
 

@@ -8,6 +8,7 @@ a while, since their events come and go. But they are not served in turn, and ne
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ _RUNG_MESSAGES, _RUNG_SECONDS = 8, 10.0  # enough for a rate; and the most that 
 _SLOWED = 2.0  # times the gap between messages on the quickest rung
 _HELD_UP = 1.6  # times the least that new streams took to get under way
 _OF_THE_GAP = 0.25  # which they must have lost at least, so that the jitter of a quick start does not count
-_OF_A_TURN = 0.5  # of the gap, which all but a stray one of the new streams must take to get under way
+_OF_A_TURN = 0.5  # of the gap, and of what earlier ones took, which new streams must take to get under way
 _JUST_CAME = 1.4  # times the streams of the top rung
 _FLAT = 0.5  # how far messages followed the number of streams: 0 if they stayed, and 1 if in proportion
 _NOISE = 1.35  # times the rate of a rung, by which another's may differ by chance
@@ -81,9 +82,19 @@ class PileUp:
         """Whether so many have just come that it is not yet known what they will send."""
         return streams > _JUST_CAME * self._rungs[-1].span.streams
 
-    def can_be_jumped(self, quick_start: float) -> bool:
-        """Whether some new streams wait for no turn, as those do that join a feed just before an event."""
-        return quick_start < _OF_A_TURN * self._rungs[-1].span.gap
+    def can_be_jumped(self, firsts: Sequence[float], starts: Sequence[float]) -> bool:
+        """Whether some new streams wait for no turn, as those do that join a feed just before an event.
+
+        These are the seconds that the latest took to their first message, which may only be a greeting, and
+        to their second. It takes two quick ones, since one may be a stray watch among jobs.
+        """
+        if len(starts) < 2:
+            return True
+        turn = _OF_A_TURN * self._rungs[-1].span.gap
+        return any(
+            sorted(waits)[1] < turn or max(waits[-1], waits[-2]) < _OF_A_TURN * max(waits)
+            for waits in ((firsts, starts) if len(firsts) > 1 and max(firsts) > turn else (starts,))
+        )
 
     def has_grown(self, streams: int, times: int, *, late: bool) -> bool:
         """Whether their number has, by `times` and not by chance, as messages came steadily and no faster.

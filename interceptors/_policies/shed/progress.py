@@ -76,7 +76,8 @@ class Progress:
         self.rate = 0.0  # messages a second
         self.finished = 0  # streams that ended by themselves, which makes them jobs
         self.length = self.duration = 0.0  # of a usual job, in messages and seconds
-        self._starts: deque[float] = deque(maxlen=_STARTS)
+        self.starts: deque[float] = deque(maxlen=_STARTS)
+        self.first_waits: deque[float] = deque(maxlen=_STARTS)
         self._begin_span(0.0)
 
     def _begin_span(self, now: float) -> None:
@@ -89,12 +90,7 @@ class Progress:
     @property
     def start_seconds(self) -> float:
         """From the arrival of the latest streams until their second message."""
-        return max(statistics.median_high(self._starts or [0.0]), _AT_ONCE)
-
-    @property
-    def quick_start(self) -> float:
-        """The second least of those times, since one may be a stray watch among jobs."""
-        return max(sorted(self._starts)[:2], default=0.0)
+        return max(statistics.median_high(self.starts or [0.0]), _AT_ONCE)
 
     def oldest_age(self, now: float) -> float:
         return now - next(iter(self.open)).since if self.open else 0.0
@@ -111,6 +107,7 @@ class Progress:
 
     def answered(self, ticket: ShedTicket, now: float) -> None:
         ticket.seen_at = now
+        self.first_waits.append(now - ticket.arrived)
         self._firsts += now - ticket.since > _AT_ONCE
 
     def ended(self, ticket: ShedTicket, now: float) -> None:
@@ -132,7 +129,7 @@ class Progress:
         if (sent := (ticket.steps - 1) // 2 - ticket.seen) <= 0:
             return
         if not ticket.seen:
-            self._starts.append(ticket.under_way_at - ticket.arrived)
+            self.starts.append(ticket.under_way_at - ticket.arrived)
         ticket.gap = (now - ticket.seen_at) / sent
         ticket.seen, ticket.seen_at = ticket.seen + sent, now
         if not _waits_for_reader(ticket):

@@ -123,7 +123,7 @@ class Streams:
             return False
         if late:
             return progress.finished > 0 or pile_up.has_grown(streams, 2, late=True)
-        if pile_up.lags(streams) or pile_up.can_be_jumped(progress.quick_start):
+        if pile_up.lags(streams) or pile_up.can_be_jumped(progress.first_waits, progress.starts):
             return False
         # An engine that works in batches gains less and less from more streams, but may yet clear a burst.
         deadline = self._deadline
