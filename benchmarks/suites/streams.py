@@ -16,16 +16,19 @@ from ..tables import LATENESS, PLAIN, Table, percent
 
 _FACTORS = (2.5, 5)
 _SPAN = 3 * kinds.ENDS_WITHIN, 8 * kinds.ENDS_WITHIN
+_SOON = _SPAN[0], 5 * kinds.ENDS_WITHIN  # so that a slow recovery cannot hide in the mean
 _BY_HAND = "the best bulkhead"
 _BULKHEADS = {
     f"`Bulkhead({slots}, max_queue={places})`": Bulkhead(slots, max_queue=places)
-    for slots, places in ((10, 5), (12, 2), (15, 0))
+    for slots, places in ((10, 5), (12, 2), (15, 0), (20, 0))
 }
 _CONTENDERS: dict[str, Shed | Bulkhead | None] = {PLAIN: None, SHED: Shed(), **_BULKHEADS}
 
 GOOD = percent("good streams, of capacity", margin=0.05)
 KEPT = percent(f"of {_BY_HAND}'s", 0)
+KEPT_SOON = percent(f"the same, from {_SOON[0]:.0f} to {_SOON[1]:.0f} s", 0)
 CUT_OFF = percent("cut off, of those that start", -1)
+CUT_AT_FIRST = percent(f"the same, in the first {_SPAN[0]:.0f} s", -1)
 
 
 async def measure(lab: Lab) -> list[Record]:
@@ -49,32 +52,38 @@ async def _cell(lab: Lab, key: Key, kind: str, seed: int, engine: str, bound: st
     return {"key": key, "calls": {"work": calls}}
 
 
-def _ended(rounds: Rounds) -> list[stats.Call]:
-    return [call for call in rounds.calls() if call.code != "OPEN" and call.planned + call.took >= _SPAN[0]]
+def _ended(rounds: Rounds, span: stats.Span) -> list[stats.Call]:
+    calls = (call for call in rounds.calls() if call.code != "OPEN")
+    return [call for call in calls if span[0] <= call.planned + call.took < span[1]]
 
 
-def _good(rounds: Rounds) -> float:
-    good = sum(call.code == "OK" and call.took <= kinds.ENDS_WITHIN for call in _ended(rounds))
-    return good / len(rounds.records) / (_SPAN[1] - _SPAN[0]) / kinds.CAPACITY
+def _good(rounds: Rounds, span: stats.Span = _SPAN) -> float:
+    good = sum(call.code == "OK" and call.took <= kinds.ENDS_WITHIN for call in _ended(rounds, span))
+    return good / len(rounds.records) / (span[1] - span[0]) / kinds.CAPACITY
 
 
-def _cut_off(rounds: Rounds) -> float:
-    started = [call.code for call in _ended(rounds) if call.code != "REFUSED"]
-    return started.count("DEADLINE_EXCEEDED") / len(started) if started else math.nan
+def _cut_off(rounds: Rounds, span: stats.Span = _SPAN) -> float:
+    started = [call.code for call in _ended(rounds, span) if call.code != "REFUSED"]
+    return sum(code not in ("OK", "LATE") for code in started) / len(started) if started else math.nan
 
 
 def tables(cells: dict[Key, Rounds]) -> list[Table]:
-    table = Table("Streams that do work", [GOOD, KEPT, CUT_OFF, LATENESS], [SHED], [PLAIN, _BY_HAND])
+    table = Table(
+        "Streams that do work",
+        [GOOD, KEPT, KEPT_SOON, CUT_OFF, CUT_AT_FIRST, LATENESS],
+        [SHED],
+        [PLAIN, _BY_HAND],
+    )
     for setup in dict.fromkeys(setup for setup, _ in cells):
         shown = {name: cells[setup, name] for name in (PLAIN, SHED) if (setup, name) in cells}
         if bulkheads := [cells[setup, name] for name in _BULKHEADS if (setup, name) in cells]:
             shown[_BY_HAND] = max(bulkheads, key=_good)
         for name, rounds in shown.items():
-            table.put(
-                setup, name, {GOOD: _good(rounds), CUT_OFF: _cut_off(rounds), LATENESS: rounds.lateness()}
-            )
-        if SHED in shown and bulkheads and (best := _good(shown[_BY_HAND])):
-            table.put(setup, SHED, {KEPT: _good(shown[SHED]) / best})
-    table.require(f"Shed: good streams, beside {_BY_HAND}", [SHED], [KEPT], "at least", 0.85)
+            table.put(setup, name, {GOOD: _good(rounds), LATENESS: rounds.lateness()})
+            table.put(setup, name, {CUT_OFF: _cut_off(rounds), CUT_AT_FIRST: _cut_off(rounds, (0, _SPAN[0]))})
+        for column, span in (KEPT, _SPAN), (KEPT_SOON, _SOON):
+            if SHED in shown and (best := max((_good(each, span) for each in bulkheads), default=0)):
+                table.put(setup, SHED, {column: _good(shown[SHED], span) / best})
+    table.require(f"Shed: good streams, beside {_BY_HAND}", [SHED], [KEPT, KEPT_SOON], "at least", 0.85)
     table.require("Shed: streams that are cut off", [SHED], [CUT_OFF], "under", 0.05)
     return [table]
