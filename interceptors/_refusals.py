@@ -65,13 +65,13 @@ class Metadatum(NamedTuple):
 
 
 _CODE_OF = {reason: grpc.StatusCode[name] for reason, name in _wire.STATUS_OF.items()}
+FOR_LOAD = _wire.BULKHEAD_FULL, _wire.RATE_LIMITED, _wire.SHED  # the reasons that `refusal_code` covers
 
 
 @functools.cache
 def server_codes(overloaded: str) -> dict[str, grpc.StatusCode]:
     """The status of a server's refusal for each reason, where `overloaded` replaces RESOURCE_EXHAUSTED."""
-    exhausted, ours = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode[overloaded]
-    return {reason: ours if code is exhausted else code for reason, code in _CODE_OF.items()}
+    return _CODE_OF | dict.fromkeys(FOR_LOAD, grpc.StatusCode[overloaded])
 
 
 class Refused(NamedTuple):
@@ -158,6 +158,11 @@ class Failure(NamedTuple):
         if refused and sent is not None and not _wire.answers(trailers, sent):  # a handler ran, and copied it
             first, refused, downstream = None, None, refused
         return cls(code.name, refused, downstream, _pushback(trailers), trailers, first is None)
+
+    @property
+    def unavailable(self) -> bool:
+        """By its status, unless a server only chose that status for its refusals under load."""
+        return self.code == "UNAVAILABLE" and self.refused not in FOR_LOAD
 
     @property
     def outage(self) -> bool:
