@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from .._checks import LONGEST, PolicyError
 from .._config import durations, spelling
 from .._config.table import _EXEMPT_SERVICES, checked_key
+from .._refusals import FOR_LOAD
 from .text import counted, duration, printable
 from .totals import methods_of
 
@@ -76,7 +77,7 @@ def _client(methods: _Methods) -> Iterator[list[str]]:
         yield ["[client]"]
     for name, seen in sorted(methods.items()):
         block = [_header("client", name), *_timeout("client", seen)]
-        if down := _calls(seen, "UNAVAILABLE"):
+        if (down := _unavailable(seen)) > 0:
             why = f"{down} calls ended UNAVAILABLE. Only if this method is safe to run twice, add:"
             block += [_comment(why), '# retry = { codes = ["UNAVAILABLE"] }']
         yield block
@@ -85,6 +86,13 @@ def _client(methods: _Methods) -> Iterator[list[str]]:
 def _calls(seen: list[dict[str, Any]], *statuses: str) -> int:
     counts = [pair for each in seen for pair in each["total"]["statuses"].items()]
     return sum(count for status, count in counts if not statuses or status in statuses)
+
+
+def _unavailable(seen: list[dict[str, Any]]) -> int:
+    """Without the refusals of a server whose `refusal_code` it is, which are retried anyway."""
+    events = [events for each in seen for events in each["total"].get("made_for", {}).values()]
+    refused = sum(each.get(f"refused {why}", 0) for each in events for why in FOR_LOAD)
+    return _calls(seen, "UNAVAILABLE") - max(0, refused - _calls(seen, "RESOURCE_EXHAUSTED"))
 
 
 def _why_no_value(seen: list[dict[str, Any]], setting: str) -> str | None:

@@ -415,7 +415,7 @@ class ClientCall:
         attempt.code = "UNKNOWN" if failure is None else failure.code
         self._never_ran += failure is not None and not failure.may_have_run
         # Another host may answer next, unless this one only passed on an outage from further down.
-        if failure and failure.code == "UNAVAILABLE" and attempt.skew and failure.pushback != _wire.NEVER:
+        if failure and failure.unavailable and attempt.skew and failure.pushback != _wire.NEVER:
             attempt.skew.compared = False
         skewed = failure is not None and self._read_trailers(attempt, failure.trailers)
         self._settle(attempt)

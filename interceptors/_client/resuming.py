@@ -43,7 +43,7 @@ def cause_of(attempt: Attempt) -> str | None:
     failure = attempt.failure
     if failure is None:
         return None
-    if failure.code == "UNAVAILABLE":
+    if failure.unavailable:
         return DRAIN if attempt.draining else UNAVAILABLE
     return (
         IDLE if failure.code == "DEADLINE_EXCEEDED" and failure.trailers.get(_wire.IDLE) == SERVER else None
