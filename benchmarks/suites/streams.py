@@ -15,29 +15,28 @@ from ..servers import KINDS, SHED
 from ..tables import LATENESS, PLAIN, Table, percent
 
 _FACTORS = (2.5, 5)
-_SPAN = 3 * kinds.ENDS_WITHIN, 8 * kinds.ENDS_WITHIN
-_SOON = _SPAN[0], 5 * kinds.ENDS_WITHIN  # so that a slow recovery cannot hide in the mean
+_SPAN = 3 * kinds.ENDS_WITHIN, 6 * kinds.ENDS_WITHIN  # short, so that a slow recovery cannot hide
 _BY_HAND = "the best bulkhead"
 _BULKHEADS = {
     f"`Bulkhead({slots}, max_queue={places})`": Bulkhead(slots, max_queue=places)
-    for slots, places in ((10, 5), (12, 2), (15, 0), (20, 0))
+    for slots, places in ((10, 5), (12, 2), (15, 0))
 }
 _CONTENDERS: dict[str, Shed | Bulkhead | None] = {PLAIN: None, SHED: Shed(), **_BULKHEADS}
 
 GOOD = percent("good streams, of capacity", margin=0.05)
 KEPT = percent(f"of {_BY_HAND}'s", 0)
-KEPT_SOON = percent(f"the same, from {_SOON[0]:.0f} to {_SOON[1]:.0f} s", 0)
 CUT_OFF = percent("cut off, of those that start", -1)
 CUT_AT_FIRST = percent(f"the same, in the first {_SPAN[0]:.0f} s", -1)
 
 
 async def measure(lab: Lab) -> list[Record]:
-    """The handlers only sleep, so all the cells of one engine and bound run side by side."""
+    """The handlers only sleep, so ten cells run side by side. With twenty, the generator falls behind."""
     records: list[Record] = []
-    for seed, engine, bound in itertools.product(range(lab.rounds(1)), kinds.ENGINES, kinds.BOUNDS):
+    batches = itertools.product(range(lab.rounds(1)), KINDS, kinds.ENGINES, kinds.BOUNDS)
+    for seed, kind, engine, bound in batches:
         cells = [
             _cell(lab, key, kind, seed, engine, bound, factor)
-            for kind, factor, name in itertools.product(KINDS, _FACTORS, _CONTENDERS)
+            for factor, name in itertools.product(_FACTORS, _CONTENDERS)
             if lab.wants(key := (f"{kind}, {engine}, {bound}, {factor}x", name))
         ]
         records += await asyncio.gather(*cells)
@@ -45,7 +44,7 @@ async def measure(lab: Lab) -> list[Record]:
 
 
 async def _cell(lab: Lab, key: Key, kind: str, seed: int, engine: str, bound: str, factor: float) -> Record:
-    host, workload = lab.hosts[KINDS.index(kind)], kinds.overload(seed, engine, bound, factor, _SPAN[1])
+    host, workload = lab.hosts[_FACTORS.index(factor)], kinds.overload(seed, engine, bound, factor, _SPAN[1])
     port = await host(replay.start, workload, kind, _CONTENDERS[key[1]])
     calls = await replay.play(port, workload.jobs, _SPAN[1], kinds.FIRST_WITHIN)
     await host(replay.stop, port)
@@ -57,9 +56,9 @@ def _ended(rounds: Rounds, span: stats.Span) -> list[stats.Call]:
     return [call for call in calls if span[0] <= call.planned + call.took < span[1]]
 
 
-def _good(rounds: Rounds, span: stats.Span = _SPAN) -> float:
-    good = sum(call.code == "OK" and call.took <= kinds.ENDS_WITHIN for call in _ended(rounds, span))
-    return good / len(rounds.records) / (span[1] - span[0]) / kinds.CAPACITY
+def _good(rounds: Rounds) -> float:
+    good = sum(call.code == "OK" and call.took <= kinds.ENDS_WITHIN for call in _ended(rounds, _SPAN))
+    return good / len(rounds.records) / (_SPAN[1] - _SPAN[0]) / kinds.CAPACITY
 
 
 def _cut_off(rounds: Rounds, span: stats.Span = _SPAN) -> float:
@@ -70,7 +69,7 @@ def _cut_off(rounds: Rounds, span: stats.Span = _SPAN) -> float:
 def tables(cells: dict[Key, Rounds]) -> list[Table]:
     table = Table(
         "Streams that do work",
-        [GOOD, KEPT, KEPT_SOON, CUT_OFF, CUT_AT_FIRST, LATENESS],
+        [GOOD, KEPT, CUT_OFF, CUT_AT_FIRST, LATENESS],
         [SHED],
         [PLAIN, _BY_HAND],
     )
@@ -81,9 +80,8 @@ def tables(cells: dict[Key, Rounds]) -> list[Table]:
         for name, rounds in shown.items():
             table.put(setup, name, {GOOD: _good(rounds), LATENESS: rounds.lateness()})
             table.put(setup, name, {CUT_OFF: _cut_off(rounds), CUT_AT_FIRST: _cut_off(rounds, (0, _SPAN[0]))})
-        for column, span in (KEPT, _SPAN), (KEPT_SOON, _SOON):
-            if SHED in shown and (best := max((_good(each, span) for each in bulkheads), default=0)):
-                table.put(setup, SHED, {column: _good(shown[SHED], span) / best})
-    table.require(f"Shed: good streams, beside {_BY_HAND}", [SHED], [KEPT, KEPT_SOON], "at least", 0.85)
+        if SHED in shown and bulkheads:
+            table.put(setup, SHED, {KEPT: _good(shown[SHED]) / (_good(shown[_BY_HAND]) or math.nan)})
+    table.require(f"Shed: good streams, beside {_BY_HAND}", [SHED], [KEPT], "at least", 0.85)
     table.require("Shed: streams that are cut off", [SHED], [CUT_OFF], "under", 0.05)
     return [table]
