@@ -20,9 +20,14 @@ _LOWEST_DESCRIPTOR = 200  # clear of those that scripts and supervisors choose
 
 def create() -> list[int] | None:
     """Returns its process, descriptor and inode, or None if the system allows no such file."""
+    import ctypes
     import fcntl
 
-    with contextlib.suppress(OSError, AttributeError), open(os.memfd_create("grpc-guards"), "rb") as file:
+    # Not os.memfd_create, which conda's Python and other portable builds lack.
+    with (
+        contextlib.suppress(OSError, AttributeError, ValueError),
+        open(ctypes.CDLL(None).memfd_create(b"grpc-guards", 0), "rb") as file,
+    ):
         descriptor = fcntl.fcntl(file, fcntl.F_DUPFD, _LOWEST_DESCRIPTOR)  # which an exec keeps
         return [os.getpid(), descriptor, os.fstat(descriptor).st_ino]
     return None

@@ -203,7 +203,7 @@ def test_a_name_is_shown_only_in_a_status_that_asks_for_it(rig, caplog, names, e
     digest, (span,) = Tenant.named("acme<b>").digest, sdk.spans(1)
     assert span.attributes["guard.tenant"] == digest
     assert "acme" not in span.to_json() + caplog.text
-    shown = status_table.render([json.loads(json.dumps(report([server.guard])))])
+    shown = status_table.render([json.loads(json.dumps(report([server.guard]))) | {"address": server.target}])
     assert re.search(rf"rig.Service +{'acme<b>' if names else digest} +100%", shown)
     assert ("acme" in shown) is names
 
