@@ -42,7 +42,9 @@ def check(address: object) -> tuple[str, int]:
     with contextlib.suppress(ImportError):
         if all(map(importlib.util.find_spec, _NEEDED)):
             return found
-    raise checks.PolicyError('--metrics needs an extra: pip install "grpc-guards[metrics]"')
+    raise checks.PolicyError(
+        "--metrics needs the metrics extra: pip install opentelemetry-exporter-prometheus"
+    )
 
 
 class Endpoint:
