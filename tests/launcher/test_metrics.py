@@ -212,7 +212,7 @@ def test_a_taken_port_is_reported_and_stalled_readers_hold_up_nothing(launch, ad
 
 def test_without_the_extra_the_launch_stops(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry.exporter.prometheus", None)
-    with pytest.raises(PolicyError, match=r"grpc-guards\[metrics\]"):
+    with pytest.raises(PolicyError, match="needs the metrics extra"):
         prepare(os.devnull, metrics="127.0.0.1:0")
 
 

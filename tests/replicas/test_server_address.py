@@ -6,7 +6,7 @@ from interceptors import ClientGuard
 from interceptors._telemetry.addresses import server_attributes
 from tests.support.components import free_port
 from tests.support.rig import SHAPES
-from tests.telemetry.observed import Sdk
+from tests.telemetry.observed import AIO_TELLS_ITS_TARGET, Sdk
 
 
 def server_of(attributes):
@@ -40,6 +40,8 @@ def test_a_span_has_the_servers_address(fleet, given, shape):
     sdk, (server,) = Sdk(), fleet.servers(1)
     guard = ClientGuard(**sdk.providers)
     if given == "intercepted":
+        if fleet.rig.client_kind == "aio" and not AIO_TELLS_ITS_TARGET:
+            pytest.skip("this grpcio's aio channel does not tell its target")
         client = fleet.rig.client(server, guard=guard)
     else:
         target = {"text": server.target, "list": [server.target], "function": lambda: [server.target]}[given]

@@ -1,5 +1,6 @@
 """An OpenTelemetry SDK in memory, for guards to report to."""
 
+import grpc
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -9,6 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from tests.support.components import eventually
 
 METHOD = "rig.Service/UU"
+AIO_TELLS_ITS_TARGET = tuple(map(int, grpc.__version__.split(".")[:2])) >= (1, 86)
 
 
 class Sdk:

@@ -21,7 +21,7 @@ from interceptors import (
 )
 from interceptors._plans import plans
 from tests.support.rig import SHAPES, WAIT, Code, failing
-from tests.telemetry.observed import METHOD, Sdk, events
+from tests.telemetry.observed import AIO_TELLS_ITS_TARGET, METHOD, Sdk, events
 
 TRUSTING = {"*": ServerPolicy(trust_priority=True)}
 
@@ -64,7 +64,8 @@ def test_a_call_has_one_span_on_each_side(any_rig, sdk, shape):
         "guard.time_left.exit": pytest.approx(25, abs=5.1),
     }
     own = {"guard.name": "stock", "guard.deadline.source": "call", "guard.attempts": 1}
-    if any_rig.client_kind in ("sync", "aio"):  # an interceptor is not told the target
+    # An interceptor is not told the target.
+    if any_rig.client_kind == "sync" or (any_rig.client_kind == "aio" and AIO_TELLS_ITS_TARGET):
         own |= {"server.address": "127.0.0.1", "server.port": int(server.target.partition(":")[2])}
     first = {"guard.time_to_first_message": pytest.approx(5, abs=5)}
     if shape == "US" and first.keys() <= sent.attributes.keys():  # a reader that came late cannot tell
