@@ -123,6 +123,8 @@ class Soak:
             sizes = await self._ask_all("size")
         for name, size in sizes.items():
             self.sizes.setdefault(name, []).append(size)
+            for call in size["unfinished"] if held else ():
+                self._say(f"unfinished in {name}: {call}")
 
     async def _conclude(self):
         self.ended += (await self._ask_all("held")).items()

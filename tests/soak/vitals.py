@@ -33,6 +33,16 @@ def _place(coroutine):
     )
 
 
+def _describe(call):
+    """What state an unfinished outgoing call is in, and what leads to it."""
+    state = {name: getattr(call, name) for name in ("attempts", "committed", "wants_more", "has_waited")}
+    state |= {"left": call.time_left(), "running": len(call._running), "unsent": call._unsent is not None}
+    drivers = [each for each in gc.get_objects() if type(each).__name__ == "Driver" and each.call is call]
+    holders = [type(each).__qualname__ for driver in drivers for each in gc.get_referrers(driver)]
+    channel = "guard.channel" if call.method.route else "wrapped" if call.method.target else "interceptor"
+    return f"{call.method.name} ({channel}) {state} {[vars(each) for each in drivers]}, held by {holders}"
+
+
 class Vitals(SpanProcessor, logging.Handler):
     def __init__(self):
         logging.Handler.__init__(self, logging.ERROR)
@@ -91,12 +101,16 @@ class Vitals(SpanProcessor, logging.Handler):
         self._reader.get_metrics_data()
         gc.collect()
         places = Counter(_place(task.get_coro()) for task in asyncio.all_tasks())
+        calls = [thing for thing in gc.get_objects() if issubclass(type(thing), ClientCall | ServerCall)]
         return {
+            "unfinished": [
+                _describe(each) for each in calls if type(each) is ClientCall and not each.finished
+            ][:3],
             "threads": threading.active_count(),
             "tasks": places.total() - places[_AWAITS_STATUS],
             "status_tasks": places[_AWAITS_STATUS],
             "task_places": places,
-            "calls": sum(issubclass(type(thing), ClientCall | ServerCall) for thing in gc.get_objects()),
+            "calls": len(calls),
             "blocks": sys.getallocatedblocks(),
             "rss_mb": round(psutil.Process().memory_info().rss / 1e6),
         }
