@@ -312,6 +312,9 @@ class TestWithAnAbsentStandby:
                 ):
                     connection.exec_driver_sql(statement)
                 eventually(lambda: value(connection, "SHOW synchronous_standby_names"))
+                connection.exec_driver_sql(
+                    "CHECKPOINT"
+                )  # commits wait only once the checkpointer has read it
             yield url
             server.stop("immediate")
 
