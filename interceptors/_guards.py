@@ -34,6 +34,7 @@ from ._config.table import Table
 from ._log import LOGGER
 from ._plans.plans import Plan, Plans, States
 from ._policies import Clock
+from ._server.drain import GRACE, NOTICE
 from ._server.plan import ServerPlan
 from ._sync import client as sync_client
 from ._sync import drain as sync_drain
@@ -196,8 +197,8 @@ class ServerGuard(Guard[ServerPolicy, ServerPlan]):
     def drain(
         self,
         server: grpc.Server,
-        notice: checks.Duration = 5.0,
-        grace: checks.Duration = 20.0,
+        notice: checks.Duration = NOTICE,
+        grace: checks.Duration = GRACE,
         health: object = None,
     ) -> int:
         """Stops a server without losing calls. Returns how many were cut after all.
@@ -211,8 +212,8 @@ class ServerGuard(Guard[ServerPolicy, ServerPlan]):
     async def aio_drain(
         self,
         server: grpc.aio.Server,
-        notice: checks.Duration = 5.0,
-        grace: checks.Duration = 20.0,
+        notice: checks.Duration = NOTICE,
+        grace: checks.Duration = GRACE,
         health: object = None,
     ) -> int:
         """Like `drain`, for an aio server."""

@@ -10,8 +10,9 @@ import sys
 
 from .._checks import PolicyError
 from .._config import durations
+from .._server.drain import GRACE, NOTICE
 from ..launcher._notices import why_skipped
-from ..launcher._prepare import GRACE, NOTICE, prepare
+from ..launcher._prepare import prepare
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

@@ -32,8 +32,6 @@ class ClientPlan(Plan):
         self.inherit: bool = values["inherit"]
         self.affinity: str | None = values["affinity"]
         self.skew = skew_of(states)
-        own = resolved.own("first_message_timeout")
-        self.first_message_timeout: float | None = values["first_message_timeout"] if own else None
         self.resume: Resume | None = values["resume"] if self.enforce else None
         self.watches_streams = any((self.idle_timeout, self.first_message_timeout, self.resume))
 

@@ -105,6 +105,8 @@ class Plan:
         self.enforce: bool = values["enforce"]
         self.timeout: float | None = values["timeout"]
         self.stream_timeout = self.timeout if resolved.own("timeout") else None
+        own = resolved.own("first_message_timeout")
+        self.first_message_timeout: float | None = values["first_message_timeout"] if own else None
         self.idle_timeout: float | None = values["idle_timeout"]
         self.priority = parse_priority(values["priority"])
         self.latency = states.get("latency", name, None, Latency)

@@ -21,6 +21,7 @@ from .intake import MARK, Intake, OpenCall, intakes_of
 from .stream import Stream
 
 HEALTH_WATCH = "/grpc.health.v1.Health/Watch"
+NOTICE, GRACE = 5.0, 20.0  # the defaults, in seconds
 TICK = 0.02
 STOP_PATIENCE = 1.0  # for grpcio to finish once it has been told to cancel everything
 

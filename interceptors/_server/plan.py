@@ -35,8 +35,6 @@ class ServerPlan(StagedPlan):
         self.show_tenant_names = values["show_tenant_names"]
         self.habits = states.get("habits", self.name, None, Habits)
         self.refusal_codes = server_codes(values["refusal_code"])
-        own = resolved.own("first_message_timeout")
-        self.first_message_timeout: float | None = values["first_message_timeout"] if own else None
         self.sheds = values["shed"] is not None
         self.has_own_threads = values["bulkhead"] is not None and self.enforce
         self._by_executor: dict[tuple[int, object], Any] = states.get("executors", "", None, dict)

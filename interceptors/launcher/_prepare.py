@@ -8,11 +8,10 @@ from collections.abc import Iterable
 from .. import _checks as checks
 from .._client.replicas import targets
 from .._config import document, source
+from .._server.drain import GRACE, NOTICE
 from . import _metrics, _registry
 from ._listener import Listener
 from ._settings import Settings, absolute, patterns
-
-NOTICE, GRACE = 5.0, 20.0  # as for `ServerGuard.drain`
 
 
 def prepare(
