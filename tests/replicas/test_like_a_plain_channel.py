@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from interceptors import ClientGuard, PolicyError
+from interceptors import ClientGuard, ClientPolicy, PolicyError, Retry
 from interceptors._client.replicas import targets
 from tests.replicas.test_spread_channel import native_server
 from tests.support.components import eventually, free_port
@@ -84,13 +84,22 @@ def refusing(fleet, code):
 
 
 @pytest.mark.parametrize("code", [Code.UNAVAILABLE, Code.ABORTED])
-def test_a_service_configs_retry_policy_goes_on_to_another_replica(fleet, code):
+def test_a_write_is_sent_no_more_often_than_a_retry_policy_allows(fleet, code):
     (bad, calls), good = refusing(fleet, code), fleet.rig.server().target
     client = fleet.open([bad, good], options=retrying(code)).connected(2)
     while not calls:
+        outcome = client.call()
+    assert (outcome.code, len(calls), client.state()["retries"]) == (code, 2, 0)
+
+
+def test_a_retry_policy_takes_a_call_that_is_safe_to_repeat_to_another_replica(fleet):
+    code, safe = Code.ABORTED, {"*": ClientPolicy(retry=Retry(codes=["UNAVAILABLE"]))}
+    (bad, calls), good = refusing(fleet, code), fleet.rig.server().target
+    client = fleet.open([bad, good], safe, options=retrying(code)).connected(2)
+    while not calls:
         assert client.call().code is Code.OK
     for options in (retrying(Code.INTERNAL), [*retrying(code), ("grpc.enable_retries", 0)]):
-        client = fleet.open([bad, good], options=options).connected(2)
+        client = fleet.open([bad, good], safe, options=options).connected(2)
         eventually(lambda client=client: client.call().code is code)
 
 

@@ -168,9 +168,12 @@ class ReplicaStage(Stage):
     def goes_elsewhere(self, attempt: Attempt, failure: Failure) -> bool:
         """Whether the call has yet to try a replica, and this failure is a reason to do so at once.
 
-        Either it was refused for overload, or gRPC could only retry it on a replica that fails alone.
+        Either it was refused for overload, or gRPC could only retry it on a replica that fails alone. gRPC
+        may have used all of `maxAttempts` there, so a `retryPolicy` alone does not make another one safe.
         """
-        tried = attempt.call.tried
+        plan, tried = attempt.call.plan, attempt.call.tried
+        if failure.may_have_run and not (plan.retries_outages or failure.code in plan.safe_codes):
+            return False
         return (
             failure.refused in _wire.OVERLOADS
             or (failure.code in self.retry_codes and self.others_answer(attempt))
