@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -28,6 +29,7 @@ _POLL_CONNECTING, _POLL = 0.005, 0.05
 _WATCH = 0.01  # seconds for which a thread waits in gRPC at a time, and so may hold up a fork
 _CANCELLING = 0.1  # seconds in which gRPC finishes with a call that was cancelled
 _GREETERS = _threads.Workers("guard-dial", most=16, if_stuck=256, daemon=True)
+_ALL_SUBSCRIBERS: weakref.WeakSet[_Subscribers] = weakref.WeakSet()
 
 
 def open_channel(
@@ -154,8 +156,13 @@ class _Subscribers:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._lock = threading.Lock()
         self._told: list[list[Any]] = []  # each subscriber, with the state that it last heard
+        self.reset()
+        _ALL_SUBSCRIBERS.add(self)
+
+    def reset(self) -> None:
+        """A forked child has no poll running, so its first subscriber must start one."""
+        self._lock = threading.Lock()
         self._polling = False
 
     def add(self, callback: _Subscriber, connect: bool) -> None:
@@ -192,3 +199,12 @@ class _Subscribers:
 def _poll_again(ref: weakref.ref[_Subscribers]) -> None:
     if (subscribers := ref()) is not None:
         _threads.BACKGROUND.run(subscribers._poll)
+
+
+def _after_fork() -> None:
+    for subscribers in _ALL_SUBSCRIBERS:
+        subscribers.reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

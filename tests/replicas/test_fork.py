@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from interceptors import ClientGuard, _threads
@@ -15,7 +16,7 @@ from tests.support.components import ROOT, eventually
 
 
 @pytest.mark.slow
-def test_a_forked_child_goes_on_following_the_addresses(rig):
+def test_a_forked_child_sees_the_channel_connect_and_goes_on_following_the_addresses(rig):
     command = [sys.executable, "-m", __name__, rig.server().target, rig.server().target]
     forking = {**os.environ, "GRPC_ENABLE_FORK_SUPPORT": "1"}
     run = subprocess.run(command, cwd=ROOT, env=forking, capture_output=True, text=True, timeout=120)
@@ -38,12 +39,15 @@ def test_a_fork_waits_for_our_threads_to_leave_grpc_and_keeps_them_out():
 def main(first, second):
     pool.LOOK_UP_EVERY, pool.LOOK_UP_GAP, pool.CHORES_EVERY = 0.2, 0.2, 0.2
     guard, addresses = ClientGuard(), [first]
-    stub = guard.channel(lambda: addresses).unary_unary("/rig.Service/UU")
+    channel = guard.channel(lambda: addresses)
+    channel.subscribe(lambda state: None)
+    stub = channel.unary_unary("/rig.Service/UU")
     assert stub(b"") == b"ok"
     if child := os.fork():
         assert os.waitpid(child, 0)[1] == 0 and stub(b"") == b"ok"
         return
     signal.alarm(60)
+    grpc.channel_ready_future(channel).result()
     assert stub(b"") == b"ok"
     addresses = [second]
     eventually(lambda: [replica["address"] for replica in guard.snapshot()["replicas"]] == addresses)

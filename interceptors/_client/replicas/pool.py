@@ -121,7 +121,7 @@ class Pool:
         self._removed += [*replicas, *(new for each in self._in_use.values() for new in each.dialling)]
         self._pools.returned += self._slots
         self._slots.clear()
-        self._in_use = {}
+        self._in_use, self.picker.affinity.connected_by = {}, math.inf
         self.started, self.problem, self._salt, self._waiters = False, None, random.random(), Waiters()
 
     def state(self, *, connect: bool) -> grpc.ChannelConnectivity:

@@ -3,8 +3,8 @@
 Each replica's channel gets the config, but a call reaches one only once it is connected. So a method's
 `timeout` and `waitForReady` are given to each call here. And gRPC can follow a `retryPolicy` only on one
 replica, so its codes also let the guard take a call that is safe to repeat to another. The policy stays with
-gRPC, which retries where the guard does not, as with a request stream. A config that does not parse is left to
-gRPC, which fails every call with its own account.
+gRPC, which retries where the guard does not, as with a request stream. A config that does not parse is left
+to gRPC, which fails every call with its own account.
 """
 
 from __future__ import annotations

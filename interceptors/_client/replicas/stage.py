@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +62,6 @@ class ReplicaStage(Stage):
         if key is not None and not pool.has_keys:
             pool.expect_keys()
         if not pool.started:  # as it also is after a fork
-            self._affinity.connected_by = math.inf
             pool.start()
         replica = firsts = None
         if key is not None and now < self._affinity.connected_by and self._waits(attempt, key, now):
@@ -171,9 +169,9 @@ class ReplicaStage(Stage):
         Either it was refused for overload, or gRPC could only retry it on a replica that fails alone. gRPC
         may have used all of `maxAttempts` there, so a `retryPolicy` alone does not make another one safe.
         """
-        plan, tried = attempt.call.plan, attempt.call.tried
-        if failure.may_have_run and not (plan.retries_outages or failure.code in plan.safe_codes):
+        if failure.may_have_run and not attempt.call.plan.retries_outages:
             return False
+        tried = attempt.call.tried
         return (
             failure.refused in _wire.OVERLOADS
             or (failure.code in self.retry_codes and self.others_answer(attempt))
