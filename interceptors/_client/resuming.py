@@ -56,6 +56,18 @@ def worked(attempt: Attempt, cause: str, now: float) -> bool:
     return attempt.latency is not None or attempt.moved or stayed_open
 
 
+def _like(request: Any, rest: Any) -> Any:
+    """grpcio sends another kind of message as it is, and on aio what it cannot serialize as an empty one.
+
+    A server would read either as a request for the whole stream.
+    """
+    if rest is None or not isinstance(request, Message):
+        return rest
+    if not isinstance(rest, Message) or rest.DESCRIPTOR.full_name != request.DESCRIPTOR.full_name:
+        raise TypeError(f"it must return a {type(request).__name__} or None, not a {type(rest).__name__}")
+    return rest
+
+
 class Running(Protocol):
     """An attempt's stream, which can be ended from outside."""
 
@@ -137,7 +149,7 @@ class Resumer:
         request = self._request if self.requests is None or self.has_asked else self.requests.first
         try:
             last = self._kind.FromString(self._last) if issubclass(self._kind, Message) else self._last
-            return self._function(copy_of(request), last)
+            return _like(request, self._function(copy_of(request), last))
         except Exception:
             given = "" if self._last is not None else ", given None as no response had come"
             message = "The Resume function of %r failed%s; the stream is not resumed"

@@ -21,7 +21,18 @@ class Resume:
     function: Callable[[Any, Any], Any]
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        if not callable(function) or inspect.iscoroutinefunction(function):
+        if not callable(function) or inspect.iscoroutinefunction(function) or not _takes_two(function):
             allowed = "a plain function of the request and the last response"
             raise checks.wrong("Resume.function", function, allowed)
         checks.freeze(self, function=function)
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    """It is first called when a replica dies, which is too late to learn of this."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # a builtin that has no signature
+        pass
+    return True

@@ -13,11 +13,12 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
-from google.protobuf.wrappers_pb2 import BytesValue
+from google.protobuf.wrappers_pb2 import BytesValue, Int32Value
 
 from interceptors import (
     Bulkhead,
     ClientPolicy,
+    PolicyError,
     Resume,
     Retry,
     RetryBudget,
@@ -167,6 +168,27 @@ def test_with_no_request_for_the_rest_the_caller_gets_the_original_error(clients
     )
     assert (client.state("US")["retry_budget"], client.state("US")["resumes"]) == (1, 0)
     assert client.call("US", b"0").messages == ALL
+
+
+@pytest.mark.parametrize("rest", [2, False, Int32Value(value=2)])
+def test_what_is_no_request_is_not_sent_for_the_rest(spread, caplog, rest):
+    def handler(visit):
+        yield ALL[0]
+        raise Abort(Code.UNAVAILABLE)
+
+    server = spread.server(handler)
+    client = spread.client(server, resuming(lambda request, last: rest))
+    stub = client.channel.unary_stream("/rig.Service/US", BytesValue.SerializeToString)
+    client.stub = lambda shape: stub
+    reader = Reader(spread, client, request=BytesValue(value=b"0"))
+    assert (reader.read(), reader.read(), len(server.visits)) == (ALL[0], Code.UNAVAILABLE, 1)
+    eventually(lambda: f"must return a BytesValue or None, not a {type(rest).__name__}" in caplog.text)
+
+
+@pytest.mark.parametrize("function", [None, asyncio.sleep, lambda last: 0, lambda request, last, more: 0])
+def test_a_function_that_could_never_be_called_is_refused_at_once(function):
+    with pytest.raises(PolicyError, match="a plain function of the request and the last response"):
+        Resume(function)
 
 
 def test_a_retry_that_is_safe_anyway_does_not_ask_the_function(clients):
