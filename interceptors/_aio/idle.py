@@ -34,7 +34,9 @@ def send_watched(
     """Like `send`, it returns a call, or an interceptor's coroutine."""
     watch = _Watch(call)
     if call.shape == REQUEST_STREAM:
-        watch.producing, watch.writes = True, request is None
+        watch.fed = call.resumer and call.resumer.requests
+        watch.producing = True
+        watch.writes = request is None or not (watch.fed is None or watch.fed.has_iterator)
         if isinstance(request, AsyncIterable):
             request = watch.async_requests(request)
         elif request is not None:
@@ -47,6 +49,7 @@ class _Watch(Watch):
     writes = False  # the caller uses `write`, and not an iterator
     reader: asyncio.Task[Any] | None = None  # the task that read last
     writer: asyncio.Task[Any] | None = None  # the task that waits in `write`
+    fed: Any = None  # under `Resume`, the requests that its writes go through, which know that task
     is_over = False  # nothing can cut it any more, so reads go straight to grpcio
 
     def follow(self, rpc: Any, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> Any:
@@ -63,7 +66,8 @@ class _Watch(Watch):
 
     def awaited(self) -> str | None:
         """A write that waits counts too, unless another task reads, whose slowness may be the cause."""
-        stuck = self.writer is not None and self.reader in (None, self.writer)
+        writer = (self.fed or self).writer
+        stuck = writer is not None and self.reader in (None, writer)
         return super().awaited() or (SERVER if stuck else None)
 
     def _cut(self, code: grpc.StatusCode, details: str, mark: Metadatum) -> bool:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import contextvars
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable
 from typing import Any
 
 from .. import _threads
@@ -15,6 +15,8 @@ from .._client.requests import Requests, copy_of
 from .._client.resuming import Resumer
 from . import handle
 from .driver import Driver
+from .outcomes import noted
+from .status import error_of
 
 
 def prepare(driver: Driver, request: Any, loop: asyncio.AbstractEventLoop) -> Any:
@@ -31,10 +33,43 @@ def prepare(driver: Driver, request: Any, loop: asyncio.AbstractEventLoop) -> An
         driver.add_callback(request.close)
     call.resumer = Resumer(call.plan, call.plan.resume, request, soon)
     call.resumer.send_trial = driver.send_trial
-    return StreamStreamCall if call.shape == REQUEST_STREAM else handle.UnaryStreamCall
+    return StreamStreamCall if call.shape == REQUEST_STREAM else UnaryStreamCall
 
 
-class StreamStreamCall(handle.StreamStreamCall):
+class _Resuming(handle._StreamResponse):
+    """A caller that has read its last message may wait for the status, which the rest must bring."""
+
+    def __del__(self) -> None:
+        resumer: Any = self._driver.call.resumer
+        resumer.dropped = True  # one that was never read runs on, as grpcio's own does
+        super().__del__()
+
+    async def _waiting(self, operation: Awaitable[Any]) -> Any:
+        resumer: Any = self._driver.call.resumer
+        resumer.waiters += 1
+        try:
+            self._driver.want_the_rest(reads=False)
+            return await operation
+        finally:
+            resumer.waiters -= 1
+
+    async def code(self) -> Any:
+        return await self._waiting(super().code())
+
+    async def details(self) -> Any:
+        return await self._waiting(super().details())
+
+    async def debug_error_string(self) -> Any:
+        return await self._waiting(super().debug_error_string())
+
+    async def trailing_metadata(self) -> Any:
+        return await self._waiting(super().trailing_metadata())
+
+
+class UnaryStreamCall(_Resuming, handle.UnaryStreamCall): ...
+
+
+class StreamStreamCall(_Resuming, handle.StreamStreamCall):
     """grpcio always gets an iterator, so that a write and a resumed attempt's request keep their order."""
 
     async def write(self, request: Any) -> None:
@@ -49,12 +84,23 @@ class StreamStreamCall(handle.StreamStreamCall):
                 else 'RPC is half closed after calling "done_writing".'
             )
             raise asyncio.InvalidStateError(why)
-        resumer.writers += 1
+        requests.writer = asyncio.current_task()
         try:
-            self._driver.want_the_rest(reads=False)
-            await requests.put(copy_of(request))
+            await self._waiting(requests.put(copy_of(request)))
+        except asyncio.CancelledError:
+            self.cancel()  # as grpcio does. The request might else be sent after all
+            raise
         finally:
-            resumer.writers -= 1
+            requests.writer = None
+        if self._driver.over:
+            await self._raise_for_status()
+
+    async def _raise_for_status(self) -> None:
+        driver = self._driver
+        if driver.rpc.cancelled():
+            raise asyncio.CancelledError
+        if (error := await error_of(await driver.final(), writes=False)) is not None:
+            raise noted(error, driver.refusal)
 
     async def done_writing(self) -> None:
         resumer: Any = self._driver.call.resumer
@@ -70,6 +116,7 @@ class _Requests(Requests):
     def __init__(self, source: Any) -> None:
         self._source = source
         self.has_iterator = source is not None
+        self.writer: asyncio.Task[Any] | None = None  # the task that waits in `write`
         self.ended = False
         self._waiting: deque[Any] = deque()
         self._error: BaseException | None = None  # of the caller's iterator

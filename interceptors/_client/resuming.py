@@ -4,7 +4,7 @@ Two rules keep the seam free of gaps and repeats.
 
 - A message reaches the caller only through `take`. Once the rest has been asked for, `take` refuses what
   earlier attempts still deliver, since the next attempt brings it again.
-- A stream that has given a message goes on only when its caller asks for another. gRPC drops the unread
+- A stream that has given a message goes on only when its caller waits for it. gRPC drops the unread
   messages of a stream that fails, so attempts made for a reader that is away could never show progress.
 
 A move off a draining replica must not lose a stream that could have finished there. So the rest is first
@@ -78,13 +78,14 @@ class Running(Protocol):
 
 
 class Resumer:
-    """`due` and `wanted` are under the adapter's lock. The user's function never runs under that one."""
+    """`due`, `wanted` and `waiters` are under the adapter's lock. The user's function never runs under it."""
 
     running: Running | None = None
     send_trial: Callable[[Attempt, Any], None] | None = None  # the adapter's, while the call lasts
     on_release: Callable[[], object] | None = None
     held = False
     keeps_back = False  # a message has come during the hold
+    dropped = False  # by its caller, so that nobody could read the rest
 
     def __init__(
         self, plan: Plan, policy: Resume, request: Any, soon: Callable[[Callable[[], object]], None]
@@ -98,7 +99,7 @@ class Resumer:
         self.started = False  # an attempt has given a message
         self.due = False  # the next attempt waits for `ask`
         self.wanted = True  # the caller waits for the next attempt's first message
-        self.writers = 0  # the caller's writes that wait
+        self.waiters = 0  # the caller's writes that wait, and its waits for the status
         self.has_asked = False
         self._lock = threading.Lock()
         self._last: Any = None
@@ -109,7 +110,7 @@ class Resumer:
 
     @property
     def possible(self) -> bool:
-        return self.requests is None or self.requests.sent == 1
+        return not self.dropped and (self.requests is None or self.requests.sent == 1)
 
     def take(self, attempt: Attempt | None, message: Any) -> bool | None:
         """Whether the caller is to get this message. None while it is `held`."""
@@ -128,7 +129,7 @@ class Resumer:
 
     def claim(self) -> bool:
         """Whether to call `ask` now. It is true once for each interruption."""
-        if ready := self.due and (self.wanted or self.writers > 0):
+        if ready := self.due and (self.wanted or self.waiters > 0):
             self.due = False
         return ready
 

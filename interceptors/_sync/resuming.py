@@ -72,6 +72,18 @@ class _Resuming(Handle):
 
     next = __next__
 
+    def _outcome(self, timeout: float | None = None) -> Any:
+        """A caller that has read its last message may wait for the status, which the rest must bring."""
+        driver, resumer = self._driver, self._resumer
+        with driver.changed:
+            resumer.waiters += 1
+            try:
+                if resumer.due:
+                    driver.call.wake()
+                return super()._outcome(timeout)
+            finally:
+                resumer.waiters -= 1
+
     def initial_metadata(self) -> Any:
         return super().initial_metadata() if self._first is None else self._first.initial_metadata()
 

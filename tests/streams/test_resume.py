@@ -1,6 +1,7 @@
 """`Resume` through real servers. A request is an offset, and the responses count up from it."""
 
 import asyncio
+import contextlib
 import gc
 import queue
 import random
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -29,7 +31,7 @@ from interceptors import (
 from interceptors._client import retrying
 from interceptors._client.stages import move
 from tests.replicas.fleet import Fleet
-from tests.streams.tools import Rig, handlers, serve
+from tests.streams.tools import BIG, IDLE, Rig, handlers, serve
 from tests.support.components import ROOT, eventually
 from tests.support.rig import WAIT, Abort, Code, aio_interceptors
 
@@ -287,7 +289,31 @@ def test_a_stream_that_waits_for_its_reader_can_be_cancelled(clients):
 
 def test_a_stream_that_waits_for_its_reader_ends_at_its_deadline(clients):
     server, _, reader = interrupted(clients, resuming(), timeout=1)
+    eventually(lambda: reader.do(reader.call.done))
     assert (reader.do(reader.call.code), offsets(server)) == (Code.DEADLINE_EXCEEDED, [0])
+
+
+@pytest.mark.parametrize("ask", ["code", "details", "trailing_metadata"])
+@pytest.mark.parametrize("asks_first", [True, False])
+def test_a_caller_that_has_read_its_last_message_gets_a_status(clients, ask, asks_first):
+    fail = clients.event()
+
+    def handler(visit):
+        yield from ALL[int(visit.requests[0]) : 1]
+        if visit.number < 3 and fail.wait(WAIT):
+            raise Abort(Code.UNAVAILABLE)
+
+    server = clients.server(handler)
+    client = clients.client(server, resuming(bulkhead=Bulkhead(1)))
+    reader = Reader(clients, client)
+    assert reader.read() == ALL[0]
+    if asks_first:
+        threading.Timer(0.05, fail.set).start()
+    else:
+        fail.set()
+        eventually(lambda: client.guard.snapshot()["compartments"]["rig.Service/US"]["in_use"] == 0)
+    clients.threads.submit(reader.do, getattr(reader.call, ask)).result(WAIT)
+    assert (reader.do(reader.call.code), offsets(server)) == (Code.OK, [0, 1, 1])
 
 
 def test_a_stream_that_waits_for_its_reader_ends_with_its_channel(clients):
@@ -306,6 +332,28 @@ def test_a_stream_that_is_dropped_between_attempts_ends(spread, sdk):
     del reader
     eventually(lambda: gc.collect() + 1 and sdk.ended("CLIENT"))
     assert offsets(server) == [0]
+
+
+def test_an_aio_stream_that_is_dropped_unread_runs_on_and_is_not_resumed():
+    with Rig("aio", "sync") as rig:
+        fail, ran_on = rig.event(), rig.event()
+
+        def handler(visit):
+            if fail.wait(WAIT) and visit.context.is_active():
+                ran_on.set()
+            raise Abort(Code.UNAVAILABLE)
+
+        server = rig.server(handler)
+        client = rig.client(server, resuming(bulkhead=Bulkhead(1)))
+        reader = Reader(rig, client)
+        server.visited(1)
+        dropped = weakref.ref(reader.call)
+        del reader
+        eventually(lambda: gc.collect() + 1 and dropped() is None)
+        fail.set()
+        assert ran_on.wait(WAIT)
+        eventually(lambda: client.guard.snapshot()["compartments"]["rig.Service/US"]["in_use"] == 0)
+        assert (client.state("US")["retries"], offsets(server)) == (0, [0])
 
 
 def test_a_stream_that_a_handler_opened_is_resumed_after_that_handler(spread):
@@ -640,10 +688,31 @@ def test_a_request_that_is_sent_at_the_seam_is_never_silently_lost(clients, styl
         for fail in (True, False, False):
             fails(fail)
         time.sleep(pause)
-        send(b"later")
+        with contextlib.suppress(grpc.RpcError):  # a write gets the stream's error too
+            send(b"later")
         if (message := reader.read()) is not Code.UNAVAILABLE:
             assert (message, reader.read(), visits) == (b"1", b"later", [[b"0"], [b"1", b"later"]])
         reader.do(reader.call.cancel)
+
+
+@pytest.mark.parametrize("end", ["idle", "deadline", "cancel", "task"])
+def test_a_write_that_the_server_never_takes_ends_as_with_no_resume(end):
+    async def write(client):
+        call = client.stub("SS")(timeout=IDLE if end == "deadline" else None)
+        stop = {"cancel": call.cancel, "task": asyncio.current_task().cancel}.get(end, bool)
+        asyncio.get_running_loop().call_later(IDLE, stop)
+        try:
+            for _ in range(64):
+                await call.write(BIG)
+        except (grpc.RpcError, asyncio.CancelledError) as error:
+            return isinstance(error, grpc.RpcError) and error.code(), await call.code()
+
+    with Rig("aio", "sync") as rig:
+        never = rig.event()
+        _, target = serve(rig, ServerGuard(), handlers(SS=lambda *_: never.wait(3 * WAIT)))
+        client = rig.client(target, resuming(shape="SS", idle_timeout=IDLE if end == "idle" else None))
+        timed_out = end in ("idle", "deadline") and Code.DEADLINE_EXCEEDED
+        assert rig.run(write(client)) == (timed_out, timed_out or Code.CANCELLED)
 
 
 def test_a_request_iterator_that_raises_ends_the_call_as_with_no_guard(clients):
