@@ -171,3 +171,13 @@ class Failure(NamedTuple):
             return True
         passed_up = self.downstream is not None or self.pushback == _wire.NEVER
         return passed_up and self.code in ("UNKNOWN", "INTERNAL", "RESOURCE_EXHAUSTED")
+
+
+def forget_frames(error: BaseException) -> None:
+    """For an attempt's error that the call keeps while it goes on.
+
+    Its traceback, and an error that the caller was handling, lead to the caller's variables. A stream in one
+    of them would then never be dropped, and so never cancelled.
+    """
+    if isinstance(error, grpc.RpcError):
+        error.__traceback__ = error.__context__ = None

@@ -83,7 +83,7 @@ class Driver:
         calls: Calls,
     ) -> None:
         self.call = call
-        self._send = send
+        self._send: Any = send
         self._given = metadata
         self._request = request
         self._loop = loop
@@ -169,6 +169,15 @@ class Driver:
             self._spawn(self._send_later())
         else:
             self._signal.set()
+
+    def commit(self) -> None:
+        """The caller has seen a part of the attempt, so only `Resume` can send another.
+
+        An interceptor's `send` leads to the caller's stream, which could then never be dropped.
+        """
+        self.call.commit()
+        if self.call.shape and self.call.resumer is None:
+            self._send = None
 
     def want_the_rest(self, *, reads: bool) -> None:
         """The caller waits for the next attempt, which a stream under `Resume` makes only then."""

@@ -13,6 +13,7 @@ from grpc import aio
 
 from .._client.attempt import REQUEST_STREAM, Attempt
 from .._private import grpcio
+from .._refusals import forget_frames
 from .driver import Driver
 from .outcomes import noted
 from .status import error_of
@@ -82,7 +83,7 @@ class _Handle:
             elif attempt is not None and driver.call.replaceable and not headers:
                 await driver.await_status(attempt)
             if rpc is driver.rpc:
-                driver.call.commit()
+                driver.commit()
                 return headers
 
     async def wait_for_connection(self) -> None:
@@ -114,6 +115,7 @@ class _Handle:
                 driver.reading = None
                 if call.shape and result is not aio.EOF and not driver.over:
                     call.answered(attempt, asked_at)
+                    driver.commit()
                     driver.notify()
                     if call.resumer is not None and driver.first_to_answer is None:
                         driver.first_to_answer = rpc
@@ -173,6 +175,7 @@ class _Handle:
             if driver.details and isinstance(error, aio.AioRpcError):
                 grpcio.set_details(error, driver.details)
             raise noted(error, driver.refusal)
+        forget_frames(error)
 
 
 class _UnaryResponse(_Handle):

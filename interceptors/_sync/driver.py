@@ -18,6 +18,7 @@ from .._client.call import ClientCall
 from .._client.resuming import TRIAL, Resumer
 from .._log import LOGGER
 from .._private import grpcio
+from .._refusals import forget_frames
 from .outcomes import Cancelled, Ended, as_call
 
 Send: TypeAlias = Callable[[Any, Attempt], Any]
@@ -293,7 +294,7 @@ class Driver:
                 self._reading = None
                 if not rpc.done() or not isinstance(error, Exception):
                     raise
-                error.__traceback__ = None  # we keep the error, and its frames would keep the caller's handle
+                forget_frames(error)
                 self.settle(attempt)
                 continue
             with self.changed:

@@ -13,7 +13,7 @@ from .._client.attempt import REQUEST_STREAM, Attempt
 from .._client.call import ClientCall
 from .._client.idle import Watch, is_needed
 from .._plans.stalls import EXPIRIES
-from .._refusals import Metadatum
+from .._refusals import Metadatum, forget_frames
 from .driver import Send
 from .outcomes import Ended, as_call
 
@@ -78,9 +78,10 @@ class _Watched:
         watch.moved, watch.reading = monotonic(), True
         try:
             return next(watch.rpc)
-        except grpc.RpcError:
+        except grpc.RpcError as error:
             if watch.outcome() is watch.rpc:
                 raise
+            forget_frames(error)
         finally:
             watch.reading = False
         raise watch.failure

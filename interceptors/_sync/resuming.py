@@ -7,13 +7,12 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import grpc
-
 from .. import _threads
 from .._client.attempt import REQUEST_STREAM
 from .._client.call import ClientCall
 from .._client.requests import Requests
 from .._client.resuming import Resumer
+from .._refusals import forget_frames
 from .driver import Driver, Send
 from .handle import Handle
 from .idle import unwatched, watching
@@ -59,8 +58,7 @@ class _Resuming(Handle):
                 except Exception as error:
                     if self._attempt is None or not self._stream.done():
                         raise
-                    if isinstance(error, grpc.RpcError):
-                        error.__traceback__ = None  # its frames would keep this handle
+                    forget_frames(error)
                     self._driver.settle(self._attempt)
                     self._stream = None  # `first_message` raises the final status, if this is it
                     continue
