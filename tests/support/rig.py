@@ -356,6 +356,8 @@ class Rig:
         for event in self._events:
             event.set()
         self.stack.close()
+        # What is cancelled here is collected during a later test, and must not show in that one's log.
+        self.loop.set_exception_handler(lambda loop, context: None)
         self.run(_settle())
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join(WAIT)
