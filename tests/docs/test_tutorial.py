@@ -46,9 +46,11 @@ def test_the_tutorial(tmp_path):
     )
     # How many calls the guards save depends on the machine's spare CPU, and is for the benchmarks to say.
     assert min(plain_light, light, guarded) > 0 and plain < 200
-    assert "RESOURCE_EXHAUSTED" in loads[1] and "RESOURCE_EXHAUSTED" not in loads[0]
+    assert "RESOURCE_EXHAUSTED" not in loads[0] and "UNKNOWN" not in loads[0]
 
-    assert re.search(r"shop\.\S+ .* shed \d+", status)
+    # Either service may be the first to set a limit, and Stock's refusals reach the customers as UNKNOWN.
+    assert "UNKNOWN" in loads[1] or re.search(r"shop\.Orders/Place .* (shed|cannot_finish) \d+", status)
+    assert re.search(r"A timeout is never reached\n  shop\.Orders has timeout = 2s", status)
     assert re.search(r"client guard 127\.0\.0\.1:\d+\n.*BREAKER.*\n  shop\.Stock/Get ", status)
 
     spans = re.findall(r"trace (\w+)  (\w+)  (\S+) +(\d+) ms left \((\w+)\)", trace)
