@@ -49,6 +49,7 @@ def quantiles(histogram: Mapping[str, int]) -> dict[str, float] | None:
 class _Tally:
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
+        self.not_run: Counter[str] = Counter()  # of those, the calls that were refused or left the queue
         self.latency: Counter[int] = Counter()
         self.first_message: Counter[int] = Counter()
         self.time_left: Counter[int | None] = Counter()  # None counts calls with no deadline
@@ -69,6 +70,7 @@ def _summary(tallies: list[_Tally], seconds: float) -> dict[str, Any]:
         "seconds": round(seconds, 3),
         "calls": joined.statuses.total(),
         "statuses": dict(joined.statuses),
+        "not_run": dict(joined.not_run),
         **{name: quantiles(histogram) for name, histogram in buckets.items()},
         "no_deadline": no_deadline,
         "made_for": made_for,
@@ -127,6 +129,9 @@ class Traffic:
             took = _bucket(latency)
             recent.latency[took] += 1
             total.latency[took] += 1
+        else:
+            recent.not_run[status] += 1
+            total.not_run[status] += 1
         if first_message is not None:
             took = _bucket(first_message)
             recent.first_message[took] += 1
@@ -150,7 +155,8 @@ class Traffic:
 
     def turned_away(self, status: str) -> None:
         """A call was refused before anything was known of it."""
-        self._count(status)
+        self._count(status).not_run[status] += 1
+        self._total.not_run[status] += 1
 
     def _count(self, status: str) -> _Tally:
         second = int(self._clock())

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from benchmarks.status_picture import MISTAKES, in_browser, planted, send
 from demo_chain.chain import Chain
 from demo_chain.plan import Guarded, Plan
-from interceptors import ClientPolicy, Retry, ServerPolicy, deadline
+from interceptors import ClientPolicy, RateLimit, Retry, ServerPolicy, deadline
 from interceptors._cli.chain import layout
 from interceptors._policies.traffic import HANDLERS, MOST_CALLERS, Traffic
 from interceptors.testing import ManualClock
@@ -188,6 +188,20 @@ def test_a_timeout_that_would_never_be_met_is_found_while_observing(fleet, found
     fleet.send(fleet.add("a.Orders", stock, **{side: {"*": policy}}), timeout=None)
     late = [text for kind, text in found(fleet.addresses) if kind == "A timeout is never met"]
     assert ["would run out of time" in text for text in late] == [True] * (timeout < 1)
+
+
+@pytest.mark.parametrize("code", ["RESOURCE_EXHAUSTED", "UNAVAILABLE"])
+@pytest.mark.parametrize("guarded", [True, False], ids=["guarded caller", "plain caller"])
+def test_refusals_do_not_hide_a_timeout_that_is_never_met(fleet, found, code, guarded):
+    def late(member, context):
+        context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "")
+
+    policy = ServerPolicy(rate_limit=RateLimit(per_second=0.001, burst=6), refusal_code=code)
+    stock = fleet.add("a.Stock", handler=late, inbound={"*": policy})
+    outbound = {"*": ClientPolicy(retry=None, breaker=None)}
+    fleet.send(fleet.add("a.Orders", stock, outbound=outbound) if guarded else stock, 20)
+    [text] = [text for kind, text in found(fleet.addresses) if kind == "A timeout is never met"]
+    assert text.startswith("6 of 6 calls") and "a.Stock/Get ran out of time" in text
 
 
 @pytest.mark.parametrize("enforce", [True, False])

@@ -87,8 +87,10 @@ def _timeouts(hop: Hop) -> Iterator[tuple[str, float, str]]:
 def _ran(hop: Hop) -> int:
     """Its calls, but for those that were refused for another reason than time."""
     if hop.source is None:
-        statuses = hop.seen["statuses"]
-        return hop.calls - int(statuses.get("RESOURCE_EXHAUSTED", 0))
+        # A refusal may have any `refusal_code`. A handler's own RESOURCE_EXHAUSTED is one too.
+        refused = Counter(hop.seen.get("not_run", {}))
+        refused["RESOURCE_EXHAUSTED"] = hop.seen["statuses"].get("RESOURCE_EXHAUSTED", 0)
+        return hop.calls - (refused.total() - refused["DEADLINE_EXCEEDED"])
     return hop.calls - sum(count for why, count in hop.refusals.items() if why not in _FOR_TIME)
 
 
@@ -154,9 +156,10 @@ def _never_reached(graph: Graph) -> Iterator[Finding]:
             unreached[is_server, field, seconds, key] += hops
     for (is_server, field, seconds, key), hops in unreached.items():
         most = max(hop.time("time_left", "max") or 0 for hop in hops)
-        whose = listed(hop.service for hop in hops)
+        services = {hop.service for hop in hops}
+        whose = f"{listed(services)} {'has' if len(services) == 1 else 'have'}"
         text = (
-            f"{whose} has {field} = {duration(seconds)} under the {'server' if is_server else 'client'} key "
+            f"{whose} {field} = {duration(seconds)} under the {'server' if is_server else 'client'} key "
             f'"{key}", but calls of {listed(hop.method for hop in hops)} had at most {duration(most)} left.'
         )
         advice = "A deadline from above or from the code always comes first. Lower this, or raise that."
