@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -11,8 +12,22 @@ from ._cli import policy_files, run, status
 
 __all__: list[str] = []
 
+_PIPE_CLOSED = 141  # as a shell reports SIGPIPE. Not 0, since `check` may have been about to fail
+
 
 def _main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _command(argv)
+        finally:
+            print(end="", flush=True)
+    except BrokenPipeError:  # the reader has left, as `head` does
+        for stream in (1, 2):  # Python flushes them again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        return _PIPE_CLOSED
+
+
+def _command(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="grpc-guards", description="Tools for gRPC guards.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (run, status, policy_files):

@@ -49,6 +49,8 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def _imported(module: str) -> str:
+    if "" not in sys.path:  # a console script, unlike `python -m`, does not look in the current folder
+        sys.path.append("")
     try:
         inspect.getmembers(importlib.import_module(module))  # reading its members resolves lazy imports
     except (ImportError, TypeError, ValueError) as error:

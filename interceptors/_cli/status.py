@@ -175,7 +175,7 @@ def _status(arguments: argparse.Namespace) -> int:
     dial = partial(_channel, _credentials(arguments), arguments.server_name)
     asker = asking.Asker(dial, arguments.timeout, arguments.header, arguments.connections, arguments.workers)
     redraw = arguments.watch and not arguments.json
-    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
+    with contextlib.suppress(KeyboardInterrupt):
         while True:
             answers = asker.ask(arguments.addresses)
             shown = _readable(partial(_show, arguments), answers)

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -38,6 +39,42 @@ def test_it_runs_as_a_module(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "is valid: 1 server key, 1 client key, 0 warnings" in done.stdout
+
+
+def console_script(*arguments, cwd, **streams):
+    """Like the installed one, and unlike `python -m`, it does not have the current folder on its path."""
+    script = "import sys; from interceptors.__main__ import _main; sys.exit(_main())"
+    command, environment = [sys.executable, "-P", "-c", script], os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.run([*command, *arguments], cwd=cwd, env=environment, text=True, **streams)
+
+
+def test_protos_are_imported_from_the_current_folder(tmp_path):
+    (tmp_path / "p.toml").write_text('[client."grpc.health.v1.Health/Chek"]')
+    (tmp_path / "own_pb2.py").write_text(f"import {HEALTH}")
+    done = console_script("check", "p.toml", "--import", "own_pb2", cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0 and "grpc.health.v1.Health/Check" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "unbuffered", "errors_too"),
+    [
+        ("check p.toml p.toml", "", False),
+        ("explain p.toml a.B/C", "1", False),
+        ("check absent.toml", "", True),
+        ("--help", "", False),
+    ],
+)
+def test_a_reader_that_leaves_early_causes_no_traceback(
+    tmp_path, monkeypatch, command, unbuffered, errors_too
+):
+    (tmp_path / "p.toml").write_text(SAMPLE, encoding="utf-8")
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe:
+        errors = pipe if errors_too else subprocess.PIPE
+        done = console_script(*command.split(), cwd=tmp_path, stdout=pipe, stderr=errors)
+    assert done.returncode == 141 and not done.stderr
 
 
 def test_explain_names_the_key_behind_each_field(run):
