@@ -60,8 +60,7 @@ def _run(given: argparse.Namespace) -> int:
     command = given.command[1:] if given.command[:1] == ["--"] else given.command
     if not command or not command[0]:
         raise PolicyError("give the command to run, as in: run --policies policies.toml -- python app.py")
-    options = {name: value for name, value in vars(given).items() if name not in ("run", "command")}
-    settings, warnings = prepare(**options)
+    settings, warnings = prepare(given)
     if reason := why_skipped(command):
         warnings.append(f"the program will NOT be guarded: {reason}")
     for warning in warnings:

@@ -9,6 +9,7 @@ import math
 import os
 import threading
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from .. import _checks as checks
@@ -175,7 +176,7 @@ def install(
     The arguments are the options of `grpc-guards run`. Call it before importing any SDK, which may take its
     own copy of grpc's functions. In a process that has been launched already, that launch stays.
     """
-    settings, warnings = prepare(**locals())
+    settings, warnings = prepare(SimpleNamespace(**locals()))
     if _Process.current is None:
         for warning in warnings:
             LOGGER.warning("%s", warning)

@@ -7,10 +7,12 @@ import subprocess
 import sys
 import textwrap
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from interceptors.__main__ import _main
+from interceptors.launcher import _prepare, install
 from tests.support.certificates import certificates  # noqa: F401
 from tests.support.components import ROOT, eventually
 from tests.support.rig import WAIT, Rig
@@ -23,6 +25,10 @@ import json, sys
 def say(value):
     print(json.dumps(value), flush=True)
 """
+
+
+def prepare(policies, **options):
+    return _prepare.prepare(SimpleNamespace(policies=policies, **install.__kwdefaults__ | options))
 
 
 class Program:

@@ -19,9 +19,8 @@ from google.protobuf.wrappers_pb2 import StringValue
 from interceptors import PolicyError, launcher
 from interceptors.__main__ import _main
 from interceptors.launcher import _registry
-from interceptors.launcher._prepare import prepare
 from tests.launcher.apps import ASK, TIMEOUT
-from tests.launcher.conftest import RUN
+from tests.launcher.conftest import RUN, prepare
 from tests.support.components import eventually, free_port, listening
 
 SERVE = """

@@ -2,9 +2,9 @@
 
 import pytest
 
-from interceptors.launcher._prepare import prepare
 from interceptors.launcher._registry import Registry
 from tests.launcher.apps import ASK, HANDLERS, TIMEOUT
+from tests.launcher.conftest import prepare
 
 
 def test_later_files_win_and_a_key_can_name_targets(launch, backend, tmp_path):

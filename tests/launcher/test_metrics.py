@@ -15,9 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from interceptors import PolicyError
 from interceptors.launcher import _ledger
 from interceptors.launcher._ledger import Ledger
-from interceptors.launcher._prepare import prepare
 from tests.interop.test_monitoring import DASHBOARD, RULES, Prometheus
 from tests.launcher.apps import HANDLERS
+from tests.launcher.conftest import prepare
 from tests.launcher.test_launch import codes
 from tests.support.components import eventually, free_port
 from tests.support.rig import WAIT
