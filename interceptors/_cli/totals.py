@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,7 @@ _ENOUGH = 20  # calls in the last minute, to compare a process by
 _FAR = 3  # times the others' median, in latency or in calls
 _NOISE = 0.005  # seconds
 _MORE_FAILURES = 0.1  # of its calls, above the others' median
+_BEYOND_CHANCE = 3  # standard errors
 
 
 def is_own(method: str) -> bool:
@@ -229,7 +231,10 @@ def _other_traffic(group: list[tuple[Data, Data]]) -> Iterator[tuple[Data, str]]
             others = [each for each in others if each["calls"] >= _ENOUGH]
             if own["calls"] < _ENOUGH or not others:
                 continue
-            if failing(own) > (usual := statistics.median(map(failing, others))) + _MORE_FAILURES:
+            usual, calls = statistics.median(map(failing, others)), sum(each["calls"] for each in others)
+            pooled = (failing(own) * own["calls"] + usual * calls) / (own["calls"] + calls)
+            chance = _BEYOND_CHANCE * math.sqrt(pooled * (1 - pooled) * (1 / own["calls"] + 1 / calls))
+            if failing(own) > usual + max(_MORE_FAILURES, chance):
                 yield process, f"{failing(own):.0%} of its calls of {name} fail, against {usual:.0%}."
             for kind, verb in (("latency", "takes"), ("first_message", "gives its first message after")):
                 medians = [each[kind]["p50"] for each in others if each.get(kind)]

@@ -81,6 +81,24 @@ def test_the_processes_that_differ_are_named(fleet, cli):
     assert f"{sick.address} differs" in cli(*fleet.addresses)[1]
 
 
+@pytest.mark.parametrize(("calls", "named"), [(20, False), (200, True)])
+def test_failures_that_may_be_chance_name_no_process(fleet, cli, calls, named):
+    def failing(share):
+        def edit(report):
+            recent = report["guards"][0]["methods"]["a.Stock/Get"]["traffic"]["recent"]
+            failed = round(share * calls)
+            recent |= {"calls": calls, "seconds": 60, "latency": None}
+            recent["statuses"] = {"OK": calls - failed, "NOT_FOUND": failed}
+            return report
+
+        fleet.send(member := fleet.add("a.Stock"), 1)
+        member.edit = edit
+        return member.address
+
+    addresses = [failing(share) for share in (0.1, 0.15, 0.35)]
+    assert list(report(cli, *addresses)["differences"]) == addresses[2:] * named
+
+
 @pytest.mark.parametrize("others", [0, 2])
 def test_a_rejected_policy_is_shown_until_a_good_one_follows(fleet, cli, tmp_path, others):
     members = [fleet.add("a.Stock") for _ in range(1 + others)]
