@@ -88,7 +88,7 @@ def _ran(hop: Hop) -> int:
     """Its calls, but for those that were refused for another reason than time."""
     if hop.source is None:
         # A refusal may have any `refusal_code`. A handler's own RESOURCE_EXHAUSTED is one too.
-        refused = Counter(hop.seen.get("not_run", {}))
+        refused = Counter[str](hop.seen.get("not_run", {}))
         refused["RESOURCE_EXHAUSTED"] = hop.seen["statuses"].get("RESOURCE_EXHAUSTED", 0)
         return hop.calls - (refused.total() - refused["DEADLINE_EXCEEDED"])
     return hop.calls - sum(count for why, count in hop.refusals.items() if why not in _FOR_TIME)
