@@ -73,7 +73,8 @@ def test_it_lasts_the_whole_notice_and_then_no_longer_than_the_work(servers):
     calls = [client.start(shape) for shape in SHAPES]
     server.reaches(2, waiting=2)
     began, drain = time.monotonic(), draining(servers, server, notice=0.2, grace=LONG)
-    eventually(lambda: client.call("rig.Other/UU", b"garbage").code == Code.UNAVAILABLE)
+    # grpcio may never answer a call that arrives just as it stops, so each has a timeout.
+    eventually(lambda: client.call("rig.Other/UU", b"garbage", timeout=1).code == Code.UNAVAILABLE)
     assert time.monotonic() - began >= 0.2
     assert not drain.done()
     release.set()
