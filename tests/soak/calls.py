@@ -101,11 +101,11 @@ def connect(guard, backend, ports):
     sync = (
         guard.intercept(plain),
         grpc.intercept_channel(plain, guard.interceptor()),
-        guard.channel(targets, options=options),
+        guard.channel(targets, options=options, connections=2),
     )
     aio = (
         guard.intercept(grpc.aio.insecure_channel(targets[0], options)),
         grpc.aio.insecure_channel(targets[0], options, interceptors=guard.aio_interceptors()),
-        guard.aio_channel(targets, options=options),
+        guard.aio_channel(targets, options=options, connections=2),
     )
     return sync, aio

@@ -1,5 +1,7 @@
 """Every policy, with settings drawn afresh for each live update."""
 
+import json
+
 from interceptors import (
     Breaker,
     Bulkhead,
@@ -7,6 +9,7 @@ from interceptors import (
     Fallback,
     Hedge,
     RateLimit,
+    Resume,
     Retry,
     ServerPolicy,
     Shed,
@@ -17,6 +20,7 @@ SERVICE = "soak.Chain"
 CALLER = "x-client-id"
 DEGRADED = b"degraded"
 UNARY = ("unary_unary", "plain_unary_unary")
+STREAMING = ("unary_stream", "stream_stream", "write_unary_stream", "write_stream_stream")
 
 
 def server(rng, cap, redis):
@@ -36,8 +40,12 @@ def server(rng, cap, redis):
             bulkhead=bulkhead,
             idle_timeout=rng.choice([None, 0.1, 1]),
         ),
-        f"{SERVICE}/unary_stream": ServerPolicy(timeout=0.3),
-        f"{SERVICE}/write_stream_stream": ServerPolicy(timeout=0.3),
+        **{
+            f"{SERVICE}/{method}": ServerPolicy(
+                timeout=timeout, first_message_timeout=rng.choice([None, 0.05, 0.2])
+            )
+            for method, timeout in zip(STREAMING, [0.3, None, None, 0.3], strict=True)
+        },
     }
 
 
@@ -52,6 +60,7 @@ def client(rng):
             bulkhead=Bulkhead(rng.choice([3, 40, 40]), max_wait=rng.choice([None, 0.1])),
             idempotency_key=rng.random() < 0.5,
             idle_timeout=rng.choice([None, 0.1, 1]),
+            affinity=rng.choice([None, CALLER]),
             enforce=rng.random() < 0.9,
         ),
         f"{SERVICE}/unary_unary": ClientPolicy(
@@ -59,7 +68,19 @@ def client(rng):
             hedge=rng.choice([None, Hedge(), Hedge(max_extra=0.5, delay=0.005)]),
         ),
         f"{SERVICE}/plain_unary_unary": ClientPolicy(hedge=Hedge(max_extra=0.5, delay=0.005)),
+        **{
+            f"{SERVICE}/{method}": ClientPolicy(
+                first_message_timeout=rng.choice([None, 0.05, 0.2]), resume=rng.choice([None, Resume(_rest)])
+            )
+            for method in STREAMING
+        },
     }
+
+
+def _rest(request, last):
+    """A calm order, or else its fault would interrupt the stream for ever."""
+    order = json.loads(request)
+    return None if order["calm"] else json.dumps({**order, "calm": True}).encode()
 
 
 def _caller(metadata):
