@@ -31,7 +31,7 @@ from interceptors import (
 from interceptors._client import retrying
 from interceptors._client.stages import move
 from tests.replicas.fleet import Fleet
-from tests.streams.tools import BIG, IDLE, Rig, handlers, serve
+from tests.streams.tools import BIG, IDLE, ROOMY, Rig, handlers, serve
 from tests.support.components import ROOT, eventually
 from tests.support.rig import WAIT, Abort, Code, aio_interceptors
 
@@ -332,6 +332,27 @@ def test_a_stream_that_is_dropped_between_attempts_ends(spread, sdk):
     del reader
     eventually(lambda: gc.collect() + 1 and sdk.ended("CLIENT"))
     assert offsets(server) == [0]
+
+
+@pytest.mark.parametrize("shape", ["US", "SS"])
+@pytest.mark.parametrize("cause", ["idle", "no progress"])
+def test_a_stream_that_is_dropped_after_it_was_resumed_ends(spread, shape, cause):
+    def handler(visit):
+        if cause == "no progress" and visit.number == 2:
+            raise Abort(Code.UNAVAILABLE)
+        yield visit.requests[0]
+        if cause == "no progress" and visit.number == 1:
+            raise Abort(Code.UNAVAILABLE)
+        visit.ended.wait(3 * WAIT)
+
+    server = spread.server(handler)
+    idle_timeout = ROOMY if cause == "idle" else None
+    client = spread.client(server, resuming(shape=shape, bulkhead=Bulkhead(1), idle_timeout=idle_timeout))
+    reader = Reader(spread, client, shape)
+    assert [reader.read(), reader.read()] == ALL[:2]
+    del reader
+    eventually(lambda: gc.collect() + 1 and server.visits[-1].ended.is_set())
+    eventually(lambda: client.guard.snapshot()["compartments"][f"rig.Service/{shape}"]["in_use"] == 0)
 
 
 def test_an_aio_stream_that_is_dropped_unread_runs_on_and_is_not_resumed():
