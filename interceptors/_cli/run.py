@@ -80,6 +80,8 @@ def _why_not(program: str, error: OSError) -> str:
     if equals and name.isidentifier():  # its value is left out, as it may be a secret
         return f"{name}=... is not a command. Set the variable before the launcher, or write: env {name}=..."
     problem = f"{program} cannot be run: {error.strerror}"
+    if program.endswith(".toml"):  # `check` takes its files in a row
+        return f"{problem}. Give each policy file a --policies of its own"
     if " " in program and isinstance(error, FileNotFoundError):
         return f"{problem}. Give the command and its arguments with no quotes around them"
     return f"{problem}. Did you mean: python {program}" if program.endswith(".py") else problem

@@ -461,6 +461,7 @@ def test_a_python_without_the_package_says_so_and_runs(launch):
         (TIMEOUT.format("soon"), ["true"], 1, 'error: p.toml:2: client."*".timeout: must be'),
         ("[client]", ["--"], 1, "give the command to run"),
         ("[client]", ["no-such-app.py"], 127, "Did you mean: python no-such-app.py"),
+        ("[client]", ["p.toml", "--", "true"], 127, "Give each policy file a --policies of its own"),
         ("[client]", ["python app.py"], 127, "with no quotes around them"),
         ("[client]", ["TOKEN=s3cret", "python"], 127, "error: TOKEN=... is not a command"),
         ("[client]", ["./p.toml"], 126, "Permission denied"),
