@@ -38,7 +38,10 @@ class Ended(grpcio.SyncError):
     @classmethod
     def raising(cls, error: BaseException) -> Any:
         if isinstance(error, grpc.Future) and isinstance(error, grpc.Call):
-            return error
+            if isinstance(error, Iterator):
+                return error
+            # As a stream's stub raises for a request that cannot be serialized.
+            return cls(error.code(), error.details(), error.trailing_metadata(), cause=error)
         code = error.code() if hasattr(error, "code") and callable(error.code) else grpc.StatusCode.INTERNAL
         return cls(code, str(error), cause=error)
 

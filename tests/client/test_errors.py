@@ -5,10 +5,11 @@ import pickle
 import subprocess
 import sys
 
+import grpc
 import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 
-from interceptors import ClientPolicy, Retry, refusal
+from interceptors import Bulkhead, ClientPolicy, Retry, refusal
 from tests.support.components import ROOT
 from tests.support.rig import SHAPES, WAIT, Code, failing, path
 
@@ -71,6 +72,20 @@ def test_a_retry_sends_an_aio_calls_request_as_it_was(rig):
 
     rig.run(main())
     assert [StringValue.FromString(*visit.requests).value for visit in server.visits] == ["first", "first"]
+
+
+@pytest.mark.parametrize("rig", ["sync"], indirect=True)
+def test_a_stream_that_waited_reports_a_request_that_cannot_be_serialized(rig):
+    handler, release = rig.holding()
+    server = rig.server(handler)
+    client = rig.client(server, {"*": ClientPolicy(bulkhead=Bulkhead(1, max_wait=WAIT))})
+    client.start("US")
+    server.visited(1)
+    stream = client.channel.unary_stream("/rig.Service/US", StringValue.SerializeToString)(7)
+    release.set()
+    with pytest.raises(grpc.RpcError) as raised:
+        next(stream)
+    assert raised.value.code() == stream.code() == Code.INTERNAL
 
 
 def test_refusals_work_without_grpcios_private_classes():
