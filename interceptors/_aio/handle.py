@@ -205,9 +205,9 @@ class _StreamResponse(_Handle):
     _messages: AsyncIterator[Any] | None = None
 
     def __del__(self) -> None:
-        """A stream under `Resume` with no reader would wait for ever after its next interruption."""
+        """A newer grpcio leaves a half-read stream open for ever. It must not keep a slot, or a `Resume`."""
         call = self._driver.call
-        if call.committed and (grpcio.DROPPING_CANCELS or call.resumer is not None):
+        if call.committed and (grpcio.DROPPING_CANCELS or call.resumer or call.plan.compartment):
             self._driver.cancel()
 
     async def read(self) -> Any:

@@ -184,7 +184,7 @@ def test_a_call_that_nobody_awaits_is_retried_and_returns_its_slot(rig):
     eventually(lambda: in_use(client.guard) == 0)
 
 
-def test_a_stream_that_is_dropped_half_read_ends_when_grpcios_own_would(rig):
+def test_a_stream_that_is_dropped_half_read_ends_when_grpcios_own_would_or_if_it_has_a_slot(rig):
     def endless(visit):
         yield b"first"
         visit.ended.wait(WAIT)
@@ -197,9 +197,8 @@ def test_a_stream_that_is_dropped_half_read_ends_when_grpcios_own_would(rig):
                 await channel.unary_stream(path("US"))(b"").read()
                 gc.collect()
                 ended = server.visits[-1].ended.wait
-                assert await asyncio.to_thread(ended, WAIT if grpcio.DROPPING_CANCELS else 0.05) == (
-                    grpcio.DROPPING_CANCELS
-                )
+                ends = grpcio.DROPPING_CANCELS or way != "plain"
+                assert await asyncio.to_thread(ended, WAIT if ends else 0.05) == ends
 
     rig.run(main())
     eventually(lambda: in_use(guard) == 0)

@@ -51,11 +51,8 @@ def read_and_drop(rig, client, *, while_handling):
 @pytest.mark.parametrize("resumed", [False, True])
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_after_an_attempt_that_failed_under_its_reader(clients, ending, resumed, while_handling):
-    kind = clients.client_kind
-    if kind == "aio_interceptors" and resumed:
-        pytest.skip("an interceptor sends the rest through the caller's own stream, and so keeps it")
-    if kind.startswith("aio") and not (grpcio.DROPPING_CANCELS or resumed):
-        pytest.skip("this grpcio's aio channel keeps a stream that is dropped")
+    if clients.client_kind == "aio_interceptors" and (resumed or not grpcio.DROPPING_CANCELS):
+        pytest.skip("grpcio keeps an intercepted stream, or an interceptor does to send the rest")
     sent = [b"old"] * (resumed and ending != "first message")
 
     def handler(visit):
