@@ -36,6 +36,8 @@ class Call(Protocol):
     clock: Callable[[], float]
     """The clock of deadlines and waits. A policy's own state goes by `States.clock`, which tests may stop."""
     report: ClientReport | None
+    resumer: Any
+    """A stream's `Resumer`, or None."""
     status: str
     """OK as soon as an attempt has succeeded, which is before the others are settled."""
     tried: tuple[Replica, ...]
@@ -45,6 +47,9 @@ class Call(Protocol):
 
     @property
     def plan(self) -> CallPlan: ...
+
+    @property
+    def may_be_resumed(self) -> bool: ...
 
     def others_answer(self, attempt: Attempt) -> bool:
         """Whether a replica other than this attempt's is known to serve the method."""

@@ -163,6 +163,11 @@ class ClientCall:
         return self.resumer is not None and self.resumer.due
 
     @property
+    def may_be_resumed(self) -> bool:
+        """It is a stream under `Resume` that has begun, and is between attempts."""
+        return self.resumer is not None and self.resumer.started and not (self._running or self.finished)
+
+    @property
     def repeats(self) -> int:
         """Attempts after the first, less those that only continued a stream that worked."""
         return max(0, self.attempts - 1 - (0 if self._retries is None else self._retries.free_resumes))

@@ -83,6 +83,7 @@ class Resumer:
     running: Running | None = None
     send_trial: Callable[[Attempt, Any], None] | None = None  # the adapter's, while the call lasts
     on_release: Callable[[], object] | None = None
+    slot: tuple[Any, Callable[[], None]] | None = None  # kept between attempts, and how to return it
     held = False
     keeps_back = False  # a message has come during the hold
     dropped = False  # by its caller, so that nobody could read the rest
@@ -180,8 +181,11 @@ class Resumer:
             on_release()
 
     def close(self) -> None:
-        """Drops what leads back to the call."""
+        """Drops what leads back to the call, and returns its slot."""
         self.send_trial = None
+        if (slot := self.slot) is not None:
+            self.slot = None
+            slot[1]()
 
     def next_request(self, original: Any, attempt: Attempt) -> Any:
         """What an attempt sends."""

@@ -248,6 +248,15 @@ def test_an_idle_stream_goes_on_at_another_replica(spread, side):
     assert sorted(offsets(server) for server in servers) == [[0], [2]]
 
 
+def interrupt(fail):
+    """Lets a handler fail, and waits until the client has planned the rest."""
+    planned, delay = threading.Event(), retrying.Retries.delay
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(retrying.Retries, "delay", lambda *a, **k: (delay(*a, **k), planned.set())[0])
+        fail.set()
+        assert planned.wait(WAIT)
+
+
 def interrupted(rig, policies, **options):
     """A stream that has given one message and then failed, while its caller is not reading."""
     fail = rig.event()
@@ -265,8 +274,7 @@ def interrupted(rig, policies, **options):
     client = rig.client(server, {"*": ClientPolicy(bulkhead=Bulkhead(1)), **policies})
     reader = Reader(rig, client, **options)
     assert reader.read() == ALL[0]
-    fail.set()
-    eventually(lambda: client.guard.snapshot()["compartments"]["rig.Service"]["in_use"] == 0)
+    interrupt(fail)
     return server, client, reader
 
 
@@ -279,6 +287,13 @@ def test_a_stream_waits_for_its_reader_and_ends_once(clients):
     assert reader.rest() == [*ALL[1:], Code.OK]
     assert dict(iter(reader.do(reader.call.initial_metadata)))["x-visit"] == "1"
     assert len(eventually(lambda: ends)) == 1
+
+
+def test_an_interrupted_stream_keeps_its_slot(clients):
+    _, client, reader = interrupted(clients, resuming(bulkhead=Bulkhead(1, max_queue=0)))
+    assert client.call("US", b"0").code == Code.RESOURCE_EXHAUSTED
+    assert reader.rest() == [*ALL[1:], Code.OK]
+    eventually(lambda: client.guard.snapshot()["compartments"]["rig.Service/US"]["in_use"] == 0)
 
 
 def test_a_stream_that_waits_for_its_reader_can_be_cancelled(clients):
@@ -310,8 +325,7 @@ def test_a_caller_that_has_read_its_last_message_gets_a_status(clients, ask, ask
     if asks_first:
         threading.Timer(0.05, fail.set).start()
     else:
-        fail.set()
-        eventually(lambda: client.guard.snapshot()["compartments"]["rig.Service/US"]["in_use"] == 0)
+        interrupt(fail)
     clients.threads.submit(reader.do, getattr(reader.call, ask)).result(WAIT)
     assert (reader.do(reader.call.code), offsets(server)) == (Code.OK, [0, 1, 1])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple, Self
 
 from ..._config.table import Resolved
@@ -31,6 +32,9 @@ class BulkheadStage(Stage):
     def admit(self, attempt: Attempt, now: float) -> Refused | float | None:
         compartment, call = self._compartment, attempt.call
         entry: _Entry | None = attempt.permits.get(self)
+        if entry is None and call.shape and (resumer := call.resumer) is not None and resumer.slot:
+            entry, resumer.slot = resumer.slot[0], None
+            attempt.permits[self] = entry
         if entry is None:
             per = compartment.bulkhead and compartment.bulkhead.per
             key = hash(value_of(call.metadata, per)) if per else None
@@ -49,4 +53,9 @@ class BulkheadStage(Stage):
     def settle(self, attempt: Attempt, permit: _Entry) -> None:
         if attempt.code == "OK" and not attempt.call.shape:
             self.answered(attempt, permit)
-        self._compartment.leave(permit.ticket)
+        call = attempt.call
+        if call.shape and permit.ticket.place is Place.HOLDING and call.may_be_resumed:
+            # A new call would take the slot, and the rest of this stream be refused.
+            call.resumer.slot = permit, partial(self._compartment.leave, permit.ticket)
+        else:
+            self._compartment.leave(permit.ticket)
