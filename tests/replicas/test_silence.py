@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from interceptors import ClientGuard, ClientPolicy, _threads
 from interceptors._client.replicas import address, hello
-from tests.replicas.test_connections import after_chores, dials, members
+from tests.replicas.test_connections import after_chores, dials, members, named
 from tests.replicas.workers import Wire, Workers
 from tests.support.components import eventually
 from tests.support.rig import Code
@@ -136,3 +136,39 @@ def test_a_fork_does_not_wait_for_a_ping(rig, monkeypatch, brisk):
     finally:
         forks.end()
     assert sent.wait(30)  # again
+
+
+def test_a_worker_that_has_hung_gets_no_new_connection_until_it_answers(fleet, monkeypatch, impatient):
+    """gRPC's own threads still accept its connections. Two servers of this process stand for the workers."""
+    awake, asked = threading.Event(), []
+
+    def serve(target, process, behavior):
+        def answer(request, context):
+            behavior()
+            context.set_trailing_metadata([("x-server-id", process)])
+            return b""
+
+        check = {"Check": grpc.unary_unary_rpc_method_handler(answer)}
+        server = grpc.server(
+            ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler("grpc.health.v1.Health", check)]
+        )
+        port = server.add_insecure_port(target)
+        server.start()
+        fleet.rig.stack.callback(lambda: (awake.set(), server.stop(0).wait()))
+        return f"127.0.0.1:{port}"
+
+    target = serve("127.0.0.1:0", "aa", lambda: None)
+    client, dialled = named(fleet.open(target, connections=4), 1), address.Address._dialled
+
+    def note(self, owner, replica, replies):
+        dialled(self, owner, replica, replies)
+        if replies.timed_out:
+            asked.append(replica in self.replicas)
+
+    monkeypatch.setattr(address.Address, "_dialled", note)
+    monkeypatch.setattr(address.Search, "update", lambda self, *_: setattr(self, "dials", 1))
+    serve(target, "bb", awake.wait)
+    eventually(lambda: len(asked) >= 2)
+    assert not any(asked)
+    awake.set()
+    named(client, 2)

@@ -207,7 +207,9 @@ class Address:
         owner.members.marked(replica, sent_at, now, draining=replies.draining)
 
     def _dialled(self, owner: Owner, replica: Replica, replies: Replies) -> None:
-        wanted = (replies.answered or replies.busy) and not (replies.draining or self._nameless)
+        # An unguarded server may be too busy for a hello. A guarded one is not, unless it has hung.
+        hung = replies.timed_out and any(each.process for each in self._connections)
+        wanted = (replies.answered or replies.busy) and not (hung or replies.draining or self._nameless)
         self._take(owner, replica, replies, [], wanted=wanted)
 
     def _take(
