@@ -13,6 +13,7 @@ import pytest
 from interceptors import ClientPolicy, ServerGuard
 from interceptors._client.replicas import hello, pool
 from interceptors._client.replicas.search import Search
+from interceptors._server.intake import intakes_of
 from tests.replicas.test_spread_calls import until
 from tests.replicas.workers import Wire, Workers
 from tests.support.components import eventually
@@ -235,3 +236,22 @@ def test_a_search_finds_workers_at_once_a_successor_soon_and_an_added_one_in_min
     assert found_by(lambda now: "abcd", 2) == 100
     assert found_by(lambda now: "abcd" if now < 100 else "abc" if now < 105 else "abce", 112) >= 98
     assert found_by(lambda now: "abcd" if now < 100 else "abcde", 520) >= 95
+
+
+def test_a_draining_worker_is_checked_by_hellos_and_never_by_a_call(fleet, monkeypatch, brisk):
+    monkeypatch.setattr("interceptors._policies.replicas.members._MARK_CHECKED", 0.01)
+    monkeypatch.setattr("interceptors._policies.replicas.ejection._RAREST_PROBE", 0.01)
+    monkeypatch.setattr("interceptors._client.replicas.address.HELLO_EVERY", 0.05)
+    monkeypatch.setattr(hello, "PATIENCE", 30)
+    leaving, other = fleet.servers(2)
+    client = fleet.client([leaving, other], connections=2)
+    eventually(lambda: [bool(each.process) for each in members(client)] == [True, True])
+    (replica,) = (each for each in members(client) if each.address == leaving.target)
+    (intake,) = intakes_of(leaving.guard._plans, [])
+    intake.draining = True
+    until(client, lambda: replica.draining_since is not None)
+    visits, due = len(leaving.visits), set()
+    until(client, lambda: due.add(replica.probe_at) or len(due) > 3)
+    assert len(leaving.visits) == visits
+    intake.draining = False
+    eventually(lambda: replica.draining_since is None)

@@ -125,7 +125,7 @@ class Address:
     def _needs_checking(self, each: _Connection) -> bool:
         if self._nameless:
             return self._most > 1 and each.attempts < 0  # a new connection may be to a new kind of server
-        return each.attempts != each.replica.attempts
+        return each.attempts != each.replica.attempts or each.replica.draining_since is not None
 
     def _dial_more(self, owner: Owner, now: float) -> None:
         replicas = self.replicas

@@ -165,7 +165,9 @@ class Ejector:
             if now >= replica.probe_at + (0.0 if harmless else min(_WRITES_WAIT, replica.probe_every)):
                 replica.last_probe_due = replica.probe_at
                 self._put_off_probe(replica, now)
-                return replica
+                # A call may meet a draining process just as it stops. One that answers hellos is asked so.
+                if replica.draining_since is None or replica.process is None:
+                    return replica
         return None
 
     def _put_off_probe(self, replica: Replica, now: float) -> None:
