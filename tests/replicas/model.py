@@ -7,6 +7,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from unittest import mock
 
 import tests.support.rig  # noqa: F401 (declares rig.Reads)
 from interceptors import ClientGuard, ClientPolicy
@@ -15,6 +16,7 @@ from interceptors._client.call import ClientCall
 from interceptors._client.outgoing import Method
 from interceptors._client.replicas import targets
 from interceptors._client.replicas.stage import ReplicaStage
+from interceptors._client.stages import breaker
 from interceptors._policies.replicas.ejection import Ejector
 from interceptors._policies.replicas.members import Members
 from interceptors._policies.replicas.picker import Picker
@@ -181,9 +183,10 @@ class World:
         while neighbour and (at := at + arrivals.expovariate(neighbour.rate)) < seconds:
             for _ in range(neighbour.burst):
                 self.after(at, self.clients[0].call, methods[0], neighbour)
-        while self._events:
-            self.now, _, action, arguments = heapq.heappop(self._events)
-            action(*arguments)
+        with mock.patch.object(breaker, "random", random.Random(f"breaker {seed}")):
+            while self._events:
+                self.now, _, action, arguments = heapq.heappop(self._events)
+                action(*arguments)
 
     def serve(self, server, method, neighbour, key):
         if neighbour and neighbour.error:
