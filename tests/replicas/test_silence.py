@@ -160,8 +160,8 @@ def test_a_worker_that_has_hung_gets_no_new_connection_until_it_answers(fleet, m
     target = serve("127.0.0.1:0", "aa", lambda: None)
     client, dialled = named(fleet.open(target, connections=4), 1), address.Address._dialled
 
-    def note(self, owner, replica, replies):
-        dialled(self, owner, replica, replies)
+    def note(self, replica, owner, replies):
+        dialled(self, replica, owner, replies)
         if replies.timed_out:
             asked.append(replica in self.replicas)
 

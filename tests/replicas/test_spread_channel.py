@@ -20,6 +20,7 @@ import pytest
 from interceptors import ClientGuard, PolicyError, _threads, deadline, refusal
 from interceptors._client.replicas import pool, stage, targets
 from interceptors._policies.replicas.replica import READY
+from interceptors._sync import spread
 from tests.replicas.test_spread_calls import until
 from tests.support.components import eventually, free_port, program
 from tests.support.rig import SHAPES, WAIT, Code, aio_interceptors
@@ -241,6 +242,17 @@ def test_a_channel_that_is_dropped_is_collected(rig):
     (kept,) = map(weakref.ref, guard._pools._open())
     del stub
     eventually(lambda: gc.collect() is None or kept() is None)
+
+
+def test_a_hello_under_way_does_not_keep_a_dropped_channel_dialling(rig, monkeypatch):
+    server, guard, unanswered = rig.server(), ClientGuard(), queue.SimpleQueue()
+    monkeypatch.setattr(spread._Transport, "greet", lambda self, channel, replies, then: unanswered.put(then))
+    channel = guard.channel([server.target], connections=2)
+    assert channel.unary_unary("/rig.Service/UU")(b"") == b"ok"
+    then, (kept,) = unanswered.get(timeout=WAIT), map(weakref.ref, guard._pools._open())
+    del channel
+    eventually(lambda: gc.collect() is None or kept() is None)
+    then()
 
 
 def test_the_slots_of_a_closed_or_dropped_channel_are_used_again(rig):

@@ -52,7 +52,8 @@ class Owner(Protocol):
     def dial(self, address: str, *, shared: bool) -> Replica:
         """Not yet a member. Unless it is `shared`, no other channel of the process has its connection."""
 
-    def greet(self, replica: Replica, replies: Replies, then: Callable[[Replies], object]) -> None: ...
+    def greet(self, replica: Replica, replies: Replies, then: Callable[[Owner, Replies], object]) -> None:
+        """`then` runs once the replies are in, unless the channel has been closed or dropped."""
 
     def change(self, new: list[Replica], gone: list[Replica]) -> None:
         """`gone` are closed once their calls have finished, and need not have been members."""
@@ -114,7 +115,7 @@ class Address:
                 each.greeting, each.greeted_at = True, now
                 ping = self._nameless and not self._needs_checking(each)
                 replies = Replies(1, PING) if ping else Replies(_TO_SEE_A_PROXY, HELLO)
-                owner.greet(replica, replies, partial(self._greeted, owner, each, replica.latency))
+                owner.greet(replica, replies, partial(self._greeted, each, replica.latency))
         if not self._nameless:
             self._dial_more(owner, now)
         if self._duplicates and self._duplicates == self.dialling:
@@ -140,14 +141,14 @@ class Address:
         for _ in range(min(room - len(self.dialling - self._duplicates), self._search.dials)):
             self._search.dials -= 1
             self.dialling.add(new := owner.dial(self.name, shared=False))
-            owner.greet(new, Replies(1, HELLO), partial(self._dialled, owner, new))
+            owner.greet(new, Replies(1, HELLO), partial(self._dialled, new))
 
     def _compare(self, owner: Owner, each: _Connection) -> None:
         """Asks a connection that may be silent, and a new one, at the same time."""
         question, latency = PING if self._nameless else HELLO, each.replica.latency
         of_old, of_new, ended = Replies(1, question), Replies(1, question), []
 
-        def then(replies: Replies) -> None:
+        def then(owner: Owner, replies: Replies) -> None:
             ended.append(replies)
             if len(ended) == 2:
                 each.greeting = False
@@ -162,7 +163,7 @@ class Address:
 
     # Replies
 
-    def _greeted(self, owner: Owner, each: _Connection, latency: float | None, replies: Replies) -> None:
+    def _greeted(self, each: _Connection, latency: float | None, owner: Owner, replies: Replies) -> None:
         replica, members, now = each.replica, owner.members, monotonic()
         each.greeting = False
         if replica.removed:
@@ -206,7 +207,7 @@ class Address:
         sent_at = now if replies.draining else each.greeted_at
         owner.members.marked(replica, sent_at, now, draining=replies.draining)
 
-    def _dialled(self, owner: Owner, replica: Replica, replies: Replies) -> None:
+    def _dialled(self, replica: Replica, owner: Owner, replies: Replies) -> None:
         # An unguarded server may be too busy for a hello. A guarded one is not, unless it has hung.
         hung = replies.timed_out and any(each.process for each in self._connections)
         wanted = (replies.answered or replies.busy) and not (hung or replies.draining or self._nameless)

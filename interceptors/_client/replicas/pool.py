@@ -1,7 +1,7 @@
 """Keeps ordinary grpcio channels open to each of a target's addresses, as those come and go.
 
 Nothing is looked up or connected until the first use. From then on a timer does the upkeep ("chores") each
-second. The timer holds the pool weakly, so a channel that is dropped is garbage-collected.
+second. The timer and the hellos hold the pool weakly, so a dropped channel stops dialling and is freed.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from ..._policies.replicas.picker import Picker
 from ..._policies.replicas.replica import CONNECTING, FAILED, READY, Link, Replica
 from ..._private import grpcio
 from ..attempt import Attempt
-from .address import Address
+from .address import Address, Owner
 from .hello import Replies
 from .pools import Pools
 from .targets import OWN_CONNECTION, Options, Target, dialled
@@ -232,13 +232,10 @@ class Pool:
         replica.slot, replica.ask_code = -1, grpcio.connectivity_code_of(channel) or replica.ask_code
         return replica
 
-    def greet(self, replica: Replica, replies: Replies, then: Callable[[Replies], object]) -> None:
-        def report() -> None:
-            with self._pools.lock:
-                if not self.closed:
-                    then(replies)
-
-        self._transport.greet(replica.channel, replies, report)
+    def greet(self, replica: Replica, replies: Replies, then: Callable[[Owner, Replies], object]) -> None:
+        self._transport.greet(
+            replica.channel, replies, partial(_on_replies, weakref.ref(self), replies, then)
+        )
 
     def change(self, new: list[Replica], gone: list[Replica]) -> None:
         members = [replica for replica in gone if replica.slot >= 0]
@@ -297,6 +294,13 @@ class Pool:
 def _on_timer(ref: weakref.ref[Pool]) -> None:
     if (pool := ref()) is not None and not pool.closed:
         pool._transport.soon(pool._chores)
+
+
+def _on_replies(ref: weakref.ref[Pool], replies: Replies, then: Callable[[Owner, Replies], object]) -> None:
+    if (pool := ref()) is not None:
+        with pool._pools.lock:
+            if not pool.closed:
+                then(pool, replies)
 
 
 def _on_change(ref: weakref.ref[Pool], replica: Replica, change: str) -> None:
