@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -15,6 +16,7 @@ import traceback
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from . import servers
 from .plan import DemoError, Entry, Place, Plan
@@ -68,13 +70,20 @@ def _reply(reply: object) -> None:
     sys.stdout.buffer.flush()
 
 
+def _next_command() -> Any:
+    """Python runs no handler for a signal that comes just before a blocking read, so the waits are short."""
+    while not select.select([sys.stdin], [], [], 0.2)[0]:
+        pass
+    return pickle.load(sys.stdin.buffer)
+
+
 def _run_commands(node: Node) -> None:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # which interrupts the wait for a command
         while True:
-            command, arguments = pickle.load(sys.stdin.buffer)
+            command, arguments = _next_command()
             try:
                 _reply(asyncio.run_coroutine_threadsafe(getattr(node, command)(*arguments), loop).result())
             except DemoError as error:
