@@ -6,6 +6,7 @@ The common call has no task of ours. Tasks are for waits, later attempts, fallba
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import logging
@@ -241,10 +242,19 @@ class Driver:
     def ended(self, attempt: Attempt) -> None:
         """The attempt's rpc is done. A caller that is reading it reports the outcome instead."""
         rpc = self._rpcs.get(attempt)
-        if rpc is None or (attempt is self.reading and not rpc.cancelled()):
+        if rpc is None:
             return
-        if not ran_at_once(self._read_status(attempt, rpc)):
+        if attempt is self.reading and not rpc.cancelled():
+            if self.call.shape == REQUEST_STREAM:
+                ran_at_once(self._keep_status(rpc))
+        elif not ran_at_once(self._read_status(attempt, rpc)):
             self._spawn(self._read_status(attempt, rpc))
+
+    async def _keep_status(self, rpc: Any) -> None:
+        """A failed write may replace it before the reader reports."""
+        with contextlib.suppress(Exception):  # of an interceptor beneath us, which the reader gets too
+            if (error := await error_of(rpc, writes=False)) is not None and not grpcio.is_failed_write(error):
+                self.status = Ended(error)
 
     def ended_unread(self, attempt: Attempt) -> None:
         """Its reader was closed before it could report, perhaps by the collector, as in `_cancelled`."""
@@ -261,7 +271,8 @@ class Driver:
 
     async def _read_status(self, attempt: Attempt, rpc: Any) -> None:
         try:
-            if (error := await error_of(rpc, writes=self.call.shape == REQUEST_STREAM)) is None:
+            kept = self.status and self.status.error
+            if (error := kept or await error_of(rpc, writes=self.call.shape == REQUEST_STREAM)) is None:
                 response = None if self.call.degrader is None else await rpc
                 trailers = await rpc.trailing_metadata() if attempt.wants_trailers else None
         except Exception as fault:  # of an interceptor beneath us

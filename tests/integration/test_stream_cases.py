@@ -11,7 +11,16 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from interceptors import Bulkhead, ClientGuard, ClientPolicy, RateLimit, ServerGuard, ServerPolicy, refusal
+from interceptors import (
+    Bulkhead,
+    ClientGuard,
+    ClientPolicy,
+    RateLimit,
+    Resume,
+    ServerGuard,
+    ServerPolicy,
+    refusal,
+)
 from tests.support.components import eventually
 from tests.support.rig import WAIT, Abort, Code, Rig
 
@@ -210,10 +219,10 @@ def test_dropping_a_sync_stream_cancels_it(kind, retried):
         eventually(lambda: server.compartment("rig.Reads")["in_use"] == 0)
 
 
-@pytest.mark.parametrize("method", ["SU", "SS"])
-def test_a_refusal_in_the_middle_of_an_aio_write_is_still_a_refusal(rig, method):
+@pytest.mark.parametrize(("method", "resume"), [("SU", None), ("SS", None), ("SS", Resume(lambda *_: None))])
+def test_a_refusal_in_the_middle_of_an_aio_write_is_still_a_refusal(rig, method, resume):
     server = rig.server(policies={"*": ServerPolicy(rate_limit=RateLimit(0.001, 1))})
-    client = rig.client(server, kind="aio")
+    client = rig.client(server, {"rig.Service/SS": ClientPolicy(resume=resume)}, kind="aio")
     client.call()
     outcomes = [client.start(method, iter([b"x"] * 1000)).result() for _ in range(40)]
     assert {(outcome.code, refusal(outcome.error).reason) for outcome in outcomes} == {
