@@ -99,7 +99,10 @@ class Utilization:
                 seen[server, "threads"] = min(1.0, running / server.threads)
             seen.update(((server, name), level) for name, level in server.loop_levels(elapsed))
             for name, slots in intake.owner.states.each("compartment").items():
-                seen["slots", name] = 1 if slots.waiting.size else min(1, slots.running / slots.limiter.most)
+                if slots.waiting.size:
+                    seen["slots", name] = 1
+                elif slots.running:  # there may be thousands, nearly all idle
+                    seen["slots", name] = min(1, slots.running / slots.limiter.most)
         watched = now - self._busy_at < _IDLE_AFTER
         kept, old = math.exp(-elapsed / _MEMORY), self._levels
         levels = {key: kept * old.get(key, 0) + (1 - kept) * seen.get(key, 0) for key in seen | old}
