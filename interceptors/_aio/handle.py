@@ -246,10 +246,14 @@ class _StreamResponse(_Handle):
                 if resumer is None or resumer.take(attempt, message) or await self._takes(attempt, message):
                     yield message
         # An iterator raises only once, and its error may since have become the call's: no other attempt went.
-        failed = driver.over and driver.call.status != "OK" and not driver.rpc.cancelled()
-        if failed and (error := await error_of(driver.status or driver.rpc, writes=False)) is not None:
+        if driver.over and driver.call.status != "OK" and not driver.rpc.cancelled():
+            await self._raise_final_error()
+
+    async def _raise_final_error(self) -> None:
+        """Of a stream that is over. It returns if there is none."""
+        if (error := await error_of(await self._driver.final(), writes=False)) is not None:
             grpcio.set_details(error, await self.details())
-            raise noted(error, driver.refusal)
+            raise noted(error, self._driver.refusal)
 
 
 class _StreamRequest(_Handle, grpcio.WritesLikeGrpcio):

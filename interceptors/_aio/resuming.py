@@ -15,8 +15,6 @@ from .._client.requests import Requests, copy_of
 from .._client.resuming import Resumer
 from . import handle
 from .driver import Driver
-from .outcomes import noted
-from .status import error_of
 
 
 def prepare(driver: Driver, request: Any, loop: asyncio.AbstractEventLoop) -> Any:
@@ -93,14 +91,9 @@ class StreamStreamCall(_Resuming, handle.StreamStreamCall):
         finally:
             requests.writer = None
         if self._driver.over:
-            await self._raise_for_status()
-
-    async def _raise_for_status(self) -> None:
-        driver = self._driver
-        if driver.rpc.cancelled():
-            raise asyncio.CancelledError
-        if (error := await error_of(await driver.final(), writes=False)) is not None:
-            raise noted(error, driver.refusal)
+            if self._driver.rpc.cancelled():
+                raise asyncio.CancelledError
+            await self._raise_final_error()
 
     async def done_writing(self) -> None:
         resumer: Any = self._driver.call.resumer

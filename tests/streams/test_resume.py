@@ -750,6 +750,25 @@ def test_a_write_that_the_server_never_takes_ends_as_with_no_resume(end):
         assert rig.run(write(client)) == (timed_out, timed_out or Code.CANCELLED)
 
 
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_write_that_meets_the_policys_timeout_names_it(reads):
+    async def write(client):
+        call = client.stub("SS")()
+        reader = asyncio.gather(*[call.read()] if reads else [], return_exceptions=True)
+        with pytest.raises(grpc.RpcError) as raised:
+            for _ in range(64):
+                await call.write(BIG)
+        await reader
+        return raised.value, await call.details()
+
+    with Rig("aio", "sync") as rig:
+        never = rig.event()
+        _, target = serve(rig, ServerGuard(), handlers(SS=lambda *_: never.wait(3 * WAIT)))
+        error, details = rig.run(write(rig.client(target, resuming(shape="SS", timeout=0.5))))
+    assert (error.code(), error.details()) == (Code.DEADLINE_EXCEEDED, details)
+    assert details.count("(the deadline was set by ClientPolicy.timeout = 0.5 s)") == 1
+
+
 def test_a_request_iterator_that_raises_ends_the_call_as_with_no_guard(clients):
     def requests():
         yield b"0"
