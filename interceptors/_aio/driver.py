@@ -45,6 +45,20 @@ class Calls:
         self.closed = False
         self.skew = Skew(monotonic)
         self.waiting: set[Driver] = set()
+        self.cancelled: set[ClientCall] = set()  # these keep their permits until the loop's next turn
+        self.needs_look = False  # it may be closed, or have some of those
+
+    def look(self) -> None:
+        """Before a new call. A refusal gives the loop no turn, so a kept slot could refuse all the next."""
+        if self.closed:
+            raise aio.UsageError("Channel is closed.")
+        self.needs_look = False
+        while self.cancelled:
+            self.cancelled.pop().cancel()
+
+    def finish(self, call: ClientCall) -> None:
+        self.cancelled.discard(call)
+        call.cancel()
 
 
 class _DoneCallback:
@@ -361,11 +375,14 @@ class Driver:
             return
         if self.attempt is None:
             self.status = None  # of an attempt that was to be resumed
+        self._calls.cancelled.add(self.call)
+        self._calls.needs_look = True
+        finish = partial(self._calls.finish, self.call)
         try:
-            self._loop.call_soon_threadsafe(self.call.cancel)
+            self._loop.call_soon_threadsafe(finish)
         except RuntimeError:  # the loop has closed, and nobody is left to tell
             self._tasks, self._changed = _NO_TASKS, None
-            _threads.later(0, self.call.cancel)
+            _threads.later(0, finish)
         self._end(rpc)
 
     def _end(self, rpc: Any) -> None:

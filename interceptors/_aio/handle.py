@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -201,26 +201,10 @@ def _itself(rpc: Any) -> Any:
     return rpc
 
 
-class _StreamResponse(_Handle):
-    _messages: AsyncIterator[Any] | None = None
+class _Reader(_Handle):
+    """Iterates over a response stream. Dropping it ends nothing."""
 
-    def __del__(self) -> None:
-        """A newer grpcio leaves a half-read stream open for ever. It must not keep a slot, or a `Resume`."""
-        call = self._driver.call
-        if call.committed and (grpcio.DROPPING_CANCELS or call.resumer or call.plan.compartment):
-            self._driver.cancel()
-
-    async def read(self) -> Any:
-        return await self._do(_READ, reads=True)
-
-    def __aiter__(self) -> AsyncIterator[Any]:
-        if self._driver.rpc is not None:
-            aiter(self._driver.rpc)  # raises if the caller has used `read`
-        if self._messages is None:
-            self._messages = self._read_all()
-        return self._messages
-
-    async def _read_all(self) -> AsyncIterator[Any]:
+    async def _read_all(self) -> AsyncGenerator[Any, None]:
         source: Any = None
         messages: Any = None
 
@@ -254,6 +238,51 @@ class _StreamResponse(_Handle):
         if (error := await error_of(await self._driver.final(), writes=False)) is not None:
             grpcio.set_details(error, await self.details())
             raise noted(error, self._driver.refusal)
+
+
+class _StreamResponse(_Reader):
+    _messages: AsyncGenerator[Any, None] | None = None
+
+    def __del__(self) -> None:
+        if self._driver.call.committed and (grpcio.DROPPING_CANCELS or self._must_end()):
+            self._driver.cancel()
+
+    def _must_end(self) -> bool:
+        """A newer grpcio leaves a half-read stream open for ever. It must not keep a slot, or a `Resume`."""
+        call = self._driver.call
+        return call.resumer is not None or (call.plan.compartment is not None and call.plan.enforce)
+
+    async def read(self) -> Any:
+        return await self._do(_READ, reads=True)
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        if self._driver.rpc is not None:
+            aiter(self._driver.rpc)  # raises if the caller has used `read`
+        must_end = self._must_end()
+        if self._messages is None:
+            # A generator of our own would refer back to us, and leave a dropped stream to the collector.
+            self._messages = (_Reader(self._driver) if must_end else self)._read_all()
+        return _Messages(self, self._messages) if must_end else self._messages
+
+
+class _Messages(AsyncGenerator[Any, None]):
+    """Keeps a stream from being dropped while its caller has only its iterator, or awaits a message."""
+
+    def __init__(self, stream: _StreamResponse, messages: AsyncGenerator[Any, None]) -> None:
+        self._stream = stream
+        self._messages = messages
+
+    async def __anext__(self) -> Any:
+        return await self._messages.__anext__()
+
+    async def asend(self, value: None) -> Any:
+        return await self._messages.asend(value)
+
+    async def athrow(self, *error: Any) -> Any:
+        return await self._messages.athrow(*error)
+
+    async def aclose(self) -> None:
+        await self._messages.aclose()
 
 
 class _StreamRequest(_Handle, grpcio.WritesLikeGrpcio):
