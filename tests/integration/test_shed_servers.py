@@ -74,6 +74,8 @@ def test_the_log_and_the_metrics_tell_of_a_limit(rig, caplog, code):
     def handler(visit):
         with lock:
             never.wait(0.02)
+            # On a busy machine the calls are sent slowly, and they must still be too many.
+            eventually(lambda: never.is_set() or len(calls) >= 3 * visit.number)
         if code is not Code.OK:
             raise Abort(code)
         return b"ok"
