@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 from interceptors import Bulkhead, ClientGuard, ClientPolicy, ServerPolicy, refusal
-from tests.support.components import ROOT, eventually, missing
+from tests.support.components import ROOT, eventually, freeze, missing
 from tests.support.rig import SHAPES, WAIT, Code, Rig, failing
 
 BARE = {"*": ClientPolicy(retry=None, breaker=None)}
@@ -94,7 +94,7 @@ def test_once_compared_a_call_that_expired_in_a_pause_is_refused(rig, skew):
     client = rig.client(server, kind="sync", guard=None)
     client.channel = guard.intercept(grpc.intercept_channel(client.channel, Patient()))
     eventually(lambda: "x-request-tag" not in seen_by(client))
-    server.send_signal(signal.SIGSTOP)
+    freeze(server.pid)
     pending = client.start(timeout=0.3)
     time.sleep(1)
     server.send_signal(signal.SIGCONT)

@@ -19,7 +19,7 @@ from tests.interop.test_monitoring import DASHBOARD, RULES, Prometheus
 from tests.launcher.apps import HANDLERS
 from tests.launcher.conftest import prepare
 from tests.launcher.test_launch import codes
-from tests.support.components import eventually, free_port
+from tests.support.components import eventually, free_port, freeze
 from tests.support.rig import WAIT
 
 CALLS = "rpc_server_call_duration_seconds_count"
@@ -224,7 +224,7 @@ def test_a_frozen_worker_keeps_its_totals(launch, address):
         workers.append(program.ask("fork"))
         codes(workers[-1][1], 1)
         eventually(lambda count=count: len(by_worker(address)) == count)
-    os.kill(workers[1][0], signal.SIGSTOP)
+    freeze(workers[1][0])
     try:
         assert by_worker(address) == {"0": 1, "1": 1, "2": 1}
     finally:

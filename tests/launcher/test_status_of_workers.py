@@ -4,7 +4,7 @@ import os
 import signal
 
 from interceptors.__main__ import _main
-from tests.support.components import eventually
+from tests.support.components import eventually, freeze
 
 WORKERS = """
 import grpc, subprocess
@@ -33,7 +33,7 @@ def test_all_workers_are_asked_and_a_frozen_one_is_named(launch, status, capsys,
     assert found["guards"][0]["policies"]["in_force"]["*"].keys() == {"shed"}
 
     frozen, its_address = listeners.popitem()
-    os.kill(frozen, signal.SIGSTOP)
+    freeze(frozen)
     try:
         found = status(address, "--workers", "--timeout", 2)
     finally:

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -41,6 +43,12 @@ def eventually(condition, timeout=20):
         assert time.monotonic() < end, f"still false after {timeout} s: {condition}"
         time.sleep(0.005)
     return value
+
+
+def freeze(pid):
+    """Sends SIGSTOP and waits for it. Until a process's main thread has taken it, the others still answer."""
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
 
 
 def listening(port):
