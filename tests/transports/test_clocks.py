@@ -51,6 +51,7 @@ class Site:
 
 @pytest.fixture(params=["asgi", "wsgi"])
 def site(request, monkeypatch):
+    clocks.of.cache_clear()  # an earlier site may have had this port, and a pause has moved its clock
     site = Site(monkeypatch)
     if request.param == "asgi":
 
