@@ -151,15 +151,14 @@ def test_an_outage_further_down_does_not_stop_the_digest(rig):
 @on_each_limit
 def test_a_flood_with_no_tenant_does_not_shut_a_named_one_out(rig, limit, monkeypatch):
     monkeypatch.setattr("interceptors._policies.compartment.full._FULL_FOR", 600)
-    hold, release = rig.holding()
+    hold, _ = rig.holding()
     server = rig.server(hold, {"*": ServerPolicy(**limit | {"bulkhead": Bulkhead(1, 1)}, tenant="x-tenant")})
     client = rig.client(server, guard=None)
     for waiting in range(2):
         client.start(metadata=[("x-request-priority", "low")])
         server.reaches(1, waiting)
     assert client.call(metadata=[("x-request-priority", "low")]).code is Code.RESOURCE_EXHAUSTED
-    client.call(metadata=[*ACME, ("x-request-priority", "low")], timeout=0.2)
-    release.set()
+    client.start(metadata=[*ACME, ("x-request-priority", "low")])
     eventually(lambda: "tenants" in server.compartment())  # it was not refused at first sight
 
 

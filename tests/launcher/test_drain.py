@@ -115,7 +115,8 @@ def test_a_handler_from_before_grpc_was_imported_runs_at_once_with_no_server(lau
 server = grpc.server(ThreadPoolExecutor(1))
 server.start(), server.stop(0).wait()
 say("idle")
-time.sleep(100)
+while True:
+    time.sleep(0.1)  # a signal that comes just before a sleep is handled only after it
 """
     program = launch(EARLY + HANDLERS + source, "[server]", options=["--drain", "--drain-notice", "100"])
     assert program.next() == "idle"
@@ -126,9 +127,16 @@ time.sleep(100)
 def test_a_forked_worker_with_a_guard_of_its_own_drains(launch):
     source = """
 from interceptors import ServerGuard
+
+def terminate(request, context):
+    os.kill(os.getpid(), signal.SIGTERM)
+    while not own._intake.draining and context.is_active():
+        time.sleep(0.01)
+    return b"done"
+
 if (child := os.fork()) == 0:
-    server = grpc.server(ThreadPoolExecutor(2), interceptors=[ServerGuard().interceptor()])
-    target = listen(server, C=lambda *_: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(0.3) or b"done")
+    server = grpc.server(ThreadPoolExecutor(2), interceptors=[own := ServerGuard().interceptor()])
+    target = listen(server, C=terminate)
     server.start()
     say(target)
     server.wait_for_termination()

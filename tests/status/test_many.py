@@ -68,11 +68,19 @@ def test_the_processes_that_differ_are_named(fleet, cli):
     idle = fleet.add("a.Stock")
     fleet.send(slow := fleet.add("a.Stock"), 25)
 
-    def slowed(report):
-        report["guards"][0]["methods"]["a.Stock/Get"]["traffic"]["recent"]["latency"]["p50"] = 9
-        return report
+    def taking(seconds):
+        """The times that were measured depend on what else the machine was doing."""
 
-    slow.edit = slowed
+        def edit(report):
+            for method in report["guards"][0]["methods"].values():
+                method["traffic"]["recent"]["seconds"] = 1
+                method["traffic"]["recent"]["latency"]["p50"] = seconds
+            return report
+
+        return edit
+
+    for member in fleet.members:
+        member.edit = taking(9 if member is slow else 0.001)
     found = {at: " ".join(texts) for at, texts in report(cli, *fleet.addresses)["differences"].items()}
     assert found.keys() == {sick.address, stale.address, idle.address, slow.address}
     assert "100% of its calls of a.Stock/Get fail, against 0%" in found[sick.address]
