@@ -1,5 +1,7 @@
 import gc
+import threading
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -56,6 +58,30 @@ def rig(request):
 def every_topic_may_log():
     """What one test logged must not silence the next."""
     log._topics.clear()
+
+
+@pytest.fixture(autouse=True)
+def older_threads():
+    """It is automatic so that it comes before the fixtures that start the test's own."""
+    return set(threading.enumerate()) - {threading.current_thread()}
+
+
+@pytest.fixture
+def own_log(caplog, older_threads):
+    """`caplog` for a test that counts its lines: without those of earlier tests' threads and garbage."""
+    collector = None
+
+    def note(phase, info):
+        nonlocal collector
+        collector = threading.get_ident() if phase == "start" else None
+
+    def is_own(record):
+        return record.thread != collector and threading.current_thread() not in older_threads
+
+    gc.callbacks.append(note)
+    with caplog.filtering(SimpleNamespace(filter=is_own)):
+        yield caplog
+    gc.callbacks.remove(note)
 
 
 @pytest.fixture(autouse=True)

@@ -156,10 +156,10 @@ def test_the_paths_are_a_list_that_has_an_order(paths):
         ClientGuard.from_toml(paths)
 
 
-def test_a_doubt_is_told_once_and_only_while_its_setting_stands(files, caplog):
+def test_a_doubt_is_told_once_and_only_while_its_setting_stands(files, own_log):
     base = '[client."*"]\ntimeout = 500\nretry.max_backoff = 300'
     ClientGuard.from_toml(files(base, '[client."*"]\ntimeout = 1\nretry.max_attempts = 2'))
-    [message] = caplog.messages
+    [message] = own_log.messages
     assert message.startswith('base.toml:3: client."*".retry.max_backoff: 300 means seconds')
 
 

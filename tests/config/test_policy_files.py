@@ -244,12 +244,12 @@ def test_no_error_shows_a_password(saved, line):
     assert "hunter2" not in complaint(saved(f'[server."*"]\n{line}\n'))
 
 
-def test_doubts_are_logged_by_the_side_they_concern(saved, caplog):
+def test_doubts_are_logged_by_the_side_they_concern(saved, own_log):
     path = saved('[client."*"]\ntimeout = 500\n')
     ServerGuard.from_toml(path)
     ClientGuard.from_toml(path)
     ClientGuard.from_toml(saved(""))
-    assert caplog.messages == [
+    assert own_log.messages == [
         'p.toml:2: client."*".timeout: 500 means seconds. Write "500ms", or "500s" to confirm',
         "p.toml: the file has no policies",
     ]

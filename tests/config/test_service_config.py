@@ -35,7 +35,7 @@ def one(**entry):
     return {"methodConfig": [{"name": [{}], **entry}]}
 
 
-def test_the_most_specific_entry_stands_alone_as_in_grpc(tmp_path, caplog):
+def test_the_most_specific_entry_stands_alone_as_in_grpc(tmp_path, own_log):
     path = tmp_path / "config.json"
     path.write_text(json.dumps(CONFIG, indent=1), encoding="utf-8-sig", newline="\r\n")
     snake = re.sub("([a-z])([A-Z])", lambda m: f"{m[1]}_{m[2].lower()}", json.dumps(CONFIG))
@@ -44,7 +44,7 @@ def test_the_most_specific_entry_stands_alone_as_in_grpc(tmp_path, caplog):
         assert in_effect(guard, "x.Y/Z") == (20, Retry())
         assert in_effect(guard, "a.B/Get") == (None, Retry(4, ["UNAVAILABLE", "ABORTED"], 0.001, 1))
         assert in_effect(guard, "a.B/Put") == (0.5, Retry())
-    assert all("unlike" in message or "only spelling" in message for message in caplog.messages)
+    assert all("unlike" in message or "only spelling" in message for message in own_log.messages)
 
 
 def test_an_imported_policy_retries_real_calls(rig):
@@ -53,12 +53,12 @@ def test_an_imported_policy_retries_real_calls(rig):
     assert len(server.visits) == 4
 
 
-def test_what_does_not_carry_over_is_logged(caplog):
+def test_what_does_not_carry_over_is_logged(own_log):
     retry = RETRY | {"maxAttempts": "9", "backoffMultiplier": 1.5, "initialBackoff": "2s"}
     config = one(retryPolicy=retry, waitForReady=True, hedgingPolicy={}) | {"retryThrottling": {}}
     _, retry = in_effect(ClientGuard.from_service_config(config), "a.B/C")
     assert (retry.max_attempts, retry.initial_backoff) == (5, 1)
-    named = {message.split(": ")[1].rpartition(".")[2] for message in caplog.messages}
+    named = {message.split(": ")[1].rpartition(".")[2] for message in own_log.messages}
     assert named == {"retryThrottling", "waitForReady", "hedgingPolicy", "retryPolicy", "maxAttempts"}
 
 
@@ -93,9 +93,9 @@ def imported(**changes):
         ),
     ],
 )
-def test_a_retry_policy_loads_with_a_note_for_each_guess(caplog, policy, retry, note):
+def test_a_retry_policy_loads_with_a_note_for_each_guess(own_log, policy, retry, note):
     assert in_effect(ClientGuard.from_service_config(one(retryPolicy=policy)), "a.B/C")[1] == retry
-    *guesses, difference = caplog.messages
+    *guesses, difference = own_log.messages
     assert [note in guess for guess in guesses] == ([True] if note else [])
     assert "fails after headers" in difference
 
@@ -112,9 +112,9 @@ def test_a_retry_policy_loads_with_a_note_for_each_guess(caplog, policy, retry, 
         ({"service": "."}, None, "is left out"),
     ],
 )
-def test_a_slip_in_a_name_is_noted(caplog, name, timeout, note):
+def test_a_slip_in_a_name_is_noted(own_log, name, timeout, note):
     assert in_effect(ClientGuard.from_service_config(one(name=[name], timeout="1s")), "a.B/C")[0] == timeout
-    assert note in caplog.messages[0]
+    assert note in own_log.messages[0]
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -123,10 +123,10 @@ def test_the_name_that_grpcio_would_match_wins_over_a_guess(order):
     assert in_effect(ClientGuard.from_service_config({"methodConfig": entries[::order]}), "a.B/C")[0] == 3
 
 
-def test_a_repeated_name_and_a_repeated_guess_are_noted_once(caplog):
+def test_a_repeated_name_and_a_repeated_guess_are_noted_once(own_log):
     entry = {"name": [{"service": "a.B"}], "retryPolicy": without("maxAttempts")}
     ClientGuard.from_service_config({"methodConfig": [entry] * 30})
-    missing, _, repeated = caplog.messages
+    missing, _, repeated = own_log.messages
     assert missing.endswith("It is read as 5 (and 29 more like it)")
     assert "methodConfig[1].name[0]: repeats a name" in repeated
 

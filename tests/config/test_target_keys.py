@@ -92,16 +92,16 @@ def test_bulkheads_of_different_targets_are_apart(rig):
     assert limits == {"rig.Service": 3, f"rig.Service@{two.target}": 5}
 
 
-def test_a_guard_that_cannot_see_the_target_skips_the_key_and_says_so(rig, caplog):
+def test_a_guard_that_cannot_see_the_target_skips_the_key_and_says_so(rig, own_log):
     server = rig.server()
     policies = {"*": ClientPolicy(timeout=100), "*@127.0.0.1": ClientPolicy(timeout=200)}
     assert timeout_seen(rig.client(server, policies, target=server.target), server) == 200
     named = ClientGuard(policies, target="127.0.0.1")
     assert timeout_seen(dial(rig, named, [server.target]), server) == 200
-    assert not caplog.messages
+    assert not own_log.messages
     assert timeout_seen(rig.client(server, policies), server) == 100
     assert timeout_seen(dial(rig, ClientGuard(policies), [server.target]), server) == 100
-    assert "the guard cannot see: *@127.0.0.1. Name it" in caplog.text
+    assert "the guard cannot see: *@127.0.0.1. Name it" in own_log.text
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_every_kind_of_aio_streaming_handler(policies):
 
 @pytest.mark.parametrize("method", ["UU", "US"])
 @pytest.mark.parametrize("ending", ["abort", "set_code", "crash"])
-def test_the_recorded_code_is_the_callers(rig, method, ending, caplog):
+def test_the_recorded_code_is_the_callers(rig, method, ending, own_log):
 
     def handler(visit):
         if ending == "abort":
@@ -168,7 +168,7 @@ def test_the_recorded_code_is_the_callers(rig, method, ending, caplog):
     assert outcome.code is (Code.UNKNOWN if ending == "crash" else Code.NOT_FOUND)
     assert (outcome.trailers, spans.codes(1)) == ({"mine": "1"}, [outcome.code.name])
     logged = [
-        record for record in caplog.records if record.levelno >= logging.WARNING and record.name != "asyncio"
+        record for record in own_log.records if record.levelno >= logging.WARNING and record.name != "asyncio"
     ]
     assert len(logged) == (ending == "crash")
 

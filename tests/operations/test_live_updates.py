@@ -213,12 +213,12 @@ def test_policies_made_in_code_stay_beneath_every_update(ops):
     assert call(b"UNAVAILABLE").code == "UNAVAILABLE"
 
 
-def test_only_a_change_is_logged_and_it_names_the_keys(caplog):
-    caplog.set_level(logging.INFO, "interceptors")
+def test_only_a_change_is_logged_and_it_names_the_keys(own_log):
+    own_log.set_level(logging.INFO, "interceptors")
     guard = ServerGuard.from_dict({"a.A": {"timeout": 1}, "b.B": {"timeout": 1}}, name="edge")
     for _ in range(3):
         guard.update_from_dict({"a.A": {"timeout": "1s"}, "c.C": {"timeout": 1}})
-    assert caplog.messages == ["The server guard 'edge' has new policies for b.B, c.C"]
+    assert own_log.messages == ["The server guard 'edge' has new policies for b.B, c.C"]
 
 
 def test_a_key_that_matches_no_method_is_reported(live, caplog):

@@ -161,7 +161,7 @@ def test_listeners_work_as_pybreakers_users_know_them():
     assert heard == [("before", "m"), ("success", "m"), ("before", "m"), (ERROR, "m")]
 
 
-def test_listeners_hear_of_each_change_at_once_and_a_broken_one_is_logged(caplog):
+def test_listeners_hear_of_each_change_at_once_and_a_broken_one_is_logged(own_log):
     heard = []
 
     class Listener(pybreaker.CircuitBreakerListener):
@@ -184,7 +184,7 @@ def test_listeners_hear_of_each_change_at_once_and_a_broken_one_is_logged(caplog
     for number, step in enumerate(steps, 1):
         step()
         assert heard == (["open", "half-open", "closed"] * 2)[:number]
-    assert [record.exc_info[1] for record in caplog.records] == [ERROR]
+    assert [record.exc_info[1] for record in own_log.records] == [ERROR]
 
 
 @given(st.lists(st.tuples(st.sampled_from("aasfrt"), st.integers(0, 5)), max_size=80))

@@ -180,8 +180,8 @@ def test_a_provider_of_the_wrong_kind_is_refused_at_once(sdk):
             ServerGuard(**{setting: wrong})
 
 
-def test_a_new_guard_is_not_silenced_by_one_that_is_gone(caplog):
+def test_a_new_guard_is_not_silenced_by_one_that_is_gone(own_log):
     for _ in range(20):
         ClientGuard().breaker(METHOD).open()
         gc.collect(0)  # frees its address for the next
-    assert caplog.messages == [f"The breaker of {METHOD!r} is now open"] * 20
+    assert own_log.messages == [f"The breaker of {METHOD!r} is now open"] * 20
