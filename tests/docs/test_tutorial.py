@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -42,14 +43,17 @@ def test_the_tutorial(tmp_path):
     *loads, status, trace = output.split("STEP\n")
 
     (plain_light, plain), (light, guarded) = (
-        [ast.literal_eval(each).get("OK", 0) for each in re.findall(r"second: (.*)", load)] for load in loads
+        [Counter(ast.literal_eval(each)) for each in re.findall(r"second: (.*)", load)] for load in loads
     )
     # How many calls the guards save depends on the machine's spare CPU, and is for the benchmarks to say.
-    assert min(plain_light, light, guarded) > 0 and plain < 200
+    assert min(plain_light["OK"], light["OK"], guarded["OK"]) > 0 and plain["OK"] < 200
     assert "RESOURCE_EXHAUSTED" not in loads[0] and "UNKNOWN" not in loads[0]
 
     # Either service may be the first to set a limit, and Stock's refusals reach the customers as UNKNOWN.
-    assert "UNKNOWN" in loads[1] or re.search(r"shop\.Orders/Place .* (shed|cannot_finish) \d+", status)
+    assert guarded["RESOURCE_EXHAUSTED"] + guarded["UNKNOWN"] > 0
+    ((answered, rest),) = re.findall(r"^  shop\.Orders/Place +\d+ +(\d+) (.*)", status, re.M)
+    assert int(answered) >= light["OK"] + guarded["OK"]
+    assert sum(map(int, re.findall(r" [a-z_]+ (\d+)", rest))) >= guarded["RESOURCE_EXHAUSTED"]
     assert re.search(r"A timeout is never reached\n  shop\.Orders has timeout = 2s", status)
     assert re.search(r"client guard 127\.0\.0\.1:\d+\n.*BREAKER.*\n  shop\.Stock/Get ", status)
 
