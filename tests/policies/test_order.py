@@ -1,5 +1,6 @@
 """A compartment with tenants and ranks: its order, its books and its memory."""
 
+import gc
 import random
 import tracemalloc
 
@@ -90,6 +91,7 @@ def test_made_up_tenants_leave_memory_bounded(monkeypatch):
         if len(inside) > 12:
             compartment.leave(inside.pop(1))
         if number in (2000, 4999):
+            gc.collect()  # or the interpreter's free lists count, which any full collection empties
             sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[1] < 1.2 * sizes[0] and len(compartment.tenants._known) <= 500 + len(inside)
