@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, field
+from unittest import mock
 
 import grpc
 
@@ -10,6 +11,7 @@ from interceptors import ClientGuard, ClientPolicy, refusal
 from interceptors._client.attempt import RESPONSE_STREAM, UNARY, Attempt
 from interceptors._client.call import ClientCall
 from interceptors._client.outgoing import Method
+from interceptors._client.stages import breaker, throttle
 from tests.simulator.client_workloads import Fate
 from tests.simulator.clock import VirtualClock
 
@@ -69,13 +71,16 @@ class Unguarded:
 
 
 class Guarded(Unguarded):
-    def __init__(self, workload, policy):
+    def __init__(self, workload, policy, draws):
         super().__init__(workload)
+        self._random = draws.random
         self._plan = ClientGuard({"*": policy}, clock=self.clock)._plans[PATH]
 
     def begin(self, call):
         method = Method(PATH, RESPONSE_STREAM if call.stream else UNARY, _refusing)
-        machine = ClientCall(self._plan, method, b"", call.timeout, None, clock=self.clock)
+        machine = ClientCall(
+            self._plan, method, b"", call.timeout, None, clock=self.clock, random=self._random
+        )
         self._advance(call, machine)
 
     def _advance(self, call, machine):
@@ -107,8 +112,9 @@ def plain(workload):
 
 
 def guarded(workload, **settings):
-    random.seed(len(workload.calls))  # the stages draw their jitter from here
-    return _run(Guarded(workload, ClientPolicy(**settings)))
+    draws = random.Random(len(workload.calls))  # not the shared one, which other tests' threads draw from
+    with mock.patch.object(breaker, "random", draws), mock.patch.object(throttle, "random", draws):
+        return _run(Guarded(workload, ClientPolicy(**settings), draws))
 
 
 def _run(client):
