@@ -164,8 +164,8 @@ class ClientCall:
 
     @property
     def may_be_resumed(self) -> bool:
-        """It is a stream under `Resume` that has begun, and is between attempts."""
-        return self.resumer is not None and self.resumer.started and not (self._running or self.finished)
+        """It is a stream under `Resume` that has been sent, and is between attempts."""
+        return self.resumer is not None and self.attempts > 0 and not (self._running or self.finished)
 
     @property
     def repeats(self) -> int:

@@ -296,6 +296,28 @@ def test_an_interrupted_stream_keeps_its_slot(clients):
     eventually(lambda: client.guard.snapshot()["compartments"]["rig.Service/US"]["in_use"] == 0)
 
 
+def test_a_stream_that_has_given_nothing_keeps_its_slot_too(clients):
+    """A quiet watch would else wait behind streams that its caller reads only after it."""
+    fail = clients.event()
+
+    def handler(visit):
+        if visit.number == 1:
+            fail.wait(WAIT)
+            raise Abort(Code.UNAVAILABLE)
+        yield from ALL[int(visit.requests[0]) :]
+
+    server = clients.server(handler)
+    client = clients.client(server, resuming(bulkhead=Bulkhead(1)))
+    quiet = client.start("US", b"0")
+    server.visited(1)
+    client.start("US", b"5")
+    eventually(lambda: client.guard.snapshot()["compartments"]["rig.Service/US"]["waiting"])
+    fail.set()
+    assert quiet.result().messages == ALL
+    server.visited(3)
+    assert offsets(server) == [0, 0, 5]
+
+
 def test_a_stream_that_waits_for_its_reader_can_be_cancelled(clients):
     server, _, reader = interrupted(clients, resuming())
     assert reader.do(reader.call.cancel)
