@@ -19,9 +19,6 @@ from tests.support.rig import Rig
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
-# Hundreds of its threads wake at once, which leaves another worker's test almost no CPU.
-RUNS_ALONE = {"test_a_thousand_streams_outlive_sigkills_and_a_rolling_restart[sync]"}
-
 
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(items):
@@ -33,14 +30,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # before pytest-timeout starts the test's clock
 def pytest_runtest_protocol(item):
-    """The workers share a lock. A test that wants it for itself holds the door until the others have left."""
+    """The workers share a lock. A test that is marked `alone` holds the door until the others have left."""
     own_folder = item.config.option.basetemp
     if not own_folder or "PYTEST_XDIST_WORKER" not in os.environ:
         return (yield)
     shared = Path(own_folder).parent
     with open(shared / "door.lock", "w") as door, open(shared / "room.lock", "w") as room:
         fcntl.flock(door, fcntl.LOCK_EX)
-        fcntl.flock(room, fcntl.LOCK_EX if item.name in RUNS_ALONE else fcntl.LOCK_SH)
+        fcntl.flock(room, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
         fcntl.flock(door, fcntl.LOCK_UN)
         try:
             return (yield)

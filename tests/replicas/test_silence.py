@@ -12,7 +12,7 @@ from interceptors import ClientGuard, ClientPolicy, _threads
 from interceptors._client.replicas import address, hello
 from tests.replicas.test_connections import after_chores, dials, members, named
 from tests.replicas.workers import Wire, Workers
-from tests.support.components import eventually
+from tests.support.components import eventually, freeze
 from tests.support.rig import Code
 
 NO_BREAKER = {"*": ClientPolicy(breaker=None)}
@@ -93,7 +93,7 @@ def test_a_connection_to_a_server_that_was_paused_is_kept(fleet, monkeypatch, im
         process.send_signal(signal.SIGCONT)
 
     monkeypatch.setattr(address.Address, "_compare", wake_and_compare)
-    process.send_signal(signal.SIGSTOP)
+    freeze(process.pid)
     time_out(client)
     eventually(lambda: compared)
     assert members(client) == before

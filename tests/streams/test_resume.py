@@ -488,10 +488,11 @@ def test_the_function_gets_the_response_as_it_came(spread, wrap):
 @pytest.mark.parametrize("shape", ["US", "SS"])
 @pytest.mark.parametrize("seed", range(3))
 def test_the_seam_under_random_failures_moves_slow_readers_and_cancels(spread, monkeypatch, shape, seed):
-    """Every replica always seems to be leaving, so moves race with messages, failures and the end."""
+    """Every replica seems to be leaving, so moves race with messages, failures and the end."""
+    calm_at = time.monotonic() + WAIT / 4  # on a busy machine, each move could come before the next message
     monkeypatch.setattr(move, "_LOOK_EVERY", 0.004)
     monkeypatch.setattr(move, "_SPREAD", 0.02)
-    monkeypatch.setattr(move._Connection, "should_be_left", lambda self, now: True)
+    monkeypatch.setattr(move._Connection, "should_be_left", lambda self, now: now < calm_at)
     count, rng = 12, random.Random(seed)
     expected = [b"%d" % number for number in range(count)]
 

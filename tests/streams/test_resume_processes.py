@@ -20,8 +20,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.alone
 @pytest.mark.parametrize("kind", ["sync", "aio"])
-def test_a_thousand_streams_outlive_sigkills_and_a_rolling_restart(kind):
+def test_a_thousand_streams_outlive_sigkills_and_a_rolling_restart(kind, monkeypatch):
+    # grpcio wakes each sync reader ten times a second. On a busy machine a thousand of them jam the GIL.
+    monkeypatch.setattr("grpc._common.MAXIMUM_WAIT_TIMEOUT", 10)
     run = asyncio.run(tokens.outlive(kind, 1000, gap=1.0))
     assert [(stream.status, stream.tokens) for stream in run.streams if not stream.whole] == []
     assert (len(run.streams), run.cut) == (1000, 0)

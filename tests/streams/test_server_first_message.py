@@ -1,5 +1,6 @@
 """`ServerPolicy.first_message_timeout`, on each kind of server."""
 
+import gc
 import time
 
 import pytest
@@ -25,6 +26,8 @@ def slow(visit):
 @responding
 @pytest.mark.parametrize("more", [{}, {"shed": Shed()}, {"bulkhead": Bulkhead(2), "idle_timeout": WAIT}])
 def test_a_stream_that_has_sent_nothing_is_ended(servers, shape, more, caplog):
+    gc.collect()  # asyncio logs other tests' dropped futures when they are collected
+    caplog.clear()
     handler, release = stalling(servers)
     server = servers.server(handler, policies(shape, **more))
     outcome = servers.client(server, guard=None).call(shape)
