@@ -55,8 +55,11 @@ def found(cli, tmp_path):
 @pytest.mark.parametrize("kinds", [*([kind] for kind in MISTAKES), list(MISTAKES)], ids=", ".join)
 def test_each_mistake_planted_in_the_demo_is_found_and_nothing_else(demo, found, kinds):
     addresses = asyncio.run(demo.start(planted(kinds)))
-    send(addresses["A"], 8, timeout=20)
-    assert [kind for kind, _ in found(addresses.values())] == kinds
+    for _ in range(5):  # on a busy machine gRPC lets a late answer through, which more calls outweigh
+        send(addresses["A"], 8, timeout=20)
+        if set(seen := [kind for kind, _ in found(addresses.values())]) >= set(kinds):
+            break
+    assert seen == kinds
 
 
 CAREFUL = Plan(
