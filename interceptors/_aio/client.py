@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +16,12 @@ from .._client.outgoing import Method
 from .._client.plan import ClientPlan
 from .._plans.plans import Plans
 from .._policies.skew import Skew
+from .._private.aio_exit import keep_aio_running
 from . import handle, resuming
 from .driver import Calls, Driver
 from .outcomes import Ended, refusing
+
+atexit.register(keep_aio_running)
 
 
 @functools.lru_cache(maxsize=1024)

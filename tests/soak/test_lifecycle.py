@@ -130,6 +130,11 @@ def test_a_client_exits_with_a_call_under_way():
     run("exiting_client")
 
 
+def test_an_exit_does_not_wait_for_grpcios_aio_poller():
+    """The thread may have been killed by then."""
+    run("exiting_aio_client")
+
+
 @pytest.mark.parametrize("kind", ["sync", "aio"])
 def test_guards_made_and_used_before_a_fork_work_in_the_child(kind):
     run("forking", kind)
