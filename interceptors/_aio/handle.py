@@ -16,7 +16,7 @@ from .._private import grpcio
 from .._refusals import forget_frames
 from .driver import Driver
 from .outcomes import noted
-from .status import error_of
+from .status import error_of, ran_at_once
 
 _MISUSE = (aio.UsageError, asyncio.InvalidStateError)  # these say nothing of the attempt
 _READ = methodcaller("read")
@@ -244,13 +244,28 @@ class _StreamResponse(_Reader):
     _messages: AsyncGenerator[Any, None] | None = None
 
     def __del__(self) -> None:
-        if self._driver.call.committed and (grpcio.DROPPING_CANCELS or self._must_end()):
-            self._driver.cancel()
+        must_end = self._must_end()
+        if self._driver.call.committed and (grpcio.DROPPING_CANCELS or must_end):
+            self._end_dropped()
+        if must_end and self._messages is not None and not self._messages.ag_running:  # type: ignore[attr-defined]
+            ran_at_once(self._messages.aclose())  # or the loop is given a task for it, and may have stopped
+
+    def _end_dropped(self) -> None:
+        """An older grpcio cancels a dropped stream, but not while it reads a request iterator."""
+        driver = self._driver
+        if (upload := getattr(driver.rpc, grpcio.UPLOAD_TASK, None)) is None or upload.done():
+            driver.cancel()
+        else:
+            upload.add_done_callback(lambda _: driver.cancel())
 
     def _must_end(self) -> bool:
-        """A newer grpcio leaves a half-read stream open for ever. It must not keep a slot, or a `Resume`."""
+        """A newer grpcio leaves a half-read stream open for ever. It must not keep a slot, or a `Resume`.
+
+        A two-way stream is left open, since the server may have yet to read what its caller sent.
+        """
         call = self._driver.call
-        return call.resumer is not None or (call.plan.compartment is not None and call.plan.enforce)
+        holds = call.resumer is not None or (call.plan.compartment is not None and call.plan.enforce)
+        return holds and call.shape != REQUEST_STREAM
 
     async def read(self) -> Any:
         return await self._do(_READ, reads=True)

@@ -13,6 +13,7 @@ from .. import _threads
 from .._client.attempt import REQUEST_STREAM
 from .._client.requests import Requests, copy_of
 from .._client.resuming import Resumer
+from .._private import grpcio
 from . import handle
 from .driver import Driver
 
@@ -69,6 +70,14 @@ class UnaryStreamCall(_Resuming, handle.UnaryStreamCall): ...
 
 class StreamStreamCall(_Resuming, handle.StreamStreamCall):
     """grpcio always gets an iterator, so that a write and a resumed attempt's request keep their order."""
+
+    def __del__(self) -> None:
+        super().__del__()
+        driver = self._driver
+        resumer: Any = driver.call.resumer
+        has_upload = resumer.requests.has_iterator  # else the one that grpcio reads is only ours
+        if driver.call.committed and (driver.rpc is None or (grpcio.DROPPING_CANCELS and not has_upload)):
+            driver.cancel()
 
     async def write(self, request: Any) -> None:
         resumer: Any = self._driver.call.resumer

@@ -17,6 +17,7 @@ tests/integration/test_grpcio_facts.py and tests/client pin each of them.
   `guard.intercept` have no `server.address`.
 - A newer aio channel keeps its calls alive with `_register_call`, and an older one lets the collector cancel
   a dropped stream (`DROPPING_CANCELS`). If the name goes, a stream that is read and dropped is cancelled.
+  The task that reads its request iterator is its `UPLOAD_TASK`. If not, an older grpcio's upload is cut too.
 - An intercepted aio call has an `INTERCEPTORS_TASK`. Only an older grpcio needs it watched, so that an
   attempt ends when an interceptor beneath the guard crashes.
 - An aio unary call has a `_cython_call`, whose done callbacks take no argument and so make no reference
@@ -135,6 +136,7 @@ _AIO_UNARY = _find("grpc.aio._channel:UnaryUnaryMultiCallable", "an aio call's m
 
 NO_DEADLINE = 1e9  # a sync server reports none as about 9e18 seconds
 UNKNOWN: Any = object()
+UPLOAD_TASK = "_async_request_poller"
 INTERCEPTORS_TASK = "_interceptors_task"
 STATUS_LAG = 0.025
 DROPPING_CANCELS = not hasattr(getattr(getattr(aio, "_channel", None), "Channel", None), "_register_call")

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import gc
+import sys
 
 import grpc
 import pytest
 
-from interceptors import Bulkhead, ClientGuard, ClientPolicy, Resume
+from interceptors import Bulkhead, ClientGuard, ClientPolicy, Resume, ServerGuard
 from interceptors._private import grpcio
+from tests.streams.tools import handlers, serve
 from tests.support.components import eventually
 from tests.support.rig import WAIT, Rig, path
 
@@ -97,3 +99,59 @@ def test_an_observing_bulkhead_leaves_a_dropped_stream_running(rig):
             return in_use(guard), server.visits[0].ended.is_set()
 
     assert rig.run(main()) == (1, False)
+
+
+@pytest.mark.parametrize("leaves", ["read", "iterate"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"bulkhead": Bulkhead(1)}, {"resume": Resume(lambda request, last: request)}]
+)
+def test_a_two_way_stream_that_was_left_finishes_its_upload(rig, leaves, settings):
+    got, sent = [], [b"%d" % number for number in range(5)]
+
+    def take(requests, context):
+        yield b"ready"
+        for request in requests:
+            got.append(request)
+
+    _, target = serve(rig, ServerGuard(), handlers(SS=take))
+    guard = ClientGuard({"*": ClientPolicy(**settings)})
+
+    async def requests(left):
+        yield sent[0]
+        await left.wait()
+        for request in sent[1:]:
+            yield request
+        await asyncio.to_thread(eventually, lambda: got == sent)  # an older grpcio cancels once it ends
+
+    async def leave(stream):
+        if leaves == "read":
+            return await stream.read()
+        async for message in stream:
+            return message
+
+    async def main():
+        async with guard.intercept(grpc.aio.insecure_channel(target)) as channel:
+            left = asyncio.Event()
+            assert await leave(channel.stream_stream(path("SS"))(requests(left))) == b"ready"
+            gc.collect()
+            left.set()
+            await asyncio.to_thread(eventually, lambda: got == sent)
+
+    rig.run(main())
+
+
+def test_a_stream_that_was_left_gives_the_loop_no_generator_to_close(rig, no_collector):
+    server, guard = rig.server(never_ending), ClientGuard({"*": ClientPolicy(bulkhead=Bulkhead(1))})
+
+    async def main():
+        hooks, dropped = sys.get_asyncgen_hooks(), []
+        sys.set_asyncgen_hooks(hooks.firstiter, dropped.append)
+        try:
+            async with connect(server, guard) as channel:
+                async for _ in channel.unary_stream(path("US"))(b""):
+                    break
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+        return [each.__name__ for each in dropped]
+
+    assert "_read_all" not in rig.run(main())

@@ -30,6 +30,7 @@ from interceptors import (
 )
 from interceptors._client import retrying
 from interceptors._client.stages import move
+from interceptors._private import grpcio
 from tests.replicas.fleet import Fleet
 from tests.streams.tools import BIG, IDLE, ROOMY, Rig, handlers, serve
 from tests.support.components import ROOT, eventually
@@ -373,6 +374,9 @@ def test_a_stream_that_is_dropped_between_attempts_ends(spread, sdk):
 @pytest.mark.parametrize("shape", ["US", "SS"])
 @pytest.mark.parametrize("cause", ["idle", "no progress"])
 def test_a_stream_that_is_dropped_after_it_was_resumed_ends(spread, shape, cause):
+    if (spread.client_kind, shape) == ("aio", "SS") and not grpcio.DROPPING_CANCELS:
+        pytest.skip("it stays open, as grpcio's own does")
+
     def handler(visit):
         if cause == "no progress" and visit.number == 2:
             raise Abort(Code.UNAVAILABLE)
