@@ -61,4 +61,5 @@ def test_the_tutorial(tmp_path):
     left = {(kind, name): int(milliseconds) for _, kind, name, milliseconds, _ in spans}
     assert len(spans) == 3 and len({span[0] for span in spans}) == 1 and "(inherited)" in trace
     hops = [("SERVER", "shop.Orders/Place"), ("CLIENT", "shop.Stock/Get"), ("SERVER", "shop.Stock/Get")]
-    assert left[hops[0]] > left[hops[1]] >= left[hops[2]]
+    assert left[hops[0]] > max(left[hops[1]], left[hops[2]])
+    assert left[hops[2]] <= left[hops[1]] + 2  # gRPC rounds a timeout up to whole milliseconds at each end
