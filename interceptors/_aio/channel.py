@@ -52,8 +52,10 @@ class _MultiCallable:
         wait_for_ready: bool | None = None,
         compression: Any = None,
     ) -> Any:
-        if self._calls.needs_look:
-            self._calls.look()
+        if self._calls.closed:
+            raise aio.UsageError("Channel is closed.")
+        if self._calls.cancelled:
+            self._calls.finish_cancelled()
         call = ClientCall(self._plans[self._path], self._method, request, timeout, metadata, wait_for_ready)
         driver = Driver(call, self._inner, request, metadata, self._loop, self._calls)
         if credentials is not None or wait_for_ready is not None or compression is not None:
@@ -153,7 +155,7 @@ class Channel(aio.Channel):
         """Calls that are queued or between attempts get the same grace as those in flight."""
         calls = self._guard_calls
         if grace is None or grace >= 0:  # grpcio refuses any other, and stays open
-            calls.closed = calls.needs_look = True
+            calls.closed = True
             if grace and calls.waiting:
                 loop = asyncio.get_running_loop()
                 until = loop.time() + grace

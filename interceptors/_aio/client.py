@@ -37,8 +37,8 @@ class _Interceptor:
     async def _begin(
         self, shape: int, kind: Any, continuation: Callable[..., Any], details: Any, request: Any
     ) -> Any:
-        if self._calls.needs_look:
-            self._calls.look()
+        if self._calls.cancelled:
+            self._calls.finish_cancelled()
         name, timeout, given = details.method, details.timeout, details.metadata or None
         method = _method(name, shape, self._calls.skew)
         call = ClientCall(self._plans[name], method, request, timeout, given, details.wait_for_ready)

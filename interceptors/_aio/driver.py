@@ -46,13 +46,9 @@ class Calls:
         self.skew = Skew(monotonic)
         self.waiting: set[Driver] = set()
         self.cancelled: set[ClientCall] = set()  # these keep their permits until the loop's next turn
-        self.needs_look = False  # it may be closed, or have some of those
 
-    def look(self) -> None:
+    def finish_cancelled(self) -> None:
         """Before a new call. A refusal gives the loop no turn, so a kept slot could refuse all the next."""
-        if self.closed:
-            raise aio.UsageError("Channel is closed.")
-        self.needs_look = False
         while self.cancelled:
             self.cancelled.pop().cancel()
 
@@ -376,7 +372,6 @@ class Driver:
         if self.attempt is None:
             self.status = None  # of an attempt that was to be resumed
         self._calls.cancelled.add(self.call)
-        self._calls.needs_look = True
         finish = partial(self._calls.finish, self.call)
         try:
             self._loop.call_soon_threadsafe(finish)
