@@ -374,8 +374,9 @@ def test_a_stream_that_is_dropped_between_attempts_ends(spread, sdk):
 @pytest.mark.parametrize("shape", ["US", "SS"])
 @pytest.mark.parametrize("cause", ["idle", "no progress"])
 def test_a_stream_that_is_dropped_after_it_was_resumed_ends(spread, shape, cause):
-    if (spread.client_kind, shape) == ("aio", "SS") and not grpcio.DROPPING_CANCELS:
-        pytest.skip("it stays open, as grpcio's own does")
+    """Where grpcio leaves an aio two-way stream open, it keeps its slot until the server ends it."""
+    stays_open = (spread.client_kind, shape) == ("aio", "SS") and not grpcio.DROPPING_CANCELS
+    finish = spread.event()
 
     def handler(visit):
         if cause == "no progress" and visit.number == 2:
@@ -383,14 +384,20 @@ def test_a_stream_that_is_dropped_after_it_was_resumed_ends(spread, shape, cause
         yield visit.requests[0]
         if cause == "no progress" and visit.number == 1:
             raise Abort(Code.UNAVAILABLE)
-        visit.ended.wait(3 * WAIT)
+        (finish if stays_open else visit.ended).wait(3 * WAIT)
 
     server = spread.server(handler)
     idle_timeout = ROOMY if cause == "idle" else None
     client = spread.client(server, resuming(shape=shape, bulkhead=Bulkhead(1), idle_timeout=idle_timeout))
     reader = Reader(spread, client, shape)
     assert [reader.read(), reader.read()] == ALL[:2]
+    dropped = weakref.ref(reader.call)
     del reader
+    if stays_open:
+        eventually(lambda: gc.collect() + 1 and dropped() is None)
+        if cause != "idle":  # which may have ended it by now
+            assert client.guard.snapshot()["compartments"]["rig.Service/SS"]["in_use"] == 1
+        finish.set()
     eventually(lambda: gc.collect() + 1 and server.visits[-1].ended.is_set())
     eventually(lambda: client.guard.snapshot()["compartments"][f"rig.Service/{shape}"]["in_use"] == 0)
 
